@@ -1,0 +1,85 @@
+"""The INT8 GEMM's entry point: picks a kernel for the shape and launches it."""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+from hf_w8a8_kernels.gemm_portable import portable_program
+from hf_w8a8_kernels.program import Gpu, Program, describe_gpu
+from hf_w8a8_kernels.tiles import Kind, Tile, choose_tile, count_tiles
+
+# Rows and columns are 32-bit in the kernels (addresses are 64-bit), with room for a last, partial tile.
+MAX_ROWS = 2**30
+
+
+class Plan(NamedTuple):
+    """A program, its grid, and the form in which it takes each of the two INT8 operands."""
+
+    program: Program
+    blocks: int
+    pass_codes: Callable[[torch.Tensor], object]
+    pass_weight: Callable[[torch.Tensor], object]
+
+
+def plan_with_tile(
+    gpu: Gpu, tile: Tile, M: int, N: int, K: int, dtype: torch.dtype, bias_dtype: torch.dtype | None, aligned: bool
+) -> Plan:
+    tiles = count_tiles(tile, M, N)
+    if tile.kind is Kind.PORTABLE:
+        program = portable_program(gpu, tile, K, dtype, bias_dtype, aligned, N % 16 == 0)
+        return Plan(program, tiles, torch.Tensor.data_ptr, torch.Tensor.data_ptr)
+
+    # Imported late: it needs a Triton whose Gluon it knows.
+    from hf_w8a8_kernels.gemm_hopper import describe_operand, hopper_program
+
+    return Plan(
+        hopper_program(gpu, tile, K, dtype, bias_dtype, N % 16 == 0),
+        min(tiles, gpu.multiprocessors),
+        functools.partial(describe_operand, rows=M, block=[64, tile.k]),
+        functools.partial(describe_operand, rows=N, block=[tile.n, tile.k]),
+    )
+
+
+@functools.lru_cache(maxsize=4096)
+def plan_gemm(
+    gpu: Gpu, M: int, N: int, K: int, dtype: torch.dtype, bias_dtype: torch.dtype | None, aligned: bool
+) -> Plan:
+    if max(M, N) > MAX_ROWS:
+        raise ValueError(f"The INT8 GEMM takes at most {MAX_ROWS} rows and columns, not {M} x {N}.")
+    return plan_with_tile(gpu, choose_tile(gpu, M, N, K, aligned), M, N, K, dtype, bias_dtype, aligned)
+
+
+def matmul(
+    codes: torch.Tensor,
+    scales: torch.Tensor,
+    weight: torch.Tensor,
+    weight_scale: torch.Tensor,
+    bias: torch.Tensor | None,
+    dtype: torch.dtype,
+) -> torch.Tensor:
+    """`(codes @ weight.T) * weight_scale.T * scales + bias`, as `dtype` [..., N].
+
+    int8 codes [..., K] and weight [N, K]; float32 scales [..., 1] and weight_scale [N, 1]; float bias [N].
+    The caller sees to it that all of them are contiguous and on one GPU.
+    """
+    N, K = weight.shape
+    M = scales.numel()
+    out = codes.new_empty((*codes.shape[:-1], N), dtype=dtype)
+    if M and N:
+        aligned = (codes.data_ptr() | weight.data_ptr()) % 16 == 0
+        bias_dtype, bias_address = (None, 0) if bias is None else (bias.dtype, bias.data_ptr())
+        plan = plan_gemm(describe_gpu(codes.get_device()), M, N, K, dtype, bias_dtype, aligned)
+        plan.program.launch(
+            plan.blocks,
+            plan.pass_codes(codes),
+            scales.data_ptr(),
+            plan.pass_weight(weight),
+            weight_scale.data_ptr(),
+            bias_address,
+            out.data_ptr(),
+            M,
+            N,
+        )
+    return out

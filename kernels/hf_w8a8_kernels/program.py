@@ -1,0 +1,97 @@
+"""A kernel with everything fixed that the compiler needs, and a launch that costs the host little.
+
+`kernel[grid](...)` inspects and hashes every argument on every call, which takes longer than a small
+layer runs. A `Program` states its argument types once and is then launched with plain integers.
+"""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, CompiledKernel
+
+_TYPE_NAMES = {torch.int8: "i8", torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
+
+# launch(blocks, *arguments); pointers are passed as addresses.
+Launch = Callable[..., None]
+
+
+class Gpu(NamedTuple):
+    """What tile choice and compilation need to know of a device."""
+
+    device_index: int
+    capability: int  # 80 for sm_80
+    multiprocessors: int
+
+    @property
+    def overlaps_launches(self) -> bool:
+        """Whether a kernel may start while the one before it ends (programmatic dependent launch)."""
+        return self.capability >= 90
+
+
+@functools.cache
+def describe_gpu(index: int) -> Gpu:
+    properties = torch.cuda.get_device_properties(index)
+    return Gpu(index, 10 * properties.major + properties.minor, properties.multi_processor_count)
+
+
+def pointer_to(dtype: torch.dtype) -> str:
+    return "*" + _TYPE_NAMES[dtype]
+
+
+def multiple_of_16(type_name: str, holds: bool = True) -> str:
+    """Promise the compiler that an address or integer is divisible by 16, which allows wide loads."""
+    return f"{type_name}:16" if holds else type_name
+
+
+@dataclass(eq=False)
+class Program:
+    """`types` covers the kernel's run-time parameters and `constants` the `constexpr` ones after them."""
+
+    kernel: Any
+    gpu: Gpu
+    types: dict[str, str]
+    constants: dict[str, Any]
+    warps: int
+    stages: int = 1
+    source_type: type[ASTSource] = ASTSource
+
+    def compile(self) -> CompiledKernel:
+        """Build the binary. Needs no GPU."""
+        names = self.kernel.arg_names
+        signature = {name: self.types.get(name, "constexpr").removesuffix(":16") for name in names}
+        hints = {
+            (names.index(name),): [["tt.divisibility", 16]] for name, kind in self.types.items() if kind.endswith(":16")
+        }
+        options = {
+            "num_warps": self.warps,
+            "num_stages": self.stages,
+            "launch_pdl": self.gpu.overlaps_launches,
+            # A fused multiply-add rounds once where the torch definitions round twice.
+            "enable_fp_fusion": False,
+        }
+        source = self.source_type(self.kernel, signature, self.constants, hints)
+        return triton.compile(source, target=GPUTarget("cuda", self.gpu.capability, 32), options=options)
+
+    @functools.cached_property
+    def launch(self) -> Launch:
+        """Queues the kernel on its GPU's current stream. The first use compiles and loads it."""
+        index = self.gpu.device_index
+        self._binary = binary = self.compile()  # Triton may unload a binary that nothing refers to
+        with torch.cuda.device(index):
+            run = binary.run
+        function, metadata = binary.function, binary.packed_metadata
+        current_device, current_stream = torch.cuda.current_device, triton.runtime.driver.active.get_current_stream
+        placeholders = (None,) * len(self.constants)
+
+        def launch(blocks: int, *arguments: object) -> None:
+            if current_device() != index:
+                with torch.cuda.device(index):
+                    return launch(blocks, *arguments)
+            run(blocks, 1, 1, current_stream(index), function, metadata, None, None, None, *arguments, *placeholders)
+
+        return launch

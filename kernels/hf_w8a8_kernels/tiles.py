@@ -1,0 +1,74 @@
+"""Which GEMM kernel and tile serve a shape: a pure function, so nothing is tuned at run time.
+
+The Hopper numbers were measured on an H100 (`benchmarks/tiles.py`). The others are sized to fit the
+99 KB of shared memory of the smallest supported GPUs.
+"""
+
+import enum
+from typing import NamedTuple
+
+import triton
+
+from hf_w8a8_kernels.program import Gpu
+
+DECODE_ROWS = 64
+
+# The warp-specialized kernel is written in Gluon, whose interface still changes between releases.
+NEWEST_CHECKED_TRITON = (3, 9)
+_TRITON = tuple(int(part) for part in triton.__version__.split(".")[:2])
+
+
+class Kind(enum.Enum):
+    PORTABLE = "portable"
+    WARP_SPECIALIZED = "warp-specialized"
+
+
+class Tile(NamedTuple):
+    kind: Kind
+    m: int
+    n: int
+    k: int
+    stages: int
+
+
+# Microseconds that one round of tiles over all multiprocessors takes at K = 4096.
+HOPPER_ROUND_TIMES = {
+    Tile(Kind.WARP_SPECIALIZED, 64, 64, 256, 6): 5.3,
+    Tile(Kind.WARP_SPECIALIZED, 64, 128, 128, 8): 7.7,
+    Tile(Kind.WARP_SPECIALIZED, 128, 128, 128, 6): 11.9,
+    Tile(Kind.WARP_SPECIALIZED, 128, 256, 128, 4): 22.3,
+}
+
+
+def knows_this_gluon() -> bool:
+    return _TRITON <= NEWEST_CHECKED_TRITON
+
+
+def count_tiles(tile: Tile, M: int, N: int) -> int:
+    return triton.cdiv(M, tile.m) * triton.cdiv(N, tile.n)
+
+
+def choose_tile(gpu: Gpu, M: int, N: int, K: int, aligned: bool) -> Tile:
+    """`aligned` says that both operands start on a 16-byte boundary."""
+    if not aligned or K % 16 or K == 0:
+        # Narrow loads take a register each, so the tile stays small.
+        return Tile(Kind.PORTABLE, 16 if M <= 16 else 64, 64, 64, 3)
+    if M <= DECODE_ROWS:
+        return _decode_tile(gpu, M, N)
+    if gpu.capability == 90 and knows_this_gluon():
+
+        def time(tile: Tile) -> float:
+            return triton.cdiv(count_tiles(tile, M, N), gpu.multiprocessors) * HOPPER_ROUND_TIMES[tile]
+
+        return min(HOPPER_ROUND_TIMES, key=time)
+    large = Tile(Kind.PORTABLE, 128, 128, 64, 4)
+    return large if count_tiles(large, M, N) >= gpu.multiprocessors else Tile(Kind.PORTABLE, 64, 64, 128, 5)
+
+
+def _decode_tile(gpu: Gpu, M: int, N: int) -> Tile:
+    """Reading the weight sets the time, so every multiprocessor gets columns and keeps many loads in flight."""
+    m = 16 if M <= 16 else 64
+    n = 32 if N <= 32 * gpu.multiprocessors else 64
+    if gpu.capability == 90:
+        return Tile(Kind.PORTABLE, m, n, 256, 6 if n == 32 else 5)
+    return Tile(Kind.PORTABLE, m, n, 256 if m == 16 else 128, 4)
