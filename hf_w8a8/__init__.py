@@ -1,0 +1,10 @@
+"""INT8 weights and activations for Hugging Face transformers. Importing the package registers the quantizer."""
+
+from hf_w8a8 import registration as _registration
+from hf_w8a8.config import W8A8Config
+from hf_w8a8.in_memory import quantize
+from hf_w8a8.report import summary
+
+__all__ = ["W8A8Config", "quantize", "summary"]
+
+_registration.register()

@@ -1,0 +1,81 @@
+"""The `quantization_config` entry of a saved model's config.json. docs/checkpoints.md describes it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+FORMAT_VERSION = 1
+MARKER = "hf_w8a8"
+
+# The stock loader validates this field against a list, so it fails and prints the sentence.
+NEEDS_US = "import hf_w8a8 to load this model"
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What a reader of the compressed-tensors format must be told about one quantized model."""
+
+    float_layers: tuple[str, ...]
+    stock_loader_is_right: bool
+
+
+def is_ours(entry: Mapping[str, Any]) -> bool:
+    return MARKER in entry
+
+
+def write_entry(options: Mapping[str, Any], layout: Layout) -> dict[str, Any]:
+    def scheme(strategy: str, dynamic: bool) -> dict[str, Any]:
+        shared = {"num_bits": 8, "type": "int", "symmetric": True, "group_size": None}
+        return shared | {"strategy": strategy, "dynamic": dynamic}
+
+    return {
+        "quant_method": "compressed-tensors",
+        "format": "int-quantized",
+        "quantization_status": "compressed" if layout.stock_loader_is_right else NEEDS_US,
+        "config_groups": {
+            "group_0": {
+                "format": "int-quantized",
+                "targets": ["Linear"],
+                "weights": scheme("channel", dynamic=False),
+                "input_activations": scheme("token", dynamic=True),
+                "output_activations": None,
+            }
+        },
+        "ignore": list(layout.float_layers),
+        "kv_cache_scheme": None,
+        "transform_config": _rotation(layout) if options["rotate"] else {},
+        MARKER: {"format_version": FORMAT_VERSION, **options},
+    }
+
+
+def _rotation(layout: Layout) -> dict[str, Any]:
+    def step(location: str, inverse: bool) -> dict[str, Any]:
+        return {"targets": ["Linear"], "ignore": list(layout.float_layers), "location": location, "inverse": inverse}
+
+    group = {
+        "type": "hadamard",
+        "head_dim": 64,
+        "randomize": False,
+        "requires_grad": False,
+        "precision": "torch.float32",
+        "apply": [step("input", inverse=False), step("weight_input", inverse=True)],
+    }
+    return {"config_groups": {"rotation": group}}
+
+
+def read_options(entry: Mapping[str, Any]) -> dict[str, Any]:
+    """The `W8A8Config` arguments that a checkpoint was saved with."""
+    options = dict(entry[MARKER]) if isinstance(entry[MARKER], Mapping) else {}
+    version = options.pop("format_version", None)
+    if type(version) is int and version > FORMAT_VERSION:
+        raise ValueError(
+            f"This checkpoint has hf_w8a8 format version {version}, and this release reads up to version "
+            f"{FORMAT_VERSION}. Upgrade hf_w8a8."
+        )
+    # A default for `rotate` could be the wrong one, and nothing in the tensors would show it.
+    if type(version) is not int or version < 1 or "rotate" not in options:
+        raise ValueError(
+            f"quantization_config.{MARKER} in config.json is damaged: it needs a `format_version` and `rotate`, "
+            f"but is {entry[MARKER]!r}."
+        )
+    return options

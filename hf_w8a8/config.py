@@ -1,0 +1,82 @@
+"""The options of the quantizer."""
+
+import difflib
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from hf_w8a8.checkpoint import format as checkpoint_format
+
+METHOD = "w8a8"
+_OPTIONS = ("modules_to_not_convert", "rotate")
+
+
+class W8A8Config(QuantizationConfigMixin):
+    """INT8 weights with a scale for each output channel, and INT8 activations with a scale for each token.
+
+    Args:
+        modules_to_not_convert: Modules to leave in float, besides the output head, tied weights and what the model
+            keeps in float32. Each is a name, a part of a dotted name or a regular expression, and covers the
+            module's children.
+        rotate: Rotate inputs and weights by a Hadamard matrix in blocks of 64 before rounding. This spreads
+            outlier channels, and is what makes the model accurate without calibration.
+    """
+
+    def __init__(
+        self, modules_to_not_convert: Iterable[str] | str | None = None, *, rotate: bool = True, **unknown: Any
+    ) -> None:
+        if unknown.get("quant_method") == METHOD:  # transformers passes it back from `to_dict`
+            del unknown["quant_method"]
+        for name in unknown:
+            close = difflib.get_close_matches(name.lower(), _OPTIONS, n=1)
+            hint = f"Did you mean {close[0]!r}?" if close else f"Its options are {', '.join(_OPTIONS)}."
+            raise TypeError(f"W8A8Config has no option {name!r}. {hint}")
+        if not isinstance(rotate, bool):
+            raise TypeError(f"`rotate` must be True or False, not {rotate!r}.")
+
+        self.quant_method = METHOD
+        self.modules_to_not_convert = _clean_names(modules_to_not_convert)
+        self.rotate = rotate
+        # Set on the copy that a quantized model holds.
+        self._layout: checkpoint_format.Layout | None = None
+
+    def _options(self) -> dict[str, Any]:
+        return {"modules_to_not_convert": list(self.modules_to_not_convert), "rotate": self.rotate}
+
+    def _fresh_copy(self) -> "W8A8Config":
+        """Checked again, since attributes can be assigned, and tied to no model."""
+        return W8A8Config(**{name: value for name, value in vars(self).items() if name != "_layout"})
+
+    def to_dict(self) -> dict[str, Any]:
+        """The options. A quantized model's config gives the whole entry for its config.json."""
+        if self._layout is None:
+            return {"quant_method": METHOD, **self._options()}
+        return checkpoint_format.write_entry(self._options(), self._layout)
+
+    def __iter__(self) -> Any:
+        return iter(self.to_dict().items())
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, W8A8Config) and self._options() == other._options()
+
+    @classmethod
+    def from_dict(cls, config_dict: Mapping[str, Any], return_unused_kwargs: bool = False, **kwargs: Any) -> Any:
+        if checkpoint_format.is_ours(config_dict):
+            config_dict = checkpoint_format.read_options(config_dict)
+        return super().from_dict(dict(config_dict), return_unused_kwargs, **kwargs)
+
+
+def _clean_names(names: Iterable[str] | str | None) -> list[str]:
+    if names is None:
+        return []
+    listed = list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [names]
+    for name in listed:
+        if not isinstance(name, str):
+            raise TypeError(f"`modules_to_not_convert` takes module names, not {type(name).__name__} objects.")
+        try:
+            re.compile(f"(?:{name})")
+        except re.error as error:
+            raise ValueError(f"{name!r} in `modules_to_not_convert` is no valid name or pattern: {error}.") from None
+    return [name.strip() for name in listed if name.strip()]

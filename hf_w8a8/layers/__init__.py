@@ -1,0 +1,1 @@
+"""Modules that hold INT8 weights."""

@@ -1,0 +1,73 @@
+"""Which code runs a quantized layer on a device. This is the only module that imports the GPU kernels."""
+
+import functools
+import importlib.util
+import logging
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+from hf_w8a8.ops import cpu, reference
+
+logger = logging.getLogger("hf_w8a8")
+
+
+class Route(NamedTuple):
+    """Two functions with the signatures of their namesakes in `reference`."""
+
+    name: str
+    quantize_rows: Callable[..., tuple[torch.Tensor, torch.Tensor]]
+    matmul: Callable[..., torch.Tensor]
+    why_slower: str | None = None
+
+    def __str__(self) -> str:
+        return f"{self.name} ({self.why_slower})" if self.why_slower else self.name
+
+
+@functools.cache
+def route_for(device: torch.device) -> Route:
+    """The fastest right route. One that falls short of a fast path is logged, once for each device."""
+    if device.type == "cuda":
+        route = _cuda_route(device)
+    elif device.type == "cpu":
+        route = _cpu_route()
+    else:
+        route = _torch_route(f"there are no kernels for {device.type} devices")
+    if route.why_slower:
+        logger.warning("hf_w8a8: INT8 layers on %s take a slower path: %s.", device, route)
+    return route
+
+
+def _torch_route(why: str) -> Route:
+    return Route("plain torch", reference.quantize_rows, reference.matmul, why)
+
+
+def _cuda_route(device: torch.device) -> Route:
+    if torch.version.hip:
+        return _torch_route("the kernels are for NVIDIA GPUs")
+    major, minor = torch.cuda.get_device_capability(device)
+    if major < 8:
+        return _torch_route(f"the kernels need sm_80 or newer, and this GPU is sm_{major}{minor}")
+    if importlib.util.find_spec("triton") is None:
+        return _torch_route("Triton is not installed")
+
+    from hf_w8a8_kernels import gemm, quantize, tiles
+
+    why_slower = None
+    if major == 9 and not tiles.knows_this_gluon():
+        why_slower = "the warp-specialized GEMM needs Triton {}.{} or older".format(*tiles.NEWEST_CHECKED_TRITON)
+    return Route(f"Triton kernels for sm_{major}{minor}", quantize.quantize_rows, gemm.matmul, why_slower)
+
+
+def _cpu_route() -> Route:
+    if not cpu.has_avx2():
+        return _torch_route("the CPU kernels need an x86-64 processor with AVX2")
+    not_built = "the C extension is not built: reinstall where a C compiler with OpenMP is present"
+    if cpu.has_exact_vnni_product():
+        if cpu.EXTENSION_IS_BUILT:
+            return Route("AVX2 kernels and oneDNN's VNNI product", cpu.quantize_rows, cpu.matmul_vnni)
+        return Route("oneDNN's VNNI product", reference.quantize_rows, cpu.matmul_vnni, not_built)
+    if cpu.EXTENSION_IS_BUILT:
+        return Route("AVX2 kernels", cpu.quantize_rows, cpu.matmul_avx2)
+    return _torch_route(not_built)

@@ -1,0 +1,104 @@
+"""The quantized linear operation, as eager code, the compiler and autograd each need it."""
+
+from typing import Any
+
+import torch
+
+from hf_w8a8.ops import reference
+from hf_w8a8.ops.dispatch import route_for
+
+FLOAT_TYPES = frozenset({torch.bfloat16, torch.float16, torch.float32})
+
+
+def linear(
+    x: torch.Tensor, weight: torch.Tensor, weight_scale: torch.Tensor, bias: torch.Tensor | None, rotate: bool
+) -> torch.Tensor:
+    """Float [..., K] times int8 [N, stored_width(K)] with float32 scales [N, 1], plus bias, to float [..., N]."""
+    device = x.device
+    device_type = device.type
+    if device_type != "meta" and torch.is_autocast_enabled(device_type):
+        x = x.to(torch.get_autocast_dtype(device_type))
+        with torch.autocast(device_type, enabled=False):
+            return linear(x, weight, weight_scale, bias, rotate)
+    # The registered operator costs the host more than both launches, so plain inference goes around it.
+    if (
+        torch.compiler.is_compiling()
+        or (torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)))
+        or type(x) is not torch.Tensor
+        or device_type == "meta"
+        or torch.jit.is_tracing()
+    ):
+        return _linear_operator(x, weight, weight_scale, bias, rotate)
+    return _run(x, weight, weight_scale, bias, rotate)
+
+
+def _run(
+    x: torch.Tensor, weight: torch.Tensor, weight_scale: torch.Tensor, bias: torch.Tensor | None, rotate: bool
+) -> torch.Tensor:
+    # The kernels take bare addresses, so nothing after these checks would catch a wrong tensor.
+    device, dtype = x.device, x.dtype
+    N, K = weight.shape
+    if dtype not in FLOAT_TYPES:
+        raise TypeError(f"A W8A8 layer takes bfloat16, float16 or float32 input, not {dtype}.")
+    if K != reference.stored_width(x.shape[-1], rotate):
+        raise ValueError(f"Input of width {x.shape[-1]} does not fit an INT8 weight of width {K}.")
+    if K > reference.MAX_WIDTH:
+        raise ValueError(f"A W8A8 layer takes at most {reference.MAX_WIDTH} input features, not {K}.")
+    if weight.dtype is not torch.int8 or weight_scale.dtype is not torch.float32 or weight_scale.shape != (N, 1):
+        raise TypeError(
+            f"A W8A8 layer needs an int8 weight and a float32 scale of shape ({N}, 1), but holds a {weight.dtype} "
+            f"weight and a {weight_scale.dtype} scale of shape {tuple(weight_scale.shape)}."
+        )
+    if weight.device != device or weight_scale.device != device or (bias is not None and bias.device != device):
+        raise RuntimeError(f"The input is on {device}, but the W8A8 layer is not: its weight is on {weight.device}.")
+    if bias is not None:
+        if bias.shape != (N,) or bias.dtype not in FLOAT_TYPES:
+            raise TypeError(f"A W8A8 layer needs a float bias of shape ({N},), not {bias.dtype} {tuple(bias.shape)}.")
+        bias = bias.contiguous()
+
+    route = route_for(device)
+    codes, scales = route.quantize_rows(x, rotate)
+    return route.matmul(codes, scales, weight.contiguous(), weight_scale.contiguous(), bias, dtype)
+
+
+_linear_operator = torch.library.custom_op("hf_w8a8::linear", _run, mutates_args=())
+
+
+@_linear_operator.register_fake
+def _shape_only(
+    x: torch.Tensor, weight: torch.Tensor, weight_scale: torch.Tensor, bias: torch.Tensor | None, rotate: bool
+) -> torch.Tensor:
+    return x.new_empty((*x.shape[:-1], weight.shape[0]))
+
+
+@torch.library.custom_op("hf_w8a8::dequantize_weight", mutates_args=())
+def _dequantize_operator(
+    weight: torch.Tensor, weight_scale: torch.Tensor, width: int, rotate: bool, dtype: torch.dtype
+) -> torch.Tensor:
+    return reference.dequantize_weight(weight, weight_scale, width, rotate, dtype)
+
+
+@_dequantize_operator.register_fake
+def _weight_shape_only(
+    weight: torch.Tensor, weight_scale: torch.Tensor, width: int, rotate: bool, dtype: torch.dtype
+) -> torch.Tensor:
+    return weight.new_empty((weight.shape[0], width), dtype=dtype)
+
+
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
+    x, weight, weight_scale, _, ctx.rotate = inputs
+    ctx.width = x.shape[-1]
+    ctx.save_for_backward(weight, weight_scale)
+
+
+def _backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    """Straight through the rounding, whose own gradient is zero and would silently cut off the layers below."""
+    of_x = of_bias = None
+    if ctx.needs_input_grad[0]:
+        of_x = gradient @ _dequantize_operator(*ctx.saved_tensors, ctx.width, ctx.rotate, gradient.dtype)
+    if ctx.needs_input_grad[3]:
+        of_bias = gradient.reshape(-1, gradient.shape[-1]).sum(0)
+    return of_x, None, None, of_bias, None
+
+
+_linear_operator.register_autograd(_backward, setup_context=_remember)

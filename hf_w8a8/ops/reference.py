@@ -1,0 +1,112 @@
+"""The definition of each operation in plain torch. Every faster route is tested against it, and it runs anywhere."""
+
+import functools
+from collections.abc import Iterator
+
+import torch
+import torch.nn.functional as F
+from einops import rearrange
+
+ROTATION_BLOCK = 64
+# 131072 * 127 * 128 is still below 2**31, so the int32 sum cannot wrap.
+MAX_WIDTH = 131072
+# Rows are scaled as if their largest value were at least this, which keeps 1 / scale finite.
+SMALLEST_MAGNITUDE = 2.0**-100
+
+# 1024 * 128 * 128 is 2**24, so float32 adds up this many products of codes exactly.
+_EXACT_WIDTH = 1024
+# Large matrices are worked through in slabs of this many elements, to bound temporary memory.
+_SLAB_ELEMENTS = {"cpu": 2**18}
+_ACCELERATOR_SLAB_ELEMENTS = 2**23
+
+
+def stored_width(width: int, rotate: bool) -> int:
+    """Rotated rows are padded with zeros to whole blocks."""
+    return width + -width % ROTATION_BLOCK if rotate else width
+
+
+@functools.cache
+def _hadamard(device: torch.device) -> torch.Tensor:
+    """The orthonormal Sylvester matrix. It is symmetric, and so its own inverse."""
+    indices = range(ROTATION_BLOCK)
+    entries = [[(-1) ** (i & j).bit_count() * ROTATION_BLOCK**-0.5 for j in indices] for i in indices]
+    # In float64 the order of the sums does not show, so no row depends on its neighbours. MPS lacks the type.
+    return torch.tensor(entries, dtype=torch.float32 if device.type == "mps" else torch.float64, device=device)
+
+
+def rotate_rows(x: torch.Tensor) -> torch.Tensor:
+    """[..., K] to float32 [..., stored_width(K)]: each block of 64 times the Hadamard matrix."""
+    hadamard = _hadamard(x.device)
+    if padding := -x.shape[-1] % ROTATION_BLOCK:
+        x = F.pad(x, (0, padding))
+    return (x.to(hadamard.dtype).reshape(-1, ROTATION_BLOCK) @ hadamard).view(x.shape).float()
+
+
+def quantize_rows(x: torch.Tensor, rotate: bool) -> tuple[torch.Tensor, torch.Tensor]:
+    """Float [..., K] to int8 codes [..., stored_width(K)] and float32 scales [..., 1].
+
+    A row that holds a NaN or an infinity gets the scale NaN, and codes that mean nothing.
+    """
+    values = rotate_rows(x) if rotate else x.float()
+    largest = values.abs().amax(-1, keepdim=True) if x.shape[-1] else values.new_zeros((*x.shape[:-1], 1))
+    scales = largest.clamp_min_(SMALLEST_MAGNITUDE).mul_(1 / 127).nan_to_num_(nan=torch.nan, posinf=torch.nan)
+    codes = (values * scales.reciprocal()).round_().to(torch.int8, memory_format=torch.contiguous_format)
+    return codes, scales
+
+
+def integer_product(codes: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    """int8 [M, K] and [N, K] to the exact int32 [M, N], through float32 products that every device has."""
+    total = codes.new_zeros((len(codes), len(weight)), dtype=torch.int32)
+    for k in range(0, codes.shape[1], _EXACT_WIDTH):
+        left, right = codes[:, k : k + _EXACT_WIDTH].float(), weight[:, k : k + _EXACT_WIDTH]
+        for slab in _slabs(right):
+            total[:, slab] += F.linear(left, right[slab].float()).int()
+    return total
+
+
+def scale_product(
+    total: torch.Tensor, scales: torch.Tensor, weight_scale: torch.Tensor, bias: torch.Tensor | None, dtype: torch.dtype
+) -> torch.Tensor:
+    """The GEMM's epilogue: int32 [M, N] to `dtype` [..., N], each step rounded to float32 in this order."""
+    out = total.float().view(*scales.shape[:-1], len(weight_scale)).mul_(weight_scale[:, 0]).mul_(scales)
+    return (out if bias is None else out.add_(bias)).to(dtype)
+
+
+def matmul(
+    codes: torch.Tensor,
+    scales: torch.Tensor,
+    weight: torch.Tensor,
+    weight_scale: torch.Tensor,
+    bias: torch.Tensor | None,
+    dtype: torch.dtype,
+) -> torch.Tensor:
+    """`(codes @ weight.T) * weight_scale.T * scales + bias`, as `dtype` [..., N]."""
+    total = integer_product(rearrange(codes, "... k -> (...) k"), weight)
+    return scale_product(total, scales, weight_scale, bias, dtype)
+
+
+def quantize_weight(weight: torch.Tensor, rotate: bool) -> tuple[torch.Tensor, torch.Tensor]:
+    """`quantize_rows` for a float [N, K] of any size."""
+    N, K = weight.shape
+    codes = weight.new_empty((N, stored_width(K, rotate)), dtype=torch.int8)
+    scales = weight.new_empty((N, 1), dtype=torch.float32)
+    for slab in _slabs(weight):
+        codes[slab], scales[slab] = quantize_rows(weight[slab], rotate)
+    return codes, scales
+
+
+def dequantize_weight(
+    codes: torch.Tensor, scales: torch.Tensor, width: int, rotate: bool, dtype: torch.dtype
+) -> torch.Tensor:
+    """The float [N, width] weight that the codes stand for, with the rotation undone."""
+    weight = codes.new_empty((len(codes), width), dtype=dtype)
+    for slab in _slabs(codes):
+        values = rotate_rows(codes[slab]) if rotate else codes[slab]
+        weight[slab] = values[:, :width] * scales[slab]
+    return weight
+
+
+def _slabs(matrix: torch.Tensor) -> Iterator[slice]:
+    elements = _SLAB_ELEMENTS.get(matrix.device.type, _ACCELERATOR_SLAB_ELEMENTS)
+    rows = max(elements // max(matrix.shape[1], 1), 1)
+    return (slice(start, start + rows) for start in range(0, len(matrix), rows))

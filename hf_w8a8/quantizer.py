@@ -1,0 +1,169 @@
+"""The `HfQuantizer` that transformers calls while it loads, saves and dequantizes a model."""
+
+import warnings
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+from transformers.quantizers import HfQuantizer
+
+from hf_w8a8 import loading, report, selection
+from hf_w8a8.checkpoint import contents
+from hf_w8a8.checkpoint.conversions import is_converted_on_save
+from hf_w8a8.checkpoint.format import Layout
+from hf_w8a8.config import W8A8Config
+from hf_w8a8.layers.linear import W8A8Linear, convert, features, restore
+from hf_w8a8.ops.linear import FLOAT_TYPES
+from hf_w8a8.ops.reference import stored_width
+
+
+class W8A8Quantizer(HfQuantizer):
+    quantization_config: W8A8Config
+
+    def __init__(self, quantization_config: W8A8Config, **kwargs: Any) -> None:
+        super().__init__(quantization_config._fresh_copy(), **kwargs)
+        self._planned: set[str] = set()
+        self._float_reasons: dict[str, str] = {}
+        self._placeholders: dict[str, torch.Tensor] = {}
+
+    def is_serializable(self) -> bool:
+        return True
+
+    @property
+    def is_trainable(self) -> bool:
+        """Gradients pass through INT8 layers to adapters."""
+        return True
+
+    @property
+    def is_compileable(self) -> bool:
+        return True
+
+    def validate_environment(self, device_map: Any = None, **kwargs: Any) -> None:
+        if not self.pre_quantized and isinstance(device_map, dict) and "disk" in device_map.values():
+            raise ValueError(
+                "Disk offload is not possible while quantizing on load: offloaded layers would be read from the "
+                "float files. Load with device_map='cpu', call save_pretrained, then load that folder with offload."
+            )
+
+    def update_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        if dtype not in FLOAT_TYPES:
+            raise ValueError(f"W8A8 models run in bfloat16, float16 or float32, not {dtype}.")
+        return dtype
+
+    def plan(self, model: nn.Module) -> set[str]:
+        """Choose the layers of a float model that become INT8."""
+        names = self.quantization_config.modules_to_not_convert
+        selection.warn_of_unmatched_names(model, names)
+        self._float_reasons = selection.float_reasons(model, names)
+        selection.refuse_if_nothing_is_left(model, self._float_reasons)
+        self._planned = selection.linear_layers(model).keys() - self._float_reasons.keys()
+        return self._planned
+
+    def _process_model_before_weight_loading(
+        self, model: PreTrainedModel, checkpoint_files: list[str] | None = None, **kwargs: Any
+    ) -> None:
+        if getattr(model.config, "distributed_config", None) is not None:
+            raise NotImplementedError("hf_w8a8 does not support tensor parallelism. Use device_map='auto'.")
+        if self.pre_quantized:
+            self._prepare_for_saved_layers(model, checkpoint_files)
+        elif checkpoint_files:
+            stored = contents.read_contents(model, checkpoint_files)
+            contents.check_float_checkpoint(checkpoint_files, stored, selection.linear_layers(model))
+            self.plan(model)
+        else:
+            self.plan(model)
+        self._placeholders = model.state_dict()
+
+    def _prepare_for_saved_layers(self, model: PreTrainedModel, files: list[str] | None) -> None:
+        if not files:
+            raise ValueError("A quantized model must be loaded from its folder or repository, not from `state_dict=`.")
+        layers = selection.linear_layers(model)
+        stored = contents.read_contents(model, files)
+        int8 = contents.stored_int8_layers(stored, {name: layer.bias is not None for name, layer in layers.items()})
+
+        reasons = selection.float_reasons(model, self.quantization_config.modules_to_not_convert)
+        for name in layers.keys() - int8 - reasons.keys():
+            if f"{name}.weight" in stored:
+                reasons[name] = "float in the checkpoint"
+            # Another class may add a layer of its own, such as a pooler. The class that was saved cannot.
+            elif type(model).__name__ in (model.config.architectures or ()):
+                raise ValueError(f"The checkpoint is incomplete: {name}.weight is missing.")
+        self._float_reasons = reasons
+
+        for name in int8:
+            layer = layers[name]
+            loading.mark_initialized(convert(layer, layer.get_parameter("weight"), self.quantization_config.rotate))
+        unconverted = ((name, item.tensor) for name, item in stored.items() if item.as_is)
+        loading.check_shapes((item for item in unconverted if item[0].rpartition(".")[0] in int8), model.state_dict())
+
+    def param_needs_quantization(self, model: PreTrainedModel, param_name: str, **kwargs: Any) -> bool:
+        return param_name.endswith(".weight") and param_name.removesuffix(".weight") in self._planned
+
+    def param_element_size(self, model: PreTrainedModel, param_name: str, param: torch.Tensor) -> float:
+        """What `device_map="auto"` budgets for a float placeholder: its codes, their padding and their scales."""
+        if not self.param_needs_quantization(model, param_name):
+            return param.element_size()
+        _, K = features(model.get_submodule(param_name.removesuffix(".weight")))
+        return (stored_width(K, self.quantization_config.rotate) + 4) / K
+
+    def get_quantize_ops(self) -> loading.QuantizeOnLoad:
+        return loading.QuantizeOnLoad(self._planned, self.quantization_config.rotate)
+
+    def _process_model_after_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> PreTrainedModel:
+        layers = selection.linear_layers(model)
+        converted = {f"{name}.weight" for name in self._planned if isinstance(layers[name], W8A8Linear)}
+        expected = {name: tensor for name, tensor in self._placeholders.items() if name not in converted}
+        loading.check_shapes(model.named_parameters(), expected)
+        if self.pre_quantized:
+            loading.cast_as_requested(model, expected)
+        loading.check_finite(model)
+        self.finish(model)
+        return model
+
+    def finish(self, model: nn.Module) -> None:
+        """Record what became of each layer, for `summary` and for config.json."""
+        layers = selection.linear_layers(model)
+        int8 = {name: layer for name, layer in layers.items() if isinstance(layer, W8A8Linear)}
+        reasons = {name: self._float_reasons.get(name, "not in the checkpoint") for name in layers if name not in int8}
+        selection.refuse_if_nothing_is_left(model, reasons)
+        report.record_reasons(model, reasons)
+        self._planned, self._placeholders = set(), {}
+
+        experts = sum(tensor.nbytes for tensor in report.stacked_experts(model).values())
+        if experts:
+            share = experts / sum(parameter.nbytes for parameter in model.parameters())
+            warnings.warn(f"Stacked expert weights stay float. They are {share:.0%} of the model's bytes.", stacklevel=2)
+
+        if isinstance(model, PreTrainedModel):
+            stock_loader_is_right = (
+                not self.quantization_config.rotate
+                and not experts
+                and all(layer.float_class is nn.Linear for layer in int8.values())
+                and not is_converted_on_save(model)
+            )
+            # Loaded as the base model, or as one with a head, the same layers have other names.
+            prefix = f"{model.base_model_prefix}."
+            aliases = [prefix + name if model.base_model is model else name.removeprefix(prefix) for name in reasons]
+            ignored = dict.fromkeys([*reasons, *aliases, *(["lm_head"] if model.base_model is model else [])])
+            self.quantization_config._layout = Layout(tuple(ignored), stock_loader_is_right)
+
+    def dequantize(self, model: PreTrainedModel, dtype: torch.dtype | None = None) -> PreTrainedModel:
+        # The default of transformers is the dtype at load time, which `.to()` may have changed since.
+        return super().dequantize(model, dtype or model.dtype)
+
+    def _dequantize(self, model: PreTrainedModel, dtype: torch.dtype) -> PreTrainedModel:
+        layers = [module for module in model.modules() if isinstance(module, W8A8Linear)]
+        if any(layer.weight.is_meta for layer in layers):
+            raise ValueError("A model with offloaded layers cannot be dequantized. Load it without offload.")
+        cast_all = dtype != model.dtype
+        for layer in layers:
+            restore(layer, self.update_dtype(dtype))
+        if cast_all:
+            for parameter in model.parameters():
+                parameter.data = parameter.data.to(dtype) if parameter.is_floating_point() else parameter.data
+        report.record_reasons(model, {})
+        for module in model.modules():
+            if isinstance(module, PreTrainedModel):
+                vars(module.config).pop("_is_quantized", None)
+        return model

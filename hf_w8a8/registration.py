@@ -1,0 +1,55 @@
+"""Everything that importing the package changes outside it, besides its two `torch.library` operators."""
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+from torch.nn.modules.module import register_module_module_registration_hook
+from transformers.quantizers.auto import (
+    AUTO_QUANTIZER_MAPPING,
+    AutoHfQuantizer,
+    register_quantization_config,
+    register_quantizer,
+)
+
+from hf_w8a8.checkpoint.contents import refuse_other_method
+from hf_w8a8.checkpoint.format import is_ours
+from hf_w8a8.config import METHOD, W8A8Config
+from hf_w8a8.integrations.peft import guard_adapter
+from hf_w8a8.quantizer import W8A8Quantizer
+
+
+def register() -> None:
+    if AUTO_QUANTIZER_MAPPING.get(METHOD) is W8A8Quantizer:  # the package was reloaded
+        return
+    register_quantization_config(METHOD)(W8A8Config)
+    register_quantizer(METHOD)(W8A8Quantizer)
+    register_module_module_registration_hook(guard_adapter)
+    _claim_our_checkpoints()
+
+
+def _claim_our_checkpoints() -> None:
+    """Our one patch. Saved models say "compressed-tensors", and transformers has no hook to hand those to us."""
+    merge_others = AutoHfQuantizer.merge_quantization_configs
+
+    def merge(quantization_config: Any, quantization_config_from_args: Any) -> Any:
+        saved, passed = _as_ours(quantization_config), _as_ours(quantization_config_from_args)
+        if saved is None and passed is not None:
+            entry = quantization_config if isinstance(quantization_config, Mapping) else quantization_config.to_dict()
+            refuse_other_method(entry.get("quant_method", "bitsandbytes"))
+        if saved is None or (passed is None and quantization_config_from_args is not None):
+            return merge_others(quantization_config, quantization_config_from_args)
+        if passed not in (None, saved, W8A8Config()):
+            warnings.warn(
+                f"This checkpoint is already quantized, so the options it was saved with apply: {saved._options()}.",
+                stacklevel=2,
+            )
+        return saved
+
+    AutoHfQuantizer.merge_quantization_configs = staticmethod(merge)
+
+
+def _as_ours(config: Any) -> W8A8Config | None:
+    if isinstance(config, Mapping) and (is_ours(config) or config.get("quant_method") == METHOD):
+        return W8A8Config.from_dict(config)
+    return config if isinstance(config, W8A8Config) else None

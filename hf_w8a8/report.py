@@ -1,0 +1,111 @@
+"""`summary`: what was quantized, what it saved, and which code runs it."""
+
+import re
+from collections import defaultdict
+from dataclasses import dataclass
+from itertools import chain
+
+import torch
+from torch import nn
+
+from hf_w8a8.layers.linear import W8A8Linear, features
+from hf_w8a8.ops.dispatch import route_for
+from hf_w8a8.selection import linear_layers
+
+_FLOAT_REASON = "_w8a8_float_reason"
+
+
+@dataclass(frozen=True)
+class LayerSummary:
+    """An INT8 layer has a `path`, the code that runs it. A float one has a `reason`."""
+
+    name: str
+    quantized: bool
+    reason: str | None
+    path: str | None
+    bytes_before: int
+    bytes_after: int
+
+
+@dataclass(frozen=True, repr=False)
+class Summary:
+    """The totals cover the whole model. `bytes_before` is its size with every weight in its float dtype."""
+
+    model: str
+    layers: tuple[LayerSummary, ...]
+    bytes_before: int
+    bytes_after: int
+
+    def __repr__(self) -> str:
+        groups: dict[tuple[str, str], list[LayerSummary]] = defaultdict(list)
+        for layer in self.layers:
+            status = f"INT8   {layer.path}" if layer.quantized else f"float  {layer.reason}"
+            groups[re.sub(r"(?<=\.)\d+(?=\.)", "*", layer.name), status].append(layer)
+        names = [layers[0].name if len(layers) == 1 else name for (name, _), layers in groups.items()]
+        width = max(map(len, names), default=0)
+        quantized = sum(layer.quantized for layer in self.layers)
+        lines = [
+            f"{self.model}: {quantized} of {len(self.layers)} layers in INT8, {_size(self.bytes_before)} -> "
+            f"{_size(self.bytes_after)} ({self.bytes_after / max(self.bytes_before, 1):.2f}x)"
+        ]
+        for name, ((_, status), layers) in zip(names, groups.items(), strict=True):
+            size = _size(sum(layer.bytes_after for layer in layers))
+            lines.append(f"  {len(layers):>4} x {name:<{width}}  {size:>10}  {status}")
+        return "\n".join(lines)
+
+
+def summary(model: nn.Module) -> Summary:
+    """Which layers are INT8, which are not and why, the bytes before and after, and which code path runs.
+
+    Print the result for a table, or read its fields.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"summary() takes a model, not {type(model).__name__}.")
+    float_size = next((p.element_size() for p in model.parameters() if p.is_floating_point()), 4)
+    layers = [_summarize(name, layer, float_size) for name, layer in linear_layers(model).items()]
+    for name, experts in stacked_experts(model).items():
+        size = experts.nbytes
+        layers.append(LayerSummary(name, False, "stacked experts are not quantized", None, size, size))
+    total = _bytes(model)
+    saved = sum(layer.bytes_before - layer.bytes_after for layer in layers)
+    return Summary(type(model).__name__, tuple(layers), total + saved, total)
+
+
+def record_reasons(model: nn.Module, reasons: dict[str, str]) -> None:
+    """Kept on the layers themselves, where wrapping or copying the model does not lose them."""
+    for name, layer in linear_layers(model).items():
+        vars(layer).pop(_FLOAT_REASON, None)
+        if name in reasons:
+            setattr(layer, _FLOAT_REASON, reasons[name])
+
+
+def stacked_experts(model: nn.Module) -> dict[str, torch.Tensor]:
+    return {name: tensor for name, tensor in model.named_parameters() if tensor.ndim == 3 and "expert" in name}
+
+
+def _summarize(name: str, layer: nn.Module, float_size: int) -> LayerSummary:
+    size = _bytes(layer)
+    if not isinstance(layer, W8A8Linear):
+        return LayerSummary(name, False, getattr(layer, _FLOAT_REASON, "not quantized"), None, size, size)
+
+    N, K = features(layer)
+    before = size - layer.weight.nbytes - layer.weight_scale.nbytes + N * K * float_size
+    # An offloaded weight is on the meta device, while its scale stays where the layer runs.
+    device = layer.weight_scale.device
+    if device.type == "meta":
+        device = torch.device(getattr(getattr(layer, "_hf_hook", None), "execution_device", "meta"))
+    path = f"{device}: {route_for(device)}"
+    if device.type == "cuda" and layer.weight.shape[1] % 16:
+        path += ", with narrow loads (the width is no multiple of 16; rotate=True pads it)"
+    if layer.weight.is_meta:
+        path += ", offloaded"
+    return LayerSummary(name, True, None, path, before, size)
+
+
+def _bytes(module: nn.Module) -> int:
+    return sum(tensor.nbytes for tensor in chain(module.parameters(), module.buffers()))
+
+
+def _size(count: int) -> str:
+    unit, name = (2**30, "GiB") if count >= 2**30 else (2**20, "MiB") if count >= 2**20 else (2**10, "KiB")
+    return f"{count / unit:.1f} {name}"

@@ -1,0 +1,122 @@
+"""Which linear layers of a model become INT8, and why the others do not."""
+
+import re
+import warnings
+from collections import Counter
+from collections.abc import Iterator
+
+from torch import nn
+from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+
+from hf_w8a8.checkpoint.conversions import layers_that_cannot_be_saved
+from hf_w8a8.layers.linear import features, is_linear
+from hf_w8a8.ops.reference import MAX_WIDTH
+from hf_w8a8.weight_readers import directly_read_layers
+
+# Subclasses whose own `forward` is known to compute the plain product.
+_PLAIN_SUBCLASSES = {"FalconLinear"}
+_ROUTER_NAMES = {"gate", "router", "shared_expert_gate"}
+
+
+def linear_layers(model: nn.Module) -> dict[str, nn.Module]:
+    return {name: module for name, module in model.named_modules() if is_linear(module)}
+
+
+def float_reasons(model: nn.Module, modules_to_not_convert: list[str]) -> dict[str, str]:
+    """The linear layers of a float model that stay float, each with the first reason that applies."""
+    layers = linear_layers(model)
+    reasons: dict[str, str] = {}
+    for name, reason in _all_reasons(model, layers, modules_to_not_convert):
+        reasons.setdefault(name, reason)
+    return reasons
+
+
+def warn_of_unmatched_names(model: nn.Module, modules_to_not_convert: list[str]) -> None:
+    names = [name for name, _ in model.named_modules(remove_duplicate=False)]
+    for pattern in modules_to_not_convert:
+        if not any(_names_module(pattern, name) for name in names):
+            message = f"{pattern!r} in `modules_to_not_convert` matches no module of {type(model).__name__}."
+            warnings.warn(message, stacklevel=2)
+
+
+def refuse_if_nothing_is_left(model: nn.Module, reasons: dict[str, str]) -> None:
+    if len(reasons) == len(linear_layers(model)):
+        counts = "; ".join(f"{count} x {reason}" for reason, count in Counter(reasons.values()).items())
+        cause = f"all its linear layers stay float ({counts})" if reasons else "it has no nn.Linear or Conv1D layer"
+        raise ValueError(f"{type(model).__name__} has nothing to quantize: {cause}.")
+
+
+def _all_reasons(model: nn.Module, layers: dict[str, nn.Module], patterns: list[str]) -> Iterator[tuple[str, str]]:
+    heads, tied, readers = _heads(model), _tied_weights(model), directly_read_layers(model)
+    in_fp32 = _kept_in_fp32(model)
+    routers = _routers(model)
+    unsavable = layers_that_cannot_be_saved(model, list(layers)) if isinstance(model, PreTrainedModel) else set()
+
+    for name, layer in layers.items():
+        if layer in heads:
+            yield name, "output head"
+        if f"{name}.weight" in tied:
+            yield name, "tied weight"
+        if any(re.search(pattern.replace("*", ".*"), f"{name}.weight") for pattern in in_fp32):
+            yield name, "the model keeps it in float32"
+        if any(_names_module(pattern, name) for pattern in patterns):
+            yield name, "in modules_to_not_convert"
+        if layer in routers:
+            yield name, "router of a mixture of experts"
+        if layer in readers:
+            yield name, f"{readers[layer]} reads its weight directly"
+        if not _is_plain(layer):
+            yield name, f"{type(layer).__name__} is more than a plain product"
+        elif 0 in features(layer) or features(layer)[1] > MAX_WIDTH:
+            yield name, f"empty, or wider than {MAX_WIDTH} inputs"
+        if name in unsavable:
+            yield name, "the checkpoint stores it in another arrangement"
+
+
+def _names_module(pattern: str, name: str) -> bool:
+    """As in transformers, a pattern may match a name's end; it may also match whole parts anywhere in it."""
+    pattern = pattern.removesuffix(".weight").rstrip(".")
+    return re.search(rf"(^|\.)(?:{pattern})(\.|$)|(?:{pattern})$", name, re.IGNORECASE) is not None
+
+
+def _is_plain(layer: nn.Module) -> bool:
+    own = dict(layer.named_parameters())
+    forward_is_plain = type(layer).forward in (nn.Linear.forward, Conv1D.forward)
+    return (forward_is_plain or type(layer).__name__ in _PLAIN_SUBCLASSES) and own.keys() - {"bias"} == {"weight"}
+
+
+def _heads(model: nn.Module) -> set[nn.Module]:
+    """Output embeddings, and what follows the last backbone: classifiers, span scorers, projections."""
+    heads: set[nn.Module] = set()
+    for module in model.modules():
+        if isinstance(module, PreTrainedModel) and isinstance(head := module.get_output_embeddings(), nn.Module):
+            heads.update(head.modules())
+
+    after_backbone: list[nn.Module] = []
+    for child in reversed(list(model.children())):
+        if any(isinstance(module, PreTrainedModel) for module in child.modules()):
+            return heads.union(after_backbone)
+        # A numbered block with layers inside it belongs to a stack, which is no head.
+        after_backbone += [module for name, module in child.named_modules() if not re.search(r"(^|\.)\d+\.", name)]
+    return heads
+
+
+def _tied_weights(model: nn.Module) -> set[str]:
+    """Those that transformers will tie after loading, and those that are shared already."""
+    declared = getattr(model, "all_tied_weights_keys", {})
+    parameters = list(model.named_parameters(remove_duplicate=False))
+    uses = Counter(id(parameter) for _, parameter in parameters)
+    return {*declared, *declared.values(), *(name for name, parameter in parameters if uses[id(parameter)] > 1)}
+
+
+def _kept_in_fp32(model: nn.Module) -> set[str]:
+    lists = ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict")
+    return {pattern for attribute in lists for pattern in getattr(model, attribute, None) or ()}
+
+
+def _routers(model: nn.Module) -> set[nn.Module]:
+    """Rounding their logits would send tokens to other experts, and they are tiny."""
+    blocks = (module for module in model.modules() if hasattr(module, "experts"))
+    routers = (child for block in blocks for name, child in block.named_children() if name in _ROUTER_NAMES)
+    return {module for router in routers for module in router.modules()}
