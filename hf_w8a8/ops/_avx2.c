@@ -12,12 +12,15 @@
 
 #define AVX2 __attribute__((target("avx2")))
 #define INLINE static inline __attribute__((always_inline))
+#define UNROLLED _Pragma("GCC unroll 16")
+
+typedef int32_t Sums __attribute__((vector_size(32)));
 
 enum {
     BLOCK = 64,              /* of the rotation */
     TILE_M = 2,              /* TILE_M x TILE_N sums stay in registers */
     TILE_N = 4,
-    PANEL_N = 16,            /* weight rows in one unit of work: a cache line of output */
+    PANEL_N = 32,            /* weight rows in one unit of work */
     PANEL_BYTES = 128 << 10, /* codes in one unit of work: they stay in L2 */
 };
 
@@ -29,10 +32,8 @@ AVX2 static void rotate_block(float *block) {
         x = _mm256_permute_pd(x, 0x5) + x * _mm256_setr_pd(1, -1, 1, -1);
         v[i] = _mm256_permute2f128_pd(x, x, 1) + x * _mm256_setr_pd(1, 1, -1, -1);
     }
-#pragma GCC unroll 4
-    for (int stride = 1; stride < BLOCK / 4; stride *= 2)
-#pragma GCC unroll 16
-        for (int i = 0; i < BLOCK / 4; i++)
+    UNROLLED for (int stride = 1; stride < BLOCK / 4; stride *= 2)
+        UNROLLED for (int i = 0; i < BLOCK / 4; i++)
             if (!(i & stride)) {
                 __m256d low = v[i], high = v[i + stride];
                 v[i] = low + high;
@@ -74,52 +75,63 @@ typedef struct {
     Py_ssize_t M, N, K;
 } Product;
 
-/* `rows` x TILE_N outputs. Columns past N repeat the last one and are not stored. */
-AVX2 INLINE void multiply_tile(const Product *p, Py_ssize_t m, Py_ssize_t n, const int rows) {
-    const Py_ssize_t K = p->K;
-    const int8_t *codes = p->codes + m * K, *weight[TILE_N];
-    __m256i sums[TILE_M][TILE_N] = {0};
-    for (int j = 0; j < TILE_N; j++)
-        weight[j] = p->weight + (n + j < p->N ? n + j : p->N - 1) * K;
+/* Adds the products of 32 codes and 32 weights to eight sums. With the weight's sign moved to the code, a pair
+ * of products is at most 2 * 128 * 127, so nothing saturates in 16 bits. Weights may be -128; codes never are. */
+AVX2 INLINE Sums add_products(Sums sums, const int8_t *codes, const int8_t *weight) {
+    __m256i w = _mm256_loadu_si256((const __m256i *)weight), x = _mm256_loadu_si256((const __m256i *)codes);
+    __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(w), _mm256_sign_epi8(x, w));
+    return sums + (Sums)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
+}
 
-    Py_ssize_t k = 0;
-    for (; k + 32 <= K; k += 32) {
-        if (rows == 1) /* decoding waits for memory, and short rows defeat the hardware's prefetcher */
-            for (int line = 0; line < 2; line++)
-                _mm_prefetch((const char *)weight[0] + TILE_N * (K + k) + 64 * line, _MM_HINT_T0);
-        for (int j = 0; j < TILE_N; j++) {
-            __m256i w = _mm256_loadu_si256((const __m256i *)(weight[j] + k)), magnitude = _mm256_abs_epi8(w);
-            for (int i = 0; i < rows; i++) {
-                /* With the weight's sign moved to the code, two products are at most 2 * 128 * 127,
-                 * so the 16-bit pair sums never saturate. Codes are never -128; weights may be. */
-                __m256i x = _mm256_sign_epi8(_mm256_loadu_si256((const __m256i *)(codes + i * K + k)), w);
-                __m256i pairs = _mm256_maddubs_epi16(magnitude, x);
-                sums[i][j] = _mm256_add_epi32(sums[i][j], _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
-            }
+/* `rows` x TILE_N outputs, over the whole runs of 32 in K. */
+AVX2 INLINE void multiply_tile(const int8_t *codes, const int8_t *const *weight, Py_ssize_t K, const int rows,
+                               int32_t *totals) {
+    Sums sums[TILE_M][TILE_N];
+    UNROLLED for (int i = 0; i < rows * TILE_N; i++) sums[i / TILE_N][i % TILE_N] = (Sums){0};
+    for (Py_ssize_t k = 0; k < K / 32 * 32; k += 32) {
+        if (rows == 1) { /* decoding waits for memory, and short rows defeat the hardware's prefetcher */
+            _mm_prefetch((const char *)weight[0] + TILE_N * (K + k), _MM_HINT_T0);
+            _mm_prefetch((const char *)weight[0] + TILE_N * (K + k) + 64, _MM_HINT_T0);
         }
+        UNROLLED for (int j = 0; j < TILE_N; j++)
+            UNROLLED for (int i = 0; i < rows; i++)
+                sums[i][j] = add_products(sums[i][j], codes + i * K + k, weight[j] + k);
     }
-    for (int i = 0; i < rows; i++) {
-        __m256i halves = _mm256_hadd_epi32(_mm256_hadd_epi32(sums[i][0], sums[i][1]),
-                                           _mm256_hadd_epi32(sums[i][2], sums[i][3]));
-        int32_t total[TILE_N];
-        _mm_storeu_si128((__m128i *)total,
-                         _mm_add_epi32(_mm256_castsi256_si128(halves), _mm256_extracti128_si256(halves, 1)));
-        for (int j = 0; j < TILE_N && n + j < p->N; j++) {
-            for (Py_ssize_t tail = k; tail < K; tail++)
-                total[j] += codes[i * K + tail] * weight[j][tail];
-            float value = (float)total[j] * p->weight_scale[n + j] * p->scales[m + i];
-            p->out[(m + i) * p->N + n + j] = p->bias ? value + p->bias[n + j] : value;
-        }
+    UNROLLED for (int i = 0; i < rows; i++) {
+        __m256i halves = _mm256_hadd_epi32(_mm256_hadd_epi32((__m256i)sums[i][0], (__m256i)sums[i][1]),
+                                           _mm256_hadd_epi32((__m256i)sums[i][2], (__m256i)sums[i][3]));
+        __m128i whole = _mm_add_epi32(_mm256_castsi256_si128(halves), _mm256_extracti128_si256(halves, 1));
+        _mm_storeu_si128((__m128i *)(totals + i * PANEL_N), whole);
     }
 }
 
 AVX2 static void multiply_panel(const Product *p, Py_ssize_t first_m, Py_ssize_t end_m, Py_ssize_t first_n) {
-    for (Py_ssize_t m = first_m; m < end_m; m += TILE_M)
-        for (Py_ssize_t n = first_n; n < first_n + PANEL_N && n < p->N; n += TILE_N)
-            if (m + TILE_M <= end_m)
-                multiply_tile(p, m, n, TILE_M);
+    const Py_ssize_t K = p->K, columns = Py_MIN(PANEL_N, p->N - first_n);
+    const int8_t *weight[PANEL_N];
+    for (int j = 0; j < PANEL_N; j++) /* columns past N repeat the last one, and are not stored */
+        weight[j] = p->weight + (first_n + Py_MIN(j, columns - 1)) * K;
+
+    for (Py_ssize_t m = first_m; m < end_m; m += TILE_M) {
+        const int rows = Py_MIN(TILE_M, end_m - m);
+        int32_t totals[TILE_M * PANEL_N];
+        for (int j = 0; j < columns; j += TILE_N)
+            if (rows == TILE_M)
+                multiply_tile(p->codes + m * K, weight + j, K, TILE_M, totals + j);
             else
-                multiply_tile(p, m, n, 1);
+                multiply_tile(p->codes + m * K, weight + j, K, 1, totals + j);
+
+        for (int i = 0; i < rows; i++) {
+            int32_t *total = totals + i * PANEL_N;
+            float *out = p->out + (m + i) * p->N + first_n, scale = p->scales[m + i];
+            for (Py_ssize_t k = K / 32 * 32; k < K; k++)
+                for (int j = 0; j < columns; j++)
+                    total[j] += p->codes[(m + i) * K + k] * weight[j][k];
+            for (int j = 0; j < columns; j++) {
+                float value = (float)total[j] * p->weight_scale[first_n + j] * scale;
+                out[j] = p->bias ? value + p->bias[first_n + j] : value;
+            }
+        }
+    }
 }
 
 static PyObject *quantize_rows(PyObject *self, PyObject *args) {
@@ -151,12 +163,12 @@ static PyObject *matmul(PyObject *self, PyObject *args) {
         return NULL;
     const Product p = {(const int8_t *)codes, (const int8_t *)weight, (const float *)scales,
                        (const float *)weight_scale, (const float *)bias, (float *)out, M, N, K};
-    const Py_ssize_t panel_m = (PANEL_BYTES / TILE_M / (K + 1) + 4) * TILE_M;
+    const Py_ssize_t panels = M / Py_MAX(PANEL_BYTES / (K + 1), 8) + 1; /* of equal height, so threads share evenly */
     Py_BEGIN_ALLOW_THREADS
 #pragma omp parallel for collapse(2) num_threads(threads) if (M * N * K > 65536)
-    for (Py_ssize_t m = 0; m < M; m += panel_m)
+    for (Py_ssize_t panel = 0; panel < panels; panel++)
         for (Py_ssize_t n = 0; n < N; n += PANEL_N)
-            multiply_panel(&p, m, m + panel_m < M ? m + panel_m : M, n);
+            multiply_panel(&p, M * panel / panels, M * (panel + 1) / panels, n);
     Py_END_ALLOW_THREADS
     return Py_NewRef(Py_None);
 }
