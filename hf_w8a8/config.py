@@ -55,6 +55,10 @@ class W8A8Config(QuantizationConfigMixin):
             return {"quant_method": METHOD, **self._options()}
         return checkpoint_format.write_entry(self._options(), self._layout)
 
+    def get(self, key: str, default: Any = None) -> Any:
+        """transformers reads `from_pretrained(config=model.config)`'s entry as a dict."""
+        return self.to_dict().get(key, default)
+
     def __iter__(self) -> Any:
         return iter(self.to_dict().items())
 

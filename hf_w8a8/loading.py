@@ -79,5 +79,15 @@ def cast_as_requested(model: PreTrainedModel, placeholders: Mapping[str, torch.T
             parameter.data = parameter.data.to(torch.float32 if kept else placeholders[name].dtype)
 
 
+def align_float_tensors(model: nn.Module) -> None:
+    """On the CPU, tensors stay mapped from the file, wherever it put them, and BLAS sums differently by address.
+
+    Copying them makes a reloaded model bit-identical, and lets go of a float checkpoint's pages.
+    """
+    for parameter in model.parameters():
+        if parameter.is_cpu and parameter.is_floating_point() and parameter.data_ptr() % 64:
+            parameter.data = parameter.data.clone()
+
+
 def _holds_floats(tensor: torch.Tensor) -> bool:
     return tensor.is_floating_point() and not tensor.is_meta

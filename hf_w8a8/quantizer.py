@@ -10,12 +10,13 @@ from transformers.quantizers import HfQuantizer
 
 from hf_w8a8 import loading, report, selection
 from hf_w8a8.checkpoint import contents
-from hf_w8a8.checkpoint.conversions import is_converted_on_save
+from hf_w8a8.checkpoint.conversions import conversions_for_saving, is_converted_on_save, with_rules_for_scales
 from hf_w8a8.checkpoint.format import Layout
 from hf_w8a8.config import W8A8Config
 from hf_w8a8.layers.linear import W8A8Linear, convert, features, restore
 from hf_w8a8.ops.linear import FLOAT_TYPES
 from hf_w8a8.ops.reference import stored_width
+from hf_w8a8.weight_readers import directly_read_layers
 
 
 class W8A8Quantizer(HfQuantizer):
@@ -107,6 +108,10 @@ class W8A8Quantizer(HfQuantizer):
         _, K = features(model.get_submodule(param_name.removesuffix(".weight")))
         return (stored_width(K, self.quantization_config.rotate) + 4) / K
 
+    def update_weight_conversions(self, weight_conversions: list[Any], *args: Any, **kwargs: Any) -> list[Any]:
+        # The further arguments differ between releases of transformers.
+        return with_rules_for_scales(super().update_weight_conversions(weight_conversions, *args, **kwargs))
+
     def get_quantize_ops(self) -> loading.QuantizeOnLoad:
         return loading.QuantizeOnLoad(self._planned, self.quantization_config.rotate)
 
@@ -117,7 +122,12 @@ class W8A8Quantizer(HfQuantizer):
         loading.check_shapes(model.named_parameters(), expected)
         if self.pre_quantized:
             loading.cast_as_requested(model, expected)
+            # Another class, or another release of transformers, may read a weight that was safe to quantize.
+            for layer in directly_read_layers(model):
+                if isinstance(layer, W8A8Linear):
+                    restore(layer, model.dtype)
         loading.check_finite(model)
+        loading.align_float_tensors(model)
         self.finish(model)
         return model
 
@@ -133,20 +143,19 @@ class W8A8Quantizer(HfQuantizer):
         experts = sum(tensor.nbytes for tensor in report.stacked_experts(model).values())
         if experts:
             share = experts / sum(parameter.nbytes for parameter in model.parameters())
-            warnings.warn(f"Stacked expert weights stay float. They are {share:.0%} of the model's bytes.", stacklevel=2)
+            warnings.warn(
+                f"Stacked expert weights stay float. They are {share:.0%} of the model's bytes.", stacklevel=2
+            )
 
         if isinstance(model, PreTrainedModel):
+            model._weight_conversions = conversions_for_saving(model)
             stock_loader_is_right = (
                 not self.quantization_config.rotate
                 and not experts
                 and all(layer.float_class is nn.Linear for layer in int8.values())
                 and not is_converted_on_save(model)
             )
-            # Loaded as the base model, or as one with a head, the same layers have other names.
-            prefix = f"{model.base_model_prefix}."
-            aliases = [prefix + name if model.base_model is model else name.removeprefix(prefix) for name in reasons]
-            ignored = dict.fromkeys([*reasons, *aliases, *(["lm_head"] if model.base_model is model else [])])
-            self.quantization_config._layout = Layout(tuple(ignored), stock_loader_is_right)
+            self.quantization_config._layout = Layout(_under_any_class(model, list(reasons)), stock_loader_is_right)
 
     def dequantize(self, model: PreTrainedModel, dtype: torch.dtype | None = None) -> PreTrainedModel:
         # The default of transformers is the dtype at load time, which `.to()` may have changed since.
@@ -167,3 +176,11 @@ class W8A8Quantizer(HfQuantizer):
             if isinstance(module, PreTrainedModel):
                 vars(module.config).pop("_is_quantized", None)
         return model
+
+
+def _under_any_class(model: PreTrainedModel, names: list[str]) -> tuple[str, ...]:
+    """The names, and those that the layers have when the model is loaded with its head, or without."""
+    prefix = f"{model.base_model_prefix}."
+    if model.base_model is model:
+        return (*names, *(prefix + name for name in names), "lm_head")
+    return (*names, *(name.removeprefix(prefix) for name in names if name.startswith(prefix)))

@@ -1,15 +1,18 @@
-"""transformers renames, splits and merges tensors between files and models. This follows its rules."""
+"""transformers renames, splits and merges tensors between files and models. Scales must follow their weights.
 
-from collections.abc import Iterator, Mapping
+Files keep the names of the original checkpoint, because the names inside a model change between its releases.
+"""
+
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+from transformers.core_model_loading import PrefixChange, WeightConverter, WeightRenaming, rename_source_key
 
 # These only regroup or reorder rows (given `dim` 0), so codes and scales can each go through them.
-_ROW_OPERATIONS = {"Chunk", "Concatenate", "Interleave", "PermuteForRope", "Split"}
+_ROW_OPERATIONS = {"Chunk", "Concatenate", "Interleave", "PermuteForRope"}
 
 
 class Stored(NamedTuple):
@@ -20,55 +23,95 @@ class Stored(NamedTuple):
     as_is: bool
 
 
+class _Rules:
+    """A list of conversions, applied to names alone."""
+
+    def __init__(self, conversions: Iterable[Any]) -> None:
+        conversions = list(conversions)
+        self._renamings = [conversion for conversion in conversions if isinstance(conversion, WeightRenaming)]
+        self._converters = [conversion for conversion in conversions if isinstance(conversion, WeightConverter)]
+
+    def apply(self, name: str, *args: Any, **kwargs: Any) -> tuple[str, Any]:
+        """The new name, and the converter that the tensor goes through, if any."""
+        name, pattern = rename_source_key(name, self._renamings, self._converters, *args, **kwargs)
+        return name, next((item for item in reversed(self._converters) if pattern in item.source_patterns), None)
+
+
+def with_rules_for_scales(conversions: list[Any]) -> list[Any]:
+    """Each rule that names `weight`, followed by its twin for `weight_scale`."""
+    if WeightRenaming("weight", "other").rename_source_key("weight_scale")[1] is not None:
+        return conversions  # in transformers 5.17, a pattern also matches longer names
+    known = {tuple(conversion._original_source_patterns) for conversion in conversions}
+    extended = []
+    for conversion in conversions:
+        extended.append(conversion)
+        sides = conversion._original_source_patterns, conversion._original_target_patterns
+        names_weights = all(pattern.removesuffix("$").endswith("weight") for side in sides for pattern in side)
+        if type(conversion) in (WeightRenaming, WeightConverter) and names_weights:
+            sources, targets = ([f"{pattern.removesuffix('$')}_scale" for pattern in side] for side in sides)
+            if tuple(sources) not in known:
+                steps = {"operations": conversion.operations} if isinstance(conversion, WeightConverter) else {}
+                twin = type(conversion)(sources, targets, **steps)
+                twin.scope_prefix, twin.base_model_prefix = conversion.scope_prefix, conversion.base_model_prefix
+                extended.append(twin)
+    return extended
+
+
+def conversions_for_saving(model: PreTrainedModel) -> list[Any]:
+    """What `save_pretrained` will reverse, with the rules for scales."""
+    conversions = getattr(model, "_weight_conversions", None)
+    if conversions is None:
+        mapping = get_model_conversion_mapping(model, add_legacy=False)
+        conversions = [conversion for conversion in mapping if not isinstance(conversion, PrefixChange)]
+    return with_rules_for_scales(conversions)
+
+
 def match_to_model(model: PreTrainedModel, tensors: Mapping[str, torch.Tensor]) -> dict[str, Stored]:
     """A checkpoint's tensors by the names that they have in the model."""
-    conversions = get_model_conversion_mapping(model)
-    renamings = [conversion for conversion in conversions if isinstance(conversion, WeightRenaming)]
-    converters = [conversion for conversion in conversions if isinstance(conversion, WeightConverter)]
-    by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
+    rules = _loading_rules(model)
     state = model.state_dict()
     # The loader adds or strips the base model's prefix by what the model has, and it has no scales yet.
     state |= {f"{name}_scale": tensor for name, tensor in state.items() if name.endswith(".weight")}
 
     matched = {}
     for key, tensor in tensors.items():
-        name, pattern = rename_source_key(key, renamings, converters, model.base_model_prefix, state)
+        name, converter = rules.apply(key, model.base_model_prefix, state)
         if name not in state and key in state:
-            name, pattern = key, None
-        targets = [name] if pattern is None else by_pattern[pattern].target_patterns
+            name, converter = key, None
+        targets = [name] if converter is None else converter.target_patterns
         for target in targets:
-            matched[name.replace(targets[0], target)] = Stored(key, tensor, as_is=pattern is None)
+            matched[name.replace(targets[0], target)] = Stored(key, tensor, as_is=converter is None)
     return matched
 
 
 def is_converted_on_save(model: PreTrainedModel) -> bool:
     """Whether any tensor is named or arranged differently in the file."""
-    reversed_conversions = list(_reversed_conversions(model))
-    return any(_applies(conversion, name) for name in model.state_dict() for conversion in reversed_conversions)
+    rules = _saving_rules(model)
+    return any(rules.apply(name, reverse=True) != (name, None) for name in model.state_dict())
 
 
-def layers_that_cannot_be_saved(model: PreTrainedModel, names: list[str]) -> set[str]:
-    """Those of the named layers whose codes and scales would not survive the way to the file and back."""
-    lost = set()
-    for converter in _reversed_conversions(model):
-        if isinstance(converter, WeightConverter):
-            keeps_rows = all(
-                type(step).__name__ in _ROW_OPERATIONS and getattr(step, "dim", 0) == 0 for step in converter.operations
-            )
-            for name in names:
-                if _applies(converter, f"{name}.weight") and not (
-                    keeps_rows and _applies(converter, f"{name}.weight_scale")
-                ):
-                    lost.add(name)
-    return lost
+def layers_that_cannot_be_saved(model: PreTrainedModel, names: Iterable[str]) -> set[str]:
+    """Those of the named layers whose codes and scales would not travel together to the file and back."""
+    saving, loading = _saving_rules(model), _loading_rules(model)
+
+    def survives(name: str) -> bool:
+        weight, scale = f"{name}.weight", f"{name}.weight_scale"
+        for rules, reverse in ((saving, True), (loading, False)):
+            (weight, converter), (scale, _) = rules.apply(weight, reverse=reverse), rules.apply(scale, reverse=reverse)
+            if scale != f"{weight}_scale" or (converter is not None and not _keeps_rows(converter)):
+                return False
+        return True
+
+    return {name for name in names if not survives(name)}
 
 
-def _reversed_conversions(model: PreTrainedModel) -> Iterator[Any]:
-    conversions = getattr(model, "_weight_conversions", None)
-    if conversions is None:
-        conversions = get_model_conversion_mapping(model, add_legacy=False)
-    return (conversion.reverse_transform() for conversion in conversions)
+def _keeps_rows(converter: Any) -> bool:
+    return all(type(step).__name__ in _ROW_OPERATIONS and getattr(step, "dim", 0) == 0 for step in converter.operations)
 
 
-def _applies(conversion: Any, name: str) -> bool:
-    return conversion.rename_source_key(name)[1] is not None
+def _loading_rules(model: PreTrainedModel) -> _Rules:
+    return _Rules(with_rules_for_scales(get_model_conversion_mapping(model)))
+
+
+def _saving_rules(model: PreTrainedModel) -> _Rules:
+    return _Rules(conversion.reverse_transform() for conversion in reversed(conversions_for_saving(model)))

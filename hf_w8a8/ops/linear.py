@@ -40,7 +40,7 @@ def _run(
     N, K = weight.shape
     if dtype not in FLOAT_TYPES:
         raise TypeError(f"A W8A8 layer takes bfloat16, float16 or float32 input, not {dtype}.")
-    if K != reference.stored_width(x.shape[-1], rotate):
+    if reference.stored_width(x.shape[-1], rotate) != K:
         raise ValueError(f"Input of width {x.shape[-1]} does not fit an INT8 weight of width {K}.")
     if K > reference.MAX_WIDTH:
         raise ValueError(f"A W8A8 layer takes at most {reference.MAX_WIDTH} input features, not {K}.")

@@ -22,6 +22,27 @@ class Plan(NamedTuple):
     pass_codes: Callable[[torch.Tensor], object]
     pass_weight: Callable[[torch.Tensor], object]
 
+    def run(
+        self,
+        codes: torch.Tensor,
+        scales: torch.Tensor,
+        weight: torch.Tensor,
+        weight_scale: torch.Tensor,
+        bias: torch.Tensor | None,
+        out: torch.Tensor,
+    ) -> None:
+        self.program.launch(
+            self.blocks,
+            self.pass_codes(codes),
+            scales.data_ptr(),
+            self.pass_weight(weight),
+            weight_scale.data_ptr(),
+            0 if bias is None else bias.data_ptr(),
+            out.data_ptr(),
+            scales.numel(),
+            weight_scale.numel(),
+        )
+
 
 def plan_with_tile(
     gpu: Gpu, tile: Tile, M: int, N: int, K: int, dtype: torch.dtype, bias_dtype: torch.dtype | None, aligned: bool
@@ -69,17 +90,7 @@ def matmul(
     out = codes.new_empty((*codes.shape[:-1], N), dtype=dtype)
     if M and N:
         aligned = (codes.data_ptr() | weight.data_ptr()) % 16 == 0
-        bias_dtype, bias_address = (None, 0) if bias is None else (bias.dtype, bias.data_ptr())
+        bias_dtype = None if bias is None else bias.dtype
         plan = plan_gemm(describe_gpu(codes.get_device()), M, N, K, dtype, bias_dtype, aligned)
-        plan.program.launch(
-            plan.blocks,
-            plan.pass_codes(codes),
-            scales.data_ptr(),
-            plan.pass_weight(weight),
-            weight_scale.data_ptr(),
-            bias_address,
-            out.data_ptr(),
-            M,
-            N,
-        )
+        plan.run(codes, scales, weight, weight_scale, bias, out)
     return out

@@ -1,0 +1,100 @@
+"""Shapes, timers and table printing that the benchmarks share."""
+
+import platform
+import statistics
+import time
+from importlib.metadata import version
+
+import torch
+import transformers
+
+# (K, N) of Llama-3-8B's GEMMs, with q/k/v merged and gate/up merged.
+LLAMA_SHAPES = [(4096, 6144), (4096, 4096), (4096, 28672), (14336, 4096)]
+
+
+def llama_3_8b():
+    sizes = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "vocab_size": 128256}
+    return transformers.LlamaConfig(
+        **sizes, num_attention_heads=32, num_key_value_heads=8, max_position_embeddings=8192
+    )
+
+
+def start(device):
+    torch.manual_seed(0)
+    torch.set_grad_enabled(False)
+    transformers.logging.disable_progress_bar()
+    if device == "cuda":
+        hardware = f"{torch.cuda.get_device_name()}, triton {version('triton')}"
+    else:
+        name = torch.cpu.get_capabilities().get("cpu_name", platform.machine())
+        hardware = f"{name}, {torch.get_num_threads()} threads"
+    print(f"{hardware}, torch {torch.__version__}, transformers {transformers.__version__}")
+
+
+def header(title, *columns):
+    print(f"\n{title}\n")
+    row(*columns)
+    row(*["---"] * len(columns))
+
+
+def row(*cells):
+    print(
+        "| " + " | ".join(f"{cell:.2f}" if isinstance(cell, float) else str(cell) for cell in cells) + " |", flush=True
+    )
+
+
+class Timing(float):
+    """A median that remembers its samples."""
+
+    def __new__(cls, samples):
+        timing = super().__new__(cls, statistics.median(samples))
+        low, _, high = statistics.quantiles(samples)
+        timing.spread = (high - low) / 2
+        return timing
+
+    def shown(self):
+        return f"{self:.1f} ± {self.spread:.1f}"
+
+
+def in_turns(measures, rounds):
+    """Each contender once a round, starting further on each time, so that all meet the same clocks and heat."""
+    names = list(measures)
+    samples = {name: [] for name in names}
+    for turn in range(rounds):
+        for name in names[turn % len(names) :] + names[: turn % len(names)]:
+            samples[name].append(measures[name]())
+    return {name: Timing(values) for name, values in samples.items()}
+
+
+def graph_timer(call, calls):
+    """Captures `call(0)` to `call(calls - 1)`. The result measures one call's microseconds on the GPU."""
+    call(0)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for index in range(calls):
+            call(index)
+
+    def measure():
+        begin, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        graph.replay()
+        begin.record()
+        graph.replay()
+        end.record()
+        end.synchronize()
+        return begin.elapsed_time(end) * 1000 / calls
+
+    return measure
+
+
+def wall_timer(call, device):
+    """The result measures one call's milliseconds, until the device is idle."""
+
+    def measure():
+        torch.get_device_module(device).synchronize()
+        begin = time.perf_counter()
+        call()
+        torch.get_device_module(device).synchronize()
+        return (time.perf_counter() - begin) * 1000
+
+    measure()
+    return measure

@@ -1,0 +1,44 @@
+"""Peak host memory while quantizing on load, on Linux: 8 layers of the Llama-3-8B shape, with random weights."""
+
+import multiprocessing
+import re
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import torch
+from common import header, llama_3_8b, row, start
+from transformers import LlamaForCausalLM
+
+from hf_w8a8 import W8A8Config
+
+
+def write(folder):
+    config = llama_3_8b()
+    config.num_hidden_layers, config.vocab_size = 8, 32000
+    LlamaForCausalLM._from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+
+
+def resident(kind):
+    return int(re.search(rf"{kind}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
+
+
+if __name__ == "__main__":
+    start("cpu")
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor() as pool:
+        writer = multiprocessing.get_context("spawn").Process(target=write, args=(folder,))
+        writer.start()
+        writer.join()
+        before = {kind: resident(kind) for kind in ("RssAnon", "RssFile")}
+        peaks = dict(before)
+        loading = pool.submit(LlamaForCausalLM.from_pretrained, folder, quantization_config=W8A8Config())
+        while not loading.done():
+            peaks = {kind: max(peak, resident(kind)) for kind, peak in peaks.items()}
+            time.sleep(0.001)
+        model = loading.result()
+
+    largest = max(tensor.numel() for tensor in model.parameters() if tensor.dtype == torch.int8)
+    size = model.get_memory_footprint()
+    header("GiB", "quantized model", "bound", "peak allocated", "peak of the file's mapped pages")
+    row(*(count / 2**30 for count in (size, 1.1 * size + 2 * 4 * largest, *(peaks[k] - before[k] for k in peaks))))

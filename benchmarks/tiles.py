@@ -1,0 +1,40 @@
+"""Times every tile that `choose_tile` can give, beside the one that it does give. For retuning tiles.py."""
+
+import torch
+from common import LLAMA_SHAPES, graph_timer, header, in_turns, row, start
+
+from hf_w8a8_kernels import gemm
+from hf_w8a8_kernels.program import describe_gpu
+from hf_w8a8_kernels.tiles import DECODE_ROWS, choose_tile
+
+LENGTHS = [1, 32, 64, 65, 128, 256, 512, 1024, 4096]
+
+
+def codes(*shape):
+    return (torch.randn(shape, device="cuda") * 33).clamp(-127, 127).to(torch.int8)
+
+
+def timer(tile, x, weights):
+    (M, K), N = x.shape, len(weights[0])
+    plan = gemm.plan_with_tile(describe_gpu(x.get_device()), tile, M, N, K, torch.bfloat16, None, True)
+    scales = torch.ones(max(M, N), 1, device="cuda")
+    calls = len(weights) * (4 if M <= DECODE_ROWS else 1)
+    out = torch.empty(M, N, device="cuda", dtype=torch.bfloat16)
+    measure = graph_timer(lambda i: plan.run(x, scales[:M], weights[i % len(weights)], scales[:N], None, out), calls)
+    measure.tensors = scales, out  # a graph holds addresses, not tensors
+    return measure
+
+
+if __name__ == "__main__":
+    start("cuda")
+    gpu = describe_gpu(torch.cuda.current_device())
+    header("Microseconds; tiles as m x n x k / stages, the chosen one first", "M", "K x N", "tiles")
+    for K, N in LLAMA_SHAPES:
+        weights = [codes(N, K) for _ in range(max(2, 200_000_000 // (K * N)))]
+        for M in LENGTHS:
+            alike = [other for other in LENGTHS if (other <= DECODE_ROWS) == (M <= DECODE_ROWS)]
+            others = [choose_tile(gpu, other, width, K, True) for other in alike for _, width in LLAMA_SHAPES]
+            x = codes(M, K)
+            tiles = dict.fromkeys([choose_tile(gpu, M, N, K, True), *others])
+            times = in_turns({tile: timer(tile, x, weights) for tile in tiles}, rounds=3)
+            row(M, f"{K} x {N}", ", ".join(f"{t.m}x{t.n}x{t.k}/{t.stages}: {time:.1f}" for t, time in times.items()))

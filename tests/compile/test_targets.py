@@ -1,0 +1,60 @@
+"""Compiles the kernels for each supported GPU, exactly as a launch would. No GPU is needed."""
+
+import pytest
+import torch
+
+pytest.importorskip("triton")
+
+from hf_w8a8_kernels.gemm import plan_gemm
+from hf_w8a8_kernels.program import Gpu
+from hf_w8a8_kernels.quantize import quantize_program
+from hf_w8a8_kernels.tiles import knows_this_gluon
+
+SHARED_MEMORY = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024, 120: 99 * 1024}
+each_target = pytest.mark.parametrize("sm", SHARED_MEMORY)
+
+
+def programs_for(sm, N, K, lengths):
+    gpu = Gpu(0, sm, 132)
+    return {plan_gemm(gpu, M, N, K, torch.bfloat16, torch.bfloat16, True).program for M in lengths}
+
+
+def assembly(program):
+    binary = program.compile()
+    assert binary.metadata.shared <= SHARED_MEMORY[program.gpu.capability]
+    return binary.asm["ptx"]
+
+
+@each_target
+def test_every_gemm_tile_uses_int8_tensor_cores_and_asynchronous_loads(sm):
+    lengths = [2**power for power in range(14)]
+    for program in programs_for(sm, 4096, 4096, lengths) | programs_for(sm, 14336, 4096, lengths):
+        ptx = assembly(program)
+        assert "s32.s8.s8" in ptx or "kind::i8" in ptx
+        assert "cp.async" in ptx
+        assert ("griddepcontrol.wait" in ptx) == (sm >= 90)
+
+
+@pytest.mark.skipif(not knows_this_gluon(), reason="this Triton is newer than the Gluon kernel knows")
+def test_hopper_prefill_is_warp_specialized():
+    (program,) = programs_for(90, 4096, 4096, [4096])
+    ptx = assembly(program)
+    assert all(instruction in ptx for instruction in ("wgmma.mma_async", "cp.async.bulk.tensor", "setmaxnreg"))
+
+
+@each_target
+@pytest.mark.parametrize("K", [3420, 33])
+def test_unaligned_gemms_compile(sm, K):
+    for program in programs_for(sm, 100, K, [1, 500]):
+        assert ".entry" in assembly(program)
+
+
+@each_target
+@pytest.mark.parametrize(("K", "dtype"), [(14336, torch.bfloat16), (28672, torch.float16), (3420, torch.float32)])
+def test_quantize_rotates_on_tensor_cores(sm, K, dtype):
+    assert "mma" in assembly(quantize_program(Gpu(0, sm, 132), K, dtype, True, True))
+
+
+@each_target
+def test_all_sequence_lengths_share_a_few_programs(sm):
+    assert len(programs_for(sm, 4096, 4096, range(1, 20000))) <= 6

@@ -1,0 +1,31 @@
+"""The parts of transformers that we use beyond its quantizer interface. A failure here names what moved."""
+
+import inspect
+
+import pytest
+from transformers import PreTrainedModel, conversion_mapping, core_model_loading, modeling_utils
+
+
+@pytest.mark.parametrize(
+    ("function", "leading_parameters"),
+    [
+        (
+            core_model_loading.rename_source_key,
+            ["source_key", "weight_renamings", "weight_converters", "base_model_prefix", "meta_state_dict"],
+        ),
+        (core_model_loading.WeightTransform.rename_source_key, ["self", "source_key"]),
+        (core_model_loading.WeightTransform.reverse_transform, ["self"]),
+        (conversion_mapping.get_model_conversion_mapping, ["model", "key_mapping", "hf_quantizer", "add_legacy"]),
+        (modeling_utils.load_state_dict, ["checkpoint_file", "map_location"]),
+        (PreTrainedModel._get_dtype_plan, ["self", "dtype"]),
+    ],
+)
+def test_signatures(function, leading_parameters):
+    assert list(inspect.signature(function).parameters)[: len(leading_parameters)] == leading_parameters
+
+
+def test_the_function_that_we_wrap():
+    from transformers.quantizers import auto
+
+    assert "def merge_quantization_configs(\n        cls,\n        quantization_config" in inspect.getsource(auto)
+    assert "AutoHfQuantizer.merge_quantization_configs(" in inspect.getsource(auto.get_hf_quantizer)

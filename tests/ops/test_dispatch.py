@@ -1,0 +1,66 @@
+import logging
+
+import pytest
+import torch
+
+from hf_w8a8.ops import cpu, dispatch, reference
+from tests.support.processes import python, without
+
+
+@pytest.fixture(autouse=True)
+def forget_routes():
+    dispatch.route_for.cache_clear()
+    yield
+    dispatch.route_for.cache_clear()
+
+
+@pytest.mark.parametrize(("device", "cause"), [("cuda:0", "sm_75"), ("mps", "no kernels for mps")])
+def test_a_device_without_kernels_runs_through_torch_and_says_so_once(device, cause, monkeypatch, caplog):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (7, 5))
+    with caplog.at_level(logging.WARNING, "hf_w8a8"):
+        routes = [dispatch.route_for(torch.device(device)) for _ in range(3)]
+    assert routes[0].matmul is reference.matmul
+    assert cause in str(routes[0])
+    assert len(caplog.messages) == 1
+    assert cause in caplog.messages[0]
+
+
+def test_an_unchecked_triton_gets_the_portable_gemm_and_says_so(monkeypatch):
+    pytest.importorskip("triton")
+    from hf_w8a8_kernels import program, tiles
+
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
+    monkeypatch.setattr(tiles, "NEWEST_CHECKED_TRITON", (3, 5))
+    assert "needs Triton 3.5 or older" in str(dispatch.route_for(torch.device("cuda:0")))
+    assert tiles.choose_tile(program.Gpu(0, 90, 132), 4096, 4096, 4096, True).kind is tiles.Kind.PORTABLE
+
+
+def test_a_missing_extension_is_reported(monkeypatch):
+    monkeypatch.setattr(cpu, "has_avx2", lambda: True)
+    monkeypatch.setattr(cpu, "EXTENSION_IS_BUILT", False)
+    route = dispatch.route_for(torch.device("cpu"))
+    assert route.quantize_rows is reference.quantize_rows
+    assert "not built" in str(route)
+
+
+def test_a_saturating_vnni_product_is_not_used(monkeypatch):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx2": True, "avx512_vnni": True})
+    monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: True)
+
+    def product(limit):
+        return lambda a, b: (a.int()[:, :, None] * b.int()).unflatten(1, (-1, 2)).sum(2).clamp(-limit, limit).sum(1)
+
+    monkeypatch.setattr(torch, "_int_mm", product(2**30))
+    assert cpu.has_exact_vnni_product()
+    monkeypatch.setattr(torch, "_int_mm", product(2**14))
+    assert not cpu.has_exact_vnni_product()
+
+
+def test_the_cpu_path_needs_no_triton(float_folder):
+    code = """
+import hf_w8a8, transformers
+from tests.support import models, oracle
+model = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1], quantization_config=hf_w8a8.W8A8Config())
+print(oracle.relative_error(models.run(model), models.run(models.build())))
+"""
+    assert 0 < float(python("-c", without("triton") + code, float_folder("llama"))) < 0.03

@@ -1,0 +1,184 @@
+"""What every route must do. Under TRITON_INTERPRET=1 the same tests run on the interpreted kernels."""
+
+import os
+import random
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+
+from hf_w8a8.ops import cpu, reference
+from tests.support import oracle
+from tests.support.processes import python
+
+INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+# The interpreter's bfloat16 products are garbage, with no error.
+DTYPES = [torch.float32, torch.float16] + ([] if INTERPRETED else [torch.bfloat16])
+ROUTES = ["interpreted"] if INTERPRETED else ["torch", "avx2", "vnni", pytest.param("triton", marks=pytest.mark.gpu)]
+
+each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
+each_scheme = pytest.mark.parametrize("rotate", [True, False], ids=["rotated", "plain"])
+
+
+@pytest.fixture(params=ROUTES)
+def route(request, monkeypatch):
+    name = request.param
+    if name == "torch":
+        return SimpleNamespace(device="cpu", quantize_rows=reference.quantize_rows, matmul=reference.matmul)
+    if name == "vnni":
+        # Without VNNI torch computes the same product slowly, which still tests our side of the call.
+        return SimpleNamespace(device="cpu", quantize_rows=reference.quantize_rows, matmul=cpu.matmul_vnni)
+    if name == "avx2":
+        if not (cpu.EXTENSION_IS_BUILT and cpu.has_avx2()):
+            pytest.skip("needs AVX2 and the built C extension")
+        return SimpleNamespace(device="cpu", quantize_rows=cpu.quantize_rows, matmul=cpu.matmul_avx2)
+
+    from hf_w8a8_kernels import gemm, quantize
+    from tests.support import interpreter
+
+    if INTERPRETED:
+        interpreter.install(monkeypatch)
+    device = "cpu" if INTERPRETED else "cuda"
+    return SimpleNamespace(device=device, quantize_rows=quantize.quantize_rows, matmul=gemm.matmul)
+
+
+def operands(M, N, K, device, bias_dtype=torch.float32):
+    """Codes over their whole range. Other projects' weights hold -128."""
+    tensors = (
+        torch.randint(-127, 128, (M, K), dtype=torch.int8),
+        torch.rand(M, 1) / 100,
+        torch.randint(-128, 128, (N, K), dtype=torch.int8),
+        torch.rand(N, 1) / 100,
+    )
+    return *(tensor.to(device) for tensor in tensors), bias_dtype and torch.randn(N).to(device, bias_dtype)
+
+
+def layer(route, x, weight, rotate):
+    quantized = (tensor.to(route.device) for tensor in reference.quantize_weight(weight, rotate))
+    return route.matmul(*route.quantize_rows(x.to(route.device), rotate), *quantized, None, x.dtype).cpu()
+
+
+@each_dtype
+@each_scheme
+@pytest.mark.parametrize(("M", "K"), [(1, 1), (70, 33), (9, 576), (3, 3420), (2, 11008), (2, 16384 + 80)])
+def test_codes_are_the_nearest_integers(route, M, K, rotate, dtype):
+    x = (torch.randn(M, K) * torch.logspace(-2, 2, M)[:, None]).to(dtype)
+    codes, scales = route.quantize_rows(x.to(route.device), rotate)
+
+    exact_codes, exact_scales = oracle.unrounded_codes(x, rotate)
+    assert (codes.dtype, scales.dtype) == (torch.int8, torch.float32)
+    np.testing.assert_allclose(oracle.as_float64(scales), exact_scales, rtol=2e-6)
+    assert np.abs(oracle.as_float64(codes) - exact_codes).max() < 0.5005
+
+
+@each_dtype
+@each_scheme
+def test_quantize_equals_its_definition(route, rotate, dtype):
+    # Sums of small integers are exact in any order, and these give many ties to round.
+    x = torch.randint(-254, 255, (2, 19, 200)).to(dtype)
+    actual = route.quantize_rows(x.to(route.device), rotate)
+    for ours, defined in zip(actual, reference.quantize_rows(x, rotate), strict=True):
+        assert torch.equal(ours.cpu(), defined)
+
+
+@each_scheme
+def test_strided_and_unaligned_input(route, rotate):
+    wide = torch.randn(6, 2, 257, device=route.device).half()
+    for x in (wide[:, 0, :128], wide[:, 1, 1::2], wide[:, 0].T, wide.flatten()[1:257].view(2, 128)):
+        expected = route.quantize_rows(x.clone(memory_format=torch.contiguous_format), rotate)
+        actual = route.quantize_rows(x, rotate)
+        assert all(map(torch.equal, actual, expected))
+        assert all(tensor.is_contiguous() for tensor in actual)
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_product_of_random_shapes(route, seed):
+    pick = random.Random(seed).choice
+    M, N = pick([1, 2, 15, 16, 17, 64, 65, 131, 260]), pick([1, 7, 48, 100, 272])
+    K, dtype = pick([1, 16, 33, 64, 100, 576, 1168]), pick(DTYPES)
+    arguments = operands(M, N, K, route.device, pick([None, torch.float32, dtype]))
+    out = route.matmul(*arguments, dtype)
+
+    tolerance = 2 * torch.finfo(dtype).eps
+    np.testing.assert_allclose(oracle.as_float64(out), oracle.product(*arguments), rtol=tolerance, atol=2e-6)
+    on_cpu = (None if tensor is None else tensor.cpu() for tensor in arguments)
+    assert torch.equal(out.cpu(), reference.matmul(*on_cpu, dtype))
+
+
+@pytest.mark.parametrize("M", [2, 80])
+def test_extreme_codes_neither_saturate_nor_round(route, M):
+    K = 4096
+    codes = torch.tensor([[127], [-127]], dtype=torch.int8).repeat(M // 2, K)
+    weight = torch.tensor([[127], [-128]], dtype=torch.int8).repeat(8, K)
+    # The sum climbs past 2**24 and comes back, so any loss on the way shows in a small result.
+    weight[:, K // 2 :] = -weight[:, K // 2 :].clamp_min(-127)
+    codes[:, 0] = 126
+    tensors = (codes, torch.ones(M, 1), weight, torch.ones(16, 1))
+    out = route.matmul(*(tensor.to(route.device) for tensor in tensors), None, torch.float32)
+    assert torch.equal(out.cpu().long(), codes.long() @ weight.long().T)
+
+
+@pytest.mark.parametrize("M", [3, 70])
+def test_unaligned_weight(route, M):
+    codes, scales, weight, *rest = operands(M, 32, 64, route.device)
+    shifted = torch.cat([weight.new_zeros(1), weight.flatten()])[1:].view_as(weight)
+    results = [route.matmul(codes, scales, w, *rest, torch.float32) for w in (weight, shifted)]
+    assert torch.equal(*results)
+
+
+@pytest.mark.parametrize(("M", "N", "K"), [(0, 8, 64), (8, 0, 64), (8, 8, 0), (0, 0, 0)])
+def test_empty_sides(route, M, N, K):
+    _, _, weight, weight_scale, bias = operands(M, N, K, route.device)
+    codes, scales = route.quantize_rows(torch.randn(M, K, device=route.device), True)
+    assert torch.equal(route.matmul(codes, scales, weight, weight_scale, bias, torch.float32), bias.expand(M, N))
+
+
+@each_scheme
+def test_zero_tokens_and_zero_channels_give_zeros(route, rotate):
+    x, weight = torch.randn(3, 100), torch.randn(5, 100)
+    x[1], weight[2] = 0, 0
+    out = layer(route, x, weight, rotate)
+    assert not out[1].any()
+    assert not out[:, 2].any()
+    assert out.count_nonzero() == 8
+
+
+@each_scheme
+@pytest.mark.parametrize(("value", "dtype"), [(1e-38, torch.float32), (6e4, torch.float16), (6e-8, torch.float16)])
+def test_tiny_and_huge_rows_stay_finite(route, rotate, value, dtype):
+    x, weight = torch.full((2, 128), value, dtype=dtype), torch.randn(16, 128) / 100
+    expected = x.double() @ weight.double().T
+    error = (layer(route, x, weight, rotate) - expected).abs().max()
+    assert error < 0.03 * expected.abs().max() + 1e-7
+
+
+@each_dtype
+@each_scheme
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf, -torch.inf])
+def test_a_bad_value_gives_nan_in_its_token_alone(route, bad, rotate, dtype):
+    x, weight = torch.randn(5, 100).to(dtype), torch.randn(16, 100)
+    clean = layer(route, x, weight, rotate)
+    x[2, 70] = bad
+    out = layer(route, x, weight, rotate)
+    assert out[2].isnan().all()
+    assert torch.equal(out[[0, 1, 3, 4]], clean[[0, 1, 3, 4]])
+
+
+@each_dtype
+@each_scheme
+def test_a_row_does_not_depend_on_its_neighbours(route, rotate, dtype):
+    if INTERPRETED and rotate:
+        pytest.skip("the interpreter's float product is NumPy's, whose order of summing depends on the row")
+    x, weight = torch.randn(150, 192).to(dtype), torch.randn(48, 192) / 10
+    x[1::2, 5] = 3000
+    together = layer(route, x, weight, rotate)
+    for rows in (slice(0, 1), slice(7, 8), slice(3, 20), slice(80, 145)):
+        assert torch.equal(layer(route, x[rows], weight, rotate), together[rows])
+
+
+@pytest.mark.skipif(INTERPRETED, reason="this is that run")
+def test_the_kernels_pass_this_file_in_the_interpreter():
+    pytest.importorskip("triton")
+    output = python("-m", "pytest", "-q", "-p", "no:cacheprovider", __file__, TRITON_INTERPRET="1")
+    assert int(output.split(" passed")[0].split()[-1]) > 70
