@@ -7,7 +7,7 @@ from hf_w8a8_kernels import gemm
 from hf_w8a8_kernels.program import describe_gpu
 from hf_w8a8_kernels.tiles import DECODE_ROWS, choose_tile
 
-LENGTHS = [1, 32, 64, 65, 128, 256, 512, 1024, 4096]
+LENGTHS = [1, 32, 64, 65, 128, 256, 512, 513, 641, 1024, 1025, 4096]
 
 
 def codes(*shape):
@@ -20,7 +20,8 @@ def timer(tile, x, weights):
     scales = torch.ones(max(M, N), 1, device="cuda")
     calls = len(weights) * (4 if M <= DECODE_ROWS else 1)
     out = torch.empty(M, N, device="cuda", dtype=torch.bfloat16)
-    measure = graph_timer(lambda i: plan.run(x, scales[:M], weights[i % len(weights)], scales[:N], None, out), calls)
+    addresses = [(x.data_ptr(), scales.data_ptr(), w.data_ptr(), scales.data_ptr(), 0, out.data_ptr()) for w in weights]
+    measure = graph_timer(lambda i: plan.run(*addresses[i % len(weights)]), calls)
     measure.tensors = scales, out  # a graph holds addresses, not tensors
     return measure
 

@@ -4,7 +4,7 @@ import functools
 import importlib.util
 import logging
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -14,11 +14,10 @@ logger = logging.getLogger("hf_w8a8")
 
 
 class Route(NamedTuple):
-    """Two functions with the signatures of their namesakes in `reference`."""
+    """`linear(x, weight, weight_scale, bias, rotate)` takes contiguous tensors that were already checked."""
 
     name: str
-    quantize_rows: Callable[..., tuple[torch.Tensor, torch.Tensor]]
-    matmul: Callable[..., torch.Tensor]
+    linear: Callable[..., torch.Tensor]
     why_slower: str | None = None
 
     def __str__(self) -> str:
@@ -39,8 +38,19 @@ def route_for(device: torch.device) -> Route:
     return route
 
 
+def in_two_steps(quantize_rows: Callable[..., Any], matmul: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    """A route's `linear`, from functions with the signatures of their namesakes in `reference`."""
+
+    def linear(
+        x: torch.Tensor, weight: torch.Tensor, weight_scale: torch.Tensor, bias: torch.Tensor | None, rotate: bool
+    ) -> torch.Tensor:
+        return matmul(*quantize_rows(x, rotate), weight, weight_scale, bias, x.dtype)
+
+    return linear
+
+
 def _torch_route(why: str) -> Route:
-    return Route("plain torch", reference.quantize_rows, reference.matmul, why)
+    return Route("plain torch", in_two_steps(reference.quantize_rows, reference.matmul), why)
 
 
 def _cuda_route(device: torch.device) -> Route:
@@ -52,12 +62,12 @@ def _cuda_route(device: torch.device) -> Route:
     if importlib.util.find_spec("triton") is None:
         return _torch_route("Triton is not installed")
 
-    from hf_w8a8_kernels import gemm, quantize, tiles
+    from hf_w8a8_kernels import linear, tiles
 
     why_slower = None
     if major == 9 and not tiles.knows_this_gluon():
         why_slower = "the warp-specialized GEMM needs Triton {}.{} or older".format(*tiles.NEWEST_CHECKED_TRITON)
-    return Route(f"Triton kernels for sm_{major}{minor}", quantize.quantize_rows, gemm.matmul, why_slower)
+    return Route(f"Triton kernels for sm_{major}{minor}", linear.linear, why_slower)
 
 
 def _cpu_route() -> Route:
@@ -66,8 +76,8 @@ def _cpu_route() -> Route:
     not_built = "the C extension is not built: reinstall where a C compiler with OpenMP is present"
     if cpu.has_exact_vnni_product():
         if cpu.EXTENSION_IS_BUILT:
-            return Route("AVX2 kernels and oneDNN's VNNI product", cpu.quantize_rows, cpu.matmul_vnni)
-        return Route("oneDNN's VNNI product", reference.quantize_rows, cpu.matmul_vnni, not_built)
+            return Route("AVX2 kernels and oneDNN's VNNI product", in_two_steps(cpu.quantize_rows, cpu.matmul_vnni))
+        return Route("oneDNN's VNNI product", in_two_steps(reference.quantize_rows, cpu.matmul_vnni), not_built)
     if cpu.EXTENSION_IS_BUILT:
-        return Route("AVX2 kernels", cpu.quantize_rows, cpu.matmul_avx2)
+        return Route("AVX2 kernels", in_two_steps(cpu.quantize_rows, cpu.matmul_avx2))
     return _torch_route(not_built)

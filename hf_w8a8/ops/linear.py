@@ -14,8 +14,7 @@ def linear(
     x: torch.Tensor, weight: torch.Tensor, weight_scale: torch.Tensor, bias: torch.Tensor | None, rotate: bool
 ) -> torch.Tensor:
     """Float [..., K] times int8 [N, stored_width(K)] with float32 scales [N, 1], plus bias, to float [..., N]."""
-    device = x.device
-    device_type = device.type
+    device_type = "cuda" if x.is_cuda else x.device.type  # the short cut saves the host a microsecond
     if device_type != "meta" and torch.is_autocast_enabled(device_type):
         x = x.to(torch.get_autocast_dtype(device_type))
         with torch.autocast(device_type, enabled=False):
@@ -56,9 +55,7 @@ def _run(
             raise TypeError(f"A W8A8 layer needs a float bias of shape ({N},), not {bias.dtype} {tuple(bias.shape)}.")
         bias = bias.contiguous()
 
-    route = route_for(device)
-    codes, scales = route.quantize_rows(x, rotate)
-    return route.matmul(codes, scales, weight.contiguous(), weight_scale.contiguous(), bias, dtype)
+    return route_for(device).linear(x.contiguous(), weight.contiguous(), weight_scale.contiguous(), bias, rotate)
 
 
 _linear_operator = torch.library.custom_op("hf_w8a8::linear", _run, mutates_args=())

@@ -15,33 +15,10 @@ MAX_ROWS = 2**30
 
 
 class Plan(NamedTuple):
-    """A program, its grid, and the form in which it takes each of the two INT8 operands."""
+    """`run` takes the addresses of codes, scales, weight, weight_scale, bias (0 for none) and the output."""
 
     program: Program
-    blocks: int
-    pass_codes: Callable[[torch.Tensor], object]
-    pass_weight: Callable[[torch.Tensor], object]
-
-    def run(
-        self,
-        codes: torch.Tensor,
-        scales: torch.Tensor,
-        weight: torch.Tensor,
-        weight_scale: torch.Tensor,
-        bias: torch.Tensor | None,
-        out: torch.Tensor,
-    ) -> None:
-        self.program.launch(
-            self.blocks,
-            self.pass_codes(codes),
-            scales.data_ptr(),
-            self.pass_weight(weight),
-            weight_scale.data_ptr(),
-            0 if bias is None else bias.data_ptr(),
-            out.data_ptr(),
-            scales.numel(),
-            weight_scale.numel(),
-        )
+    run: Callable[[int, int, int, int, int, int], None]
 
 
 def plan_with_tile(
@@ -49,18 +26,20 @@ def plan_with_tile(
 ) -> Plan:
     tiles = count_tiles(tile, M, N)
     if tile.kind is Kind.PORTABLE:
-        program = portable_program(gpu, tile, K, dtype, bias_dtype, aligned, N % 16 == 0)
-        return Plan(program, tiles, torch.Tensor.data_ptr, torch.Tensor.data_ptr)
+        portable = portable_program(gpu, tile, K, dtype, bias_dtype, aligned, N % 16 == 0)
+        return Plan(portable, lambda *addresses: portable.launch(tiles, *addresses, M, N))
 
     # Imported late: it needs a Triton whose Gluon it knows.
     from hf_w8a8_kernels.gemm_hopper import describe_operand, hopper_program
 
-    return Plan(
-        hopper_program(gpu, tile, K, dtype, bias_dtype, N % 16 == 0),
-        min(tiles, gpu.multiprocessors),
-        functools.partial(describe_operand, rows=M, block=[64, tile.k]),
-        functools.partial(describe_operand, rows=N, block=[tile.n, tile.k]),
-    )
+    hopper = hopper_program(gpu, tile, K, dtype, bias_dtype, N % 16 == 0)
+    blocks, block_k = min(tiles, gpu.multiprocessors), tile.k
+
+    def run(codes: int, scales: int, weight: int, weight_scale: int, bias: int, out: int) -> None:
+        left, right = describe_operand(codes, M, K, block_k), describe_operand(weight, N, K, block_k)
+        hopper.launch(blocks, left, scales, right, weight_scale, bias, out, M, N)
+
+    return Plan(hopper, run)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -92,5 +71,6 @@ def matmul(
         aligned = (codes.data_ptr() | weight.data_ptr()) % 16 == 0
         bias_dtype = None if bias is None else bias.dtype
         plan = plan_gemm(describe_gpu(codes.get_device()), M, N, K, dtype, bias_dtype, aligned)
-        plan.run(codes, scales, weight, weight_scale, bias, out)
+        tensors = codes, scales, weight, weight_scale, bias, out
+        plan.run(*(0 if tensor is None else tensor.data_ptr() for tensor in tensors))
     return out

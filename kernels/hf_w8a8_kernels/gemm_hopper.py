@@ -6,6 +6,7 @@ them out, while the producer is already fetching their next tile.
 """
 
 import functools
+from typing import NamedTuple
 
 import torch
 from triton.experimental import gluon
@@ -21,6 +22,7 @@ from hf_w8a8_kernels.tiles import Tile
 
 _start_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared  # Triton 3.6 has the long name
 _OPERAND_LAYOUT = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=8, rank=2)
+_PRODUCER = gl.constexpr(-1)  # consumers are numbered from 0
 
 
 @gluon.jit
@@ -30,25 +32,61 @@ def _first_loaded_row(row, M):
 
 
 @gluon.jit
-def _produce(ring, codes, weight, M, N, K: gl.constexpr, CONSUMERS: gl.constexpr):
-    left, right, filled, drained = ring
-    STAGES: gl.constexpr = right.shape[0]
-    BLOCK_M: gl.constexpr = 64 * CONSUMERS
-    BLOCK_N: gl.constexpr = right.shape[1]
-    BLOCK_K: gl.constexpr = right.shape[2]
+def _share_out(M, N, BLOCK_M: gl.constexpr, BLOCK_N: gl.constexpr):
+    """How many tiles are done whole, and how many strips the rest are cut into.
 
-    step = 0
-    for tile in range(gl.program_id(0), gl.cdiv(M, BLOCK_M) * gl.cdiv(N, BLOCK_N), gl.num_programs(0)):
-        first_row, first_column = tile_origin(tile, M, N, BLOCK_M, BLOCK_N)
-        for k in range(0, K, BLOCK_K):
-            stage = step % STAGES
-            mbarrier.wait(drained.index(stage), (step // STAGES & 1) ^ 1)
-            mbarrier.expect(filled.index(stage), (BLOCK_M + BLOCK_N) * BLOCK_K)
-            _start_load(weight, [first_column, k], filled.index(stage), right.index(stage))
-            for consumer in gl.static_range(CONSUMERS):
-                row = _first_loaded_row(first_row + 64 * consumer, M)
-                _start_load(codes, [row, k], filled.index(stage), left.index(stage * CONSUMERS + consumer))
-            step += 1
+    A last round that would leave half the multiprocessors idle is cut into strips of 64 columns.
+    """
+    tiles = gl.cdiv(M, BLOCK_M) * gl.cdiv(N, BLOCK_N)
+    last_round = tiles % gl.num_programs(0)
+    cut = last_round * (2 * last_round <= gl.num_programs(0)).to(gl.int32)
+    return tiles - cut, cut * (BLOCK_N // 64)
+
+
+@gluon.jit
+def _work_through(ring, operands, M, N, K: gl.constexpr, ME: gl.constexpr):
+    """The order of this block's work, which the producer and the consumers must all follow."""
+    left, right, _, _ = ring
+    BLOCK_M: gl.constexpr = 64 * left.shape[0] // right.shape[0]
+    BLOCK_N: gl.constexpr = right.shape[1]
+    whole, strips = _share_out(M, N, BLOCK_M, BLOCK_N)
+    step = gl.to_tensor(0)
+    for tile in range(gl.program_id(0), whole, gl.num_programs(0)):
+        row, column = tile_origin(tile, M, N, BLOCK_M, BLOCK_N)
+        step = _do_tile(ring, operands, step, row, column, M, N, K, BLOCK_N, ME)
+    for strip in range(gl.program_id(0), strips, gl.num_programs(0)):
+        row, column = tile_origin(whole + strip // (BLOCK_N // 64), M, N, BLOCK_M, BLOCK_N)
+        step = _do_tile(ring, operands, step, row, column + strip % (BLOCK_N // 64) * 64, M, N, K, 64, ME)
+
+
+@gluon.jit
+def _do_tile(ring, operands, step, row, column, M, N, K: gl.constexpr, WIDTH: gl.constexpr, ME: gl.constexpr):
+    """`step` counts the stages that have gone round the ring."""
+    if ME == _PRODUCER:
+        return _load_tile(ring, operands, step, row, column, M, K, WIDTH)
+    else:
+        return _multiply_tile(ring, operands, step, row, column, M, N, K, WIDTH, ME)
+
+
+@gluon.jit
+def _load_tile(ring, operands, step, first_row, first_column, M, K: gl.constexpr, WIDTH: gl.constexpr):
+    left, right, filled, drained = ring
+    codes, weight = operands
+    STAGES: gl.constexpr = right.shape[0]
+    CONSUMERS: gl.constexpr = left.shape[0] // STAGES
+    BLOCK_K: gl.constexpr = right.shape[2]
+    for k in range(0, K, BLOCK_K):
+        stage = step % STAGES
+        arrived = filled.index(stage)
+        mbarrier.wait(drained.index(stage), (step // STAGES & 1) ^ 1)
+        mbarrier.expect(arrived, (64 * CONSUMERS + WIDTH) * BLOCK_K)
+        for part in gl.static_range(WIDTH // 64):
+            _start_load(weight, [first_column + 64 * part, k], arrived, right.index(stage).slice(64 * part, 64))
+        for consumer in gl.static_range(CONSUMERS):
+            row = _first_loaded_row(first_row + 64 * consumer, M)
+            _start_load(codes, [row, k], arrived, left.index(stage * CONSUMERS + consumer))
+        step += 1
+    return step
 
 
 @gluon.jit
@@ -61,63 +99,61 @@ def _split_into_64_columns(x):
 
 
 @gluon.jit
-def _consume(ring, epilogue, M, N, K: gl.constexpr, HAS_BIAS: gl.constexpr, CONSUMERS: gl.constexpr, ME: gl.constexpr):
+def _multiply_tile(
+    ring, operands, step, first_row, first_column, M, N, K: gl.constexpr, WIDTH: gl.constexpr, ME: gl.constexpr
+):
+    """Consumer number ME's 64 rows of a tile. `operands` ends with the bias if there is one."""
     left, right, filled, drained = ring
-    scales, weight_scale, bias, out = epilogue
+    out, scales, weight_scale = operands[:3]
+    HAS_BIAS: gl.constexpr = len(operands) == 4
     STAGES: gl.constexpr = right.shape[0]
-    BLOCK_M: gl.constexpr = 64 * CONSUMERS
-    BLOCK_N: gl.constexpr = right.shape[1]
+    CONSUMERS: gl.constexpr = left.shape[0] // STAGES
     BLOCK_K: gl.constexpr = right.shape[2]
     # Triton does not lower INT8 wgmma 256 wide, so the widest tile takes two instructions.
-    TOTAL: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, min(BLOCK_N, 128), 32])
+    TOTAL: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, min(WIDTH, 128), 32])
     PART: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 32])
     STORED: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
     VECTOR: gl.constexpr = gl.BlockedLayout([1], [32], [4], [0])
+    UNSWIZZLED: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
 
-    # Beside the accumulators there are no registers for a whole tile's column scales and biases.
-    shared_scale = gl.allocate_shared_memory(gl.float32, [BLOCK_N], gl.SwizzledSharedLayout(1, 1, 1, [0]))
-    shared_bias = gl.allocate_shared_memory(gl.float32, [BLOCK_N], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    first_row += 64 * ME
+    loaded_row = _first_loaded_row(first_row, M)
+    # Asked for now and used after the main loop, which hides their latency.
+    row_scale = gl.load(scales + loaded_row + gl.arange(0, 64, gl.SliceLayout(1, PART)))
+    tile_columns = first_column + gl.arange(0, WIDTH, VECTOR)
+    column_scale = gl.load(weight_scale + tile_columns, tile_columns < N)
+    if HAS_BIAS:
+        column_bias = gl.load(operands[3] + tile_columns, tile_columns < N)
 
-    step = 0
-    for tile in range(gl.program_id(0), gl.cdiv(M, BLOCK_M) * gl.cdiv(N, BLOCK_N), gl.num_programs(0)):
-        first_row, first_column = tile_origin(tile, M, N, BLOCK_M, BLOCK_N)
-        first_row += 64 * ME
-        loaded_row = _first_loaded_row(first_row, M)
+    total = gl.zeros((64, WIDTH), gl.int32, TOTAL)
+    for k in range(0, K, BLOCK_K):
+        stage = step % STAGES
+        mbarrier.wait(filled.index(stage), step // STAGES & 1)
+        weights = right.index(stage).slice(0, WIDTH).permute((1, 0))
+        total = warpgroup_mma(left.index(stage * CONSUMERS + ME), weights, total, is_async=True)
+        # One product stays in flight; the one before it has finished with its stage.
+        total = warpgroup_mma_wait(1, (total,))
+        mbarrier.arrive(drained.index((step + STAGES - 1) % STAGES), pred=k > 0)
+        step += 1
+    # Beside the sums there are no registers for a whole tile's column scales and biases.
+    shared_scale = gl.allocate_shared_memory(gl.float32, [WIDTH], UNSWIZZLED, column_scale)
+    if HAS_BIAS:
+        shared_bias = gl.allocate_shared_memory(gl.float32, [WIDTH], UNSWIZZLED, column_bias.to(gl.float32))
+    total = warpgroup_mma_wait(0, (total,))
+    mbarrier.arrive(drained.index((step + STAGES - 1) % STAGES))
 
-        # Asked for now, used after the main loop, which hides their latency.
-        row_scale = gl.load(scales + loaded_row + gl.arange(0, 64, gl.SliceLayout(1, PART)))
-        tile_columns = first_column + gl.arange(0, BLOCK_N, VECTOR)
-        column_scale = gl.load(weight_scale + tile_columns, tile_columns < N)
+    parts = _split_into_64_columns(total)
+    rows = loaded_row + gl.arange(0, 64, gl.SliceLayout(1, STORED))[:, None]
+    for part in gl.static_range(WIDTH // 64):
+        result = gl.convert_layout(parts[part], PART, assert_trivial=True).to(gl.float32)
+        result = result * shared_scale.slice(64 * part, 64).load(gl.SliceLayout(0, PART))[None, :]
+        result = result * row_scale[:, None]
         if HAS_BIAS:
-            column_bias = gl.load(bias + tile_columns, tile_columns < N)
-
-        total = gl.zeros((64, BLOCK_N), gl.int32, TOTAL)
-        for k in range(0, K, BLOCK_K):
-            stage = step % STAGES
-            mbarrier.wait(filled.index(stage), step // STAGES & 1)
-            operands = left.index(stage * CONSUMERS + ME), right.index(stage).permute((1, 0))
-            total = warpgroup_mma(operands[0], operands[1], total, is_async=True)
-            # One product stays in flight; the one before it has finished with its stage.
-            total = warpgroup_mma_wait(1, (total,))
-            mbarrier.arrive(drained.index((step + STAGES - 1) % STAGES), pred=k > 0)
-            step += 1
-        shared_scale.store(column_scale)
-        if HAS_BIAS:
-            shared_bias.store(column_bias.to(gl.float32))
-        total = warpgroup_mma_wait(0, (total,))
-        mbarrier.arrive(drained.index((step + STAGES - 1) % STAGES))
-
-        parts = _split_into_64_columns(total)
-        rows = loaded_row + gl.arange(0, 64, gl.SliceLayout(1, STORED))[:, None]
-        for part in gl.static_range(BLOCK_N // 64):
-            result = gl.convert_layout(parts[part], PART, assert_trivial=True).to(gl.float32)
-            result = result * shared_scale.slice(64 * part, 64).load(gl.SliceLayout(0, PART))[None, :]
-            result = result * row_scale[:, None]
-            if HAS_BIAS:
-                result += shared_bias.slice(64 * part, 64).load(gl.SliceLayout(0, PART))[None, :]
-            stored = gl.convert_layout(result.to(out.dtype.element_ty), STORED)
-            columns = first_column + 64 * part + gl.arange(0, 64, gl.SliceLayout(0, STORED))[None, :]
-            gl.store(out + rows.to(gl.int64) * N + columns, stored, (rows >= first_row) & (columns < N))
+            result += shared_bias.slice(64 * part, 64).load(gl.SliceLayout(0, PART))[None, :]
+        stored = gl.convert_layout(result.to(out.dtype.element_ty), STORED)
+        columns = first_column + 64 * part + gl.arange(0, 64, gl.SliceLayout(0, STORED))[None, :]
+        gl.store(out + rows.to(gl.int64) * N + columns, stored, (rows >= first_row) & (columns < N))
+    return step
 
 
 @gluon.jit
@@ -133,9 +169,9 @@ def _hopper_gemm_kernel(
     K: gl.constexpr,
     HAS_BIAS: gl.constexpr,
     CONSUMERS: gl.constexpr,
+    BLOCK_N: gl.constexpr,
     STAGES: gl.constexpr,
 ):
-    BLOCK_N: gl.constexpr = weight.block_type.shape[0]
     BLOCK_K: gl.constexpr = weight.block_type.shape[1]
     left = gl.allocate_shared_memory(gl.int8, [STAGES * CONSUMERS, 64, BLOCK_K], codes.layout)
     right = gl.allocate_shared_memory(gl.int8, [STAGES, BLOCK_N, BLOCK_K], weight.layout)
@@ -145,14 +181,16 @@ def _hopper_gemm_kernel(
         mbarrier.init(filled.index(stage), count=1)
         mbarrier.init(drained.index(stage), count=CONSUMERS)
     ring = (left, right, filled, drained)
-    epilogue = (scales, weight_scale, bias, out)
+    epilogue = (out, scales, weight_scale)
+    if HAS_BIAS:
+        epilogue = epilogue + (bias,)
 
     gdc_wait()
     if CONSUMERS == 1:
         gl.warp_specialize(
             [
-                (_consume, (ring, epilogue, M, N, K, HAS_BIAS, CONSUMERS, 0)),
-                (_produce, (ring, codes, weight, M, N, K, CONSUMERS)),
+                (_work_through, (ring, epilogue, M, N, K, 0)),
+                (_work_through, (ring, (codes, weight), M, N, K, _PRODUCER)),
             ],
             worker_num_warps=[1],
             worker_num_regs=[40],
@@ -160,9 +198,9 @@ def _hopper_gemm_kernel(
     else:
         gl.warp_specialize(
             [
-                (_consume, (ring, epilogue, M, N, K, HAS_BIAS, CONSUMERS, 0)),
-                (_consume, (ring, epilogue, M, N, K, HAS_BIAS, CONSUMERS, 1)),
-                (_produce, (ring, codes, weight, M, N, K, CONSUMERS)),
+                (_work_through, (ring, epilogue, M, N, K, 0)),
+                (_work_through, (ring, epilogue, M, N, K, 1)),
+                (_work_through, (ring, (codes, weight), M, N, K, _PRODUCER)),
             ],
             worker_num_warps=[4, 1],
             worker_num_regs=[232, 40],
@@ -174,14 +212,28 @@ def hopper_program(
     gpu: Gpu, tile: Tile, K: int, dtype: torch.dtype, bias_dtype: torch.dtype | None, even_n: bool
 ) -> Program:
     """`even_n` says that N is a multiple of 16."""
-    types = gemm_types(dtype, bias_dtype, aligned=True, even_n=even_n) | {
-        "codes": f"tensordesc<i8[64,{tile.k}],{_OPERAND_LAYOUT!r}>",
-        "weight": f"tensordesc<i8[{tile.n},{tile.k}],{_OPERAND_LAYOUT!r}>",
+    descriptor = f"tensordesc<i8[64,{tile.k}],{_OPERAND_LAYOUT!r}>"
+    types = gemm_types(dtype, bias_dtype, aligned=True, even_n=even_n) | {"codes": descriptor, "weight": descriptor}
+    constants = {
+        "K": K,
+        "HAS_BIAS": bias_dtype is not None,
+        "CONSUMERS": tile.m // 64,
+        "BLOCK_N": tile.n,
+        "STAGES": tile.stages,
     }
-    constants = {"K": K, "HAS_BIAS": bias_dtype is not None, "CONSUMERS": tile.m // 64, "STAGES": tile.stages}
     return Program(_hopper_gemm_kernel, gpu, types, constants, warps=4, source_type=GluonASTSource)
 
 
-def describe_operand(operand: torch.Tensor, rows: int, block: list[int]) -> TensorDescriptor:
-    K = operand.shape[-1]
-    return TensorDescriptor(operand, [rows, K], [K, 1], block, _OPERAND_LAYOUT)
+class _Codes(NamedTuple):
+    """Stands for a tensor in a descriptor that outlives it."""
+
+    address: int
+    dtype: torch.dtype = torch.int8
+
+    def data_ptr(self) -> int:
+        return self.address
+
+
+@functools.lru_cache(maxsize=8192)
+def describe_operand(address: int, rows: int, K: int, block_k: int) -> TensorDescriptor:
+    return TensorDescriptor(_Codes(address), [rows, K], [K, 1], [64, block_k], _OPERAND_LAYOUT)

@@ -31,15 +31,6 @@ class Tile(NamedTuple):
     stages: int
 
 
-# Microseconds that one round of tiles over all multiprocessors takes at K = 4096.
-HOPPER_ROUND_TIMES = {
-    Tile(Kind.WARP_SPECIALIZED, 64, 64, 256, 6): 5.3,
-    Tile(Kind.WARP_SPECIALIZED, 64, 128, 128, 8): 7.7,
-    Tile(Kind.WARP_SPECIALIZED, 128, 128, 128, 6): 11.9,
-    Tile(Kind.WARP_SPECIALIZED, 128, 256, 128, 4): 22.3,
-}
-
-
 def knows_this_gluon() -> bool:
     return _TRITON <= NEWEST_CHECKED_TRITON
 
@@ -56,11 +47,7 @@ def choose_tile(gpu: Gpu, M: int, N: int, K: int, aligned: bool) -> Tile:
     if M <= DECODE_ROWS:
         return _decode_tile(gpu, M, N)
     if gpu.capability == 90 and knows_this_gluon():
-
-        def time(tile: Tile) -> float:
-            return triton.cdiv(count_tiles(tile, M, N), gpu.multiprocessors) * HOPPER_ROUND_TIMES[tile]
-
-        return min(HOPPER_ROUND_TIMES, key=time)
+        return _warp_specialized_tile(gpu, M, N)
     large = Tile(Kind.PORTABLE, 128, 128, 64, 4)
     return large if count_tiles(large, M, N) >= gpu.multiprocessors else Tile(Kind.PORTABLE, 64, 64, 128, 5)
 
@@ -72,3 +59,15 @@ def _decode_tile(gpu: Gpu, M: int, N: int) -> Tile:
     if gpu.capability == 90:
         return Tile(Kind.PORTABLE, m, n, 256, 6 if n == 32 else 5)
     return Tile(Kind.PORTABLE, m, n, 256 if m == 16 else 128, 4)
+
+
+def _warp_specialized_tile(gpu: Gpu, M: int, N: int) -> Tile:
+    """Small tiles occupy more multiprocessors, but past about one round of them L2 cannot keep up."""
+    for tile, most_rounds in (
+        (Tile(Kind.WARP_SPECIALIZED, 64, 64, 256, 6), 1),
+        (Tile(Kind.WARP_SPECIALIZED, 64, 128, 128, 8), 1),
+        (Tile(Kind.WARP_SPECIALIZED, 128, 128, 128, 6), 1.5),
+    ):
+        if count_tiles(tile, M, N) <= most_rounds * gpu.multiprocessors:
+            return tile
+    return Tile(Kind.WARP_SPECIALIZED, 128, 256, 128, 4)

@@ -9,6 +9,7 @@ from torch import nn
 from hf_w8a8.layers.linear import convert
 from hf_w8a8.ops import reference
 from hf_w8a8.ops.dispatch import route_for
+from hf_w8a8.ops.linear import linear
 from tests.ops.test_routes import operands
 from tests.support.oracle import relative_error
 
@@ -36,8 +37,9 @@ def test_layers_run_on_the_kernels():
 
 @pytest.mark.parametrize(("N", "K"), [(4096, 4096), (11008, 3456), (3420, 1168), (1000, 3420), (4096, 11008)])
 def test_every_tile_equals_the_definition_at_real_sizes(N, K):
-    matmul = route_for(torch.device("cuda:0")).matmul
-    for M in (1, 17, 64, 65, 129, 250, 511, 1000, 4097):
+    from hf_w8a8_kernels.gemm import matmul
+
+    for M in (1, 17, 64, 65, 129, 250, 511, 513, 1000, 1100, 1500, 4097):
         arguments = operands(M, N, K, "cuda", torch.bfloat16)
         expected = reference.matmul(*arguments, torch.bfloat16)
         for _ in range(3):  # a race would not show every time
@@ -63,10 +65,9 @@ def test_the_tiles_of_older_gpus_are_right(M, monkeypatch):
 def test_more_than_2_to_the_31_elements(M, N, K):
     if torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() < 14 * 2**30:
         pytest.skip("needs 14 GiB of GPU memory")
-    route = route_for(torch.device("cuda:0"))
     x, weight = rows(M, K), torch.randint(-128, 128, (N, K), dtype=torch.int8, device="cuda")
     weight_scale = torch.rand(N, 1, device="cuda")
-    out = route.matmul(*route.quantize_rows(x, False), weight, weight_scale, None, x.dtype)
+    out = linear(x, weight, weight_scale, None, rotate=False)
     corner = reference.matmul(*reference.quantize_rows(x[-2:], False), weight[-16:], weight_scale[-16:], None, x.dtype)
     assert torch.equal(out[-2:, -16:], corner)
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from hf_w8a8.ops import cpu, dispatch, reference
+from tests.support.oracle import relative_error
 from tests.support.processes import python, without
 
 
@@ -14,13 +15,19 @@ def forget_routes():
     dispatch.route_for.cache_clear()
 
 
+def assert_multiplies(route):
+    x, weight = torch.randn(3, 100), torch.randn(16, 100)
+    assert relative_error(route.linear(x, *reference.quantize_weight(weight, True), None, True), x @ weight.T) < 0.02
+
+
 @pytest.mark.parametrize(("device", "cause"), [("cuda:0", "sm_75"), ("mps", "no kernels for mps")])
 def test_a_device_without_kernels_runs_through_torch_and_says_so_once(device, cause, monkeypatch, caplog):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (7, 5))
     with caplog.at_level(logging.WARNING, "hf_w8a8"):
         routes = [dispatch.route_for(torch.device(device)) for _ in range(3)]
-    assert routes[0].matmul is reference.matmul
+    assert routes[0].name == "plain torch"
     assert cause in str(routes[0])
+    assert_multiplies(routes[0])
     assert len(caplog.messages) == 1
     assert cause in caplog.messages[0]
 
@@ -38,8 +45,9 @@ def test_an_unchecked_triton_gets_the_portable_gemm_and_says_so(monkeypatch):
 def test_a_missing_extension_is_reported(monkeypatch):
     monkeypatch.setattr(cpu, "has_avx2", lambda: True)
     monkeypatch.setattr(cpu, "EXTENSION_IS_BUILT", False)
+    monkeypatch.delattr(cpu, "_avx2", raising=False)
     route = dispatch.route_for(torch.device("cpu"))
-    assert route.quantize_rows is reference.quantize_rows
+    assert_multiplies(route)
     assert "not built" in str(route)
 
 

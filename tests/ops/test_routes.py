@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from hf_w8a8.ops import cpu, reference
+from hf_w8a8.ops.dispatch import in_two_steps
 from tests.support import oracle
 from tests.support.processes import python
 
@@ -21,26 +22,29 @@ each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
 each_scheme = pytest.mark.parametrize("rotate", [True, False], ids=["rotated", "plain"])
 
 
+def on(device, quantize_rows, matmul, linear=None):
+    linear = linear or in_two_steps(quantize_rows, matmul)
+    return SimpleNamespace(device=device, quantize_rows=quantize_rows, matmul=matmul, linear=linear)
+
+
 @pytest.fixture(params=ROUTES)
 def route(request, monkeypatch):
-    name = request.param
-    if name == "torch":
-        return SimpleNamespace(device="cpu", quantize_rows=reference.quantize_rows, matmul=reference.matmul)
-    if name == "vnni":
+    if request.param == "torch":
+        return on("cpu", reference.quantize_rows, reference.matmul)
+    if request.param == "vnni":
         # Without VNNI torch computes the same product slowly, which still tests our side of the call.
-        return SimpleNamespace(device="cpu", quantize_rows=reference.quantize_rows, matmul=cpu.matmul_vnni)
-    if name == "avx2":
+        return on("cpu", reference.quantize_rows, cpu.matmul_vnni)
+    if request.param == "avx2":
         if not (cpu.EXTENSION_IS_BUILT and cpu.has_avx2()):
             pytest.skip("needs AVX2 and the built C extension")
-        return SimpleNamespace(device="cpu", quantize_rows=cpu.quantize_rows, matmul=cpu.matmul_avx2)
+        return on("cpu", cpu.quantize_rows, cpu.matmul_avx2)
 
-    from hf_w8a8_kernels import gemm, quantize
+    from hf_w8a8_kernels import gemm, linear, quantize
     from tests.support import interpreter
 
     if INTERPRETED:
         interpreter.install(monkeypatch)
-    device = "cpu" if INTERPRETED else "cuda"
-    return SimpleNamespace(device=device, quantize_rows=quantize.quantize_rows, matmul=gemm.matmul)
+    return on("cpu" if INTERPRETED else "cuda", quantize.quantize_rows, gemm.matmul, linear.linear)
 
 
 def operands(M, N, K, device, bias_dtype=torch.float32):
@@ -56,7 +60,7 @@ def operands(M, N, K, device, bias_dtype=torch.float32):
 
 def layer(route, x, weight, rotate):
     quantized = (tensor.to(route.device) for tensor in reference.quantize_weight(weight, rotate))
-    return route.matmul(*route.quantize_rows(x.to(route.device), rotate), *quantized, None, x.dtype).cpu()
+    return route.linear(x.to(route.device), *quantized, None, rotate).cpu()
 
 
 @each_dtype
@@ -132,6 +136,17 @@ def test_empty_sides(route, M, N, K):
     _, _, weight, weight_scale, bias = operands(M, N, K, route.device)
     codes, scales = route.quantize_rows(torch.randn(M, K, device=route.device), True)
     assert torch.equal(route.matmul(codes, scales, weight, weight_scale, bias, torch.float32), bias.expand(M, N))
+    x = torch.randn(M, K, device=route.device)
+    assert torch.equal(route.linear(x, weight, weight_scale, bias, True), bias.expand(M, N))
+
+
+@each_scheme
+@pytest.mark.parametrize("shape", [(1, 33), (3, 7, 100), (130, 576)])
+def test_the_whole_layer_equals_its_two_steps(route, shape, rotate):
+    x = torch.randn(shape, device=route.device).half()
+    weights = operands(1, 50, reference.stored_width(shape[-1], rotate), route.device)[2:]
+    expected = route.matmul(*route.quantize_rows(x, rotate), *weights, x.dtype)
+    assert torch.equal(route.linear(x, *weights, rotate), expected)
 
 
 @each_scheme

@@ -4,15 +4,15 @@ import ctypes
 
 import torch
 
-from hf_w8a8_kernels import gemm, program, quantize
+from hf_w8a8_kernels import gemm, linear, program, quantize
 
 DTYPES = {"i8": torch.int8, "fp16": torch.float16, "fp32": torch.float32}
 
 
 def install(monkeypatch):
     gpu = program.Gpu(device_index=-1, capability=80, multiprocessors=2)
-    monkeypatch.setattr(gemm, "describe_gpu", lambda index: gpu)
-    monkeypatch.setattr(quantize, "describe_gpu", lambda index: gpu)
+    for module in (gemm, linear, quantize):
+        monkeypatch.setattr(module, "describe_gpu", lambda index: gpu)
     monkeypatch.setattr(program.Program, "launch", launch)
 
 
@@ -29,4 +29,4 @@ def as_argument(kind, value):
     dtype = DTYPES[kind.removeprefix("*").removesuffix(":16")]
     if value == 0:
         return torch.empty(0, dtype=dtype)
-    return torch.frombuffer((ctypes.c_char * dtype.itemsize).from_address(value), dtype=dtype)
+    return torch.frombuffer((ctypes.c_char * 4).from_address(value), dtype=dtype)

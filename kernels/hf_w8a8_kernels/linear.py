@@ -1,0 +1,57 @@
+"""`quantize_rows` and `matmul` as one call. Without a CUDA graph a small layer's time is the host's, so this
+makes one look-up and one temporary where the two launchers make two of each.
+"""
+
+import functools
+from collections.abc import Callable
+
+import torch
+
+from hf_w8a8_kernels.gemm import plan_gemm
+from hf_w8a8_kernels.program import describe_gpu
+from hf_w8a8_kernels.quantize import quantize_program
+
+
+def linear(
+    x: torch.Tensor, weight: torch.Tensor, weight_scale: torch.Tensor, bias: torch.Tensor | None, rotate: bool
+) -> torch.Tensor:
+    """Float [..., K] to [..., N] of the same dtype. The caller sees to it that all tensors are contiguous."""
+    x_address, weight_address = x.data_ptr(), weight.data_ptr()
+    bias_dtype, bias_address = (None, 0) if bias is None else (bias.dtype, bias.data_ptr())
+    aligned = (x_address | weight_address) % 16 == 0
+    run = _plan(x.get_device(), x.shape, weight.shape, x.dtype, bias_dtype, rotate, aligned)
+    return run(x, weight, x_address, weight_address, weight_scale.data_ptr(), bias_address)
+
+
+@functools.lru_cache(maxsize=4096)
+def _plan(
+    device_index: int,
+    shape: torch.Size,
+    weight_shape: torch.Size,
+    dtype: torch.dtype,
+    bias_dtype: torch.dtype | None,
+    rotate: bool,
+    aligned: bool,
+) -> Callable[..., torch.Tensor]:
+    M, (N, width) = shape[:-1].numel(), weight_shape
+    out_shape = (*shape[:-1], N)
+    if M == 0 or N == 0:
+        return lambda x, *unused: x.new_empty(out_shape)
+
+    gpu = describe_gpu(device_index)
+    multiply = plan_gemm(gpu, M, N, width, dtype, bias_dtype, aligned).run
+    quantizer = quantize_program(gpu, shape[-1], dtype, rotate, aligned)
+    quantize, blocks = quantizer.launch, -(-M // quantizer.constants["ROWS"])
+    scales_offset = M * width + -(M * width) % 16
+    scratch_bytes = scales_offset + 4 * M
+
+    def run(
+        x: torch.Tensor, weight: torch.Tensor, x_address: int, weight_address: int, weight_scale: int, bias: int
+    ) -> torch.Tensor:
+        scratch, out = weight.new_empty(scratch_bytes), x.new_empty(out_shape)
+        codes = scratch.data_ptr()
+        quantize(blocks, x_address, codes, codes + scales_offset, M)
+        multiply(codes, codes + scales_offset, weight_address, weight_scale, bias, out.data_ptr())
+        return out
+
+    return run
