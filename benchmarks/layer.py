@@ -62,7 +62,7 @@ def sweep_table(layers):
     gpu = describe_gpu(torch.cuda.current_device())
     for shape in layers:
         tiles = [choose_tile(gpu, M, shape.N, shape.K, True) for M in range(1, LONGEST + 1)]
-        changes = [M for M in range(1, LONGEST) if tiles[M - 1] != tiles[M] or (M % 128 == 0 and M <= 2304)]
+        changes = [M for M in range(1, LONGEST) if tiles[M - 1] != tiles[M] or (M % 64 == 0 and M <= 2304)]
         lengths = sorted({*changes, *(M + 1 for M in changes), *(2**power for power in range(15))})
         times = {M: in_turns(shape.timers(M, ["bf16", "layer"]), rounds=3) for M in lengths}
         gains = sorted((time["bf16"] / time["layer"], M) for M, time in times.items())

@@ -8,10 +8,9 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.quantizers import HfQuantizer
 
-from hf_w8a8 import loading, report, selection
+from hf_w8a8 import loading, report, saving, selection
 from hf_w8a8.checkpoint import contents
-from hf_w8a8.checkpoint.conversions import conversions_for_saving, is_converted_on_save, with_rules_for_scales
-from hf_w8a8.checkpoint.format import Layout
+from hf_w8a8.checkpoint.conversions import with_rules_for_scales
 from hf_w8a8.config import W8A8Config
 from hf_w8a8.layers.linear import W8A8Linear, convert, features, restore
 from hf_w8a8.ops.linear import FLOAT_TYPES
@@ -134,13 +133,14 @@ class W8A8Quantizer(HfQuantizer):
     def finish(self, model: nn.Module) -> None:
         """Record what became of each layer, for `summary` and for config.json."""
         layers = selection.linear_layers(model)
-        int8 = {name: layer for name, layer in layers.items() if isinstance(layer, W8A8Linear)}
-        reasons = {name: self._float_reasons.get(name, "not in the checkpoint") for name in layers if name not in int8}
-        selection.refuse_if_nothing_is_left(model, reasons)
+        in_float = (name for name, layer in layers.items() if not isinstance(layer, W8A8Linear))
+        reasons = {name: self._float_reasons.get(name, "not in the checkpoint") for name in in_float}
+        if not self.pre_quantized:
+            selection.refuse_if_nothing_is_left(model, reasons)
         report.record_reasons(model, reasons)
         self._planned, self._placeholders = set(), {}
 
-        experts = sum(tensor.nbytes for tensor in report.stacked_experts(model).values())
+        experts = sum(tensor.nbytes for tensor in selection.stacked_experts(model).values())
         if experts:
             share = experts / sum(parameter.nbytes for parameter in model.parameters())
             warnings.warn(
@@ -148,14 +148,7 @@ class W8A8Quantizer(HfQuantizer):
             )
 
         if isinstance(model, PreTrainedModel):
-            model._weight_conversions = conversions_for_saving(model)
-            stock_loader_is_right = (
-                not self.quantization_config.rotate
-                and not experts
-                and all(layer.float_class is nn.Linear for layer in int8.values())
-                and not is_converted_on_save(model)
-            )
-            self.quantization_config._layout = Layout(_under_any_class(model, list(reasons)), stock_loader_is_right)
+            saving.describe_in_configs(model, self.quantization_config)
 
     def dequantize(self, model: PreTrainedModel, dtype: torch.dtype | None = None) -> PreTrainedModel:
         # The default of transformers is the dtype at load time, which `.to()` may have changed since.
@@ -172,15 +165,5 @@ class W8A8Quantizer(HfQuantizer):
             for parameter in model.parameters():
                 parameter.data = parameter.data.to(dtype) if parameter.is_floating_point() else parameter.data
         report.record_reasons(model, {})
-        for module in model.modules():
-            if isinstance(module, PreTrainedModel):
-                vars(module.config).pop("_is_quantized", None)
+        saving.clear_configs(model)
         return model
-
-
-def _under_any_class(model: PreTrainedModel, names: list[str]) -> tuple[str, ...]:
-    """The names, and those that the layers have when the model is loaded with its head, or without."""
-    prefix = f"{model.base_model_prefix}."
-    if model.base_model is model:
-        return (*names, *(prefix + name for name in names), "lm_head")
-    return (*names, *(name.removeprefix(prefix) for name in names if name.startswith(prefix)))

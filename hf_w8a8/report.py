@@ -10,7 +10,7 @@ from torch import nn
 
 from hf_w8a8.layers.linear import W8A8Linear, features
 from hf_w8a8.ops.dispatch import route_for
-from hf_w8a8.selection import linear_layers
+from hf_w8a8.selection import linear_layers, stacked_experts
 
 _FLOAT_REASON = "_w8a8_float_reason"
 
@@ -77,10 +77,6 @@ def record_reasons(model: nn.Module, reasons: dict[str, str]) -> None:
         vars(layer).pop(_FLOAT_REASON, None)
         if name in reasons:
             setattr(layer, _FLOAT_REASON, reasons[name])
-
-
-def stacked_experts(model: nn.Module) -> dict[str, torch.Tensor]:
-    return {name: tensor for name, tensor in model.named_parameters() if tensor.ndim == 3 and "expert" in name}
 
 
 def _summarize(name: str, layer: nn.Module, float_size: int) -> LayerSummary:

@@ -5,6 +5,7 @@ import warnings
 from collections import Counter
 from collections.abc import Iterator
 
+import torch
 from torch import nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
@@ -21,6 +22,10 @@ _ROUTER_NAMES = {"gate", "router", "shared_expert_gate"}
 
 def linear_layers(model: nn.Module) -> dict[str, nn.Module]:
     return {name: module for name, module in model.named_modules() if is_linear(module)}
+
+
+def stacked_experts(model: nn.Module) -> dict[str, torch.Tensor]:
+    return {name: tensor for name, tensor in model.named_parameters() if tensor.ndim == 3 and "expert" in name}
 
 
 def float_reasons(model: nn.Module, modules_to_not_convert: list[str]) -> dict[str, str]:

@@ -25,17 +25,18 @@ def directly_read_layers(model: nn.Module) -> dict[nn.Module, str]:
     """Each such module, with the class that reads its weight."""
     found = {}
     for owner in model.modules():
+        owner_class: type = type(owner)
         # Bloom reads the weights only on a path that emulates its training.
-        if not (paths := _paths_read(type(owner))) or getattr(owner, "slow_but_exact", None) is False:
+        if not (paths := _paths_read(owner_class)) or getattr(owner, "slow_but_exact", None) is False:
             continue
         for name, module in owner.named_modules():
             if any(re.fullmatch(path, name) for path in paths):
-                found[module] = type(owner).__name__
+                found[module] = owner_class.__name__
     return found
 
 
 @functools.cache
-def _paths_read(owner: type[nn.Module]) -> frozenset[str]:
+def _paths_read(owner: type) -> frozenset[str]:
     """Patterns for the names, relative to an instance, of modules whose `.weight` a method of the class reads."""
     paths: set[str] = set()
     for base in owner.__mro__:

@@ -61,7 +61,7 @@ def test_in_memory_equals_on_load(family, load):
     assert model.config.quantization_config.to_dict() == loaded.config.quantization_config.to_dict()
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2", "dinov2"])
+@pytest.mark.parametrize("family", ["llama", "gpt2", "dinov2", "llava"])
 def test_dequantize_gives_a_plain_float_model(family, load, tmp_path):
     model, original = load(family).dequantize(), models.build(family)
     assert [type(module) for module in model.modules()] == [type(module) for module in original.modules()]

@@ -48,6 +48,8 @@ def stored_int8_layers(contents: Mapping[str, Stored], layers: Mapping[str, bool
 
     The tensors decide, not the list in config.json: module names change with the model class and with transformers.
     """
+    if not any(stored.tensor.dtype == torch.int8 for stored in contents.values()):
+        raise ValueError("config.json says that this model is quantized by hf_w8a8, but its files hold no INT8 layer.")
     found = set()
     for name, has_bias in layers.items():
         weight, scale = contents.get(f"{name}.weight"), contents.get(f"{name}.weight_scale")
@@ -65,6 +67,4 @@ def stored_int8_layers(contents: Mapping[str, Stored], layers: Mapping[str, bool
                 f"but is {scale.tensor.dtype} of shape {tuple(scale.tensor.shape)}."
             )
         found.add(name)
-    if not found:
-        raise ValueError("config.json says that this model is quantized by hf_w8a8, but its files hold no INT8 layer.")
     return found

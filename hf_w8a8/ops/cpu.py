@@ -63,7 +63,7 @@ def matmul_vnni(
     dtype: torch.dtype,
 ) -> torch.Tensor:
     M, (N, K) = scales.numel(), weight.shape
-    # With a side of 1 the strides are ambiguous, and `_int_mm` passes them to oneDNN as they are.
+    # A weight with a side of 0 or 1 has ambiguous strides, and nothing to gain from oneDNN.
     if min(N, K) <= 1 or (M <= _DECODE_ROWS and EXTENSION_IS_BUILT):
         small_product = matmul_avx2 if EXTENSION_IS_BUILT else reference.matmul
         return small_product(codes, scales, weight, weight_scale, bias, dtype)

@@ -1,7 +1,7 @@
 """The warp-specialized INT8 GEMM for Hopper, for more than 64 rows.
 
 One block stays on each multiprocessor and works through its share of the tiles. A producer warp fills
-a ring of shared-memory stages by TMA. One or two consumer warp groups multiply 64 rows each and write
+a ring of shared-memory stages by TMA. One to three consumer warp groups multiply 64 rows each and write
 them out, while the producer is already fetching their next tile.
 """
 
@@ -26,41 +26,49 @@ _PRODUCER = gl.constexpr(-1)  # consumers are numbered from 0
 
 
 @gluon.jit
-def _first_loaded_row(row, M):
+def _first_loaded_row(row: gl.tensor, M: gl.tensor) -> gl.tensor:
     """TMA is slow past the edge of a tensor, so the last rows are loaded together with some before them."""
     return gl.minimum(row, M - 64)
 
 
 @gluon.jit
-def _share_out(M, N, BLOCK_M: gl.constexpr, BLOCK_N: gl.constexpr):
-    """How many tiles are done whole, and how many strips the rest are cut into.
-
-    A last round that would leave half the multiprocessors idle is cut into strips of 64 columns.
-    """
-    tiles = gl.cdiv(M, BLOCK_M) * gl.cdiv(N, BLOCK_N)
-    last_round = tiles % gl.num_programs(0)
-    cut = last_round * (2 * last_round <= gl.num_programs(0)).to(gl.int32)
-    return tiles - cut, cut * (BLOCK_N // 64)
-
-
-@gluon.jit
-def _work_through(ring, operands, M, N, K: gl.constexpr, ME: gl.constexpr):
-    """The order of this block's work, which the producer and the consumers must all follow."""
+def _work_through(
+    ring: gl.tuple, operands: gl.tuple, M: gl.tensor, N: gl.tensor, K: gl.constexpr, ME: gl.constexpr
+) -> None:
+    """The order of this block's work, which the producer and the consumers all follow."""
     left, right, _, _ = ring
     BLOCK_M: gl.constexpr = 64 * left.shape[0] // right.shape[0]
     BLOCK_N: gl.constexpr = right.shape[1]
-    whole, strips = _share_out(M, N, BLOCK_M, BLOCK_N)
+    block, blocks = gl.program_id(0), gl.num_programs(0)
+    tiles = gl.cdiv(M, BLOCK_M) * gl.cdiv(N, BLOCK_N)
+    whole = tiles
+    if BLOCK_N == 256:
+        # A last round that would leave half the multiprocessors idle is cut into four times as many strips.
+        whole -= tiles % blocks * (tiles % blocks * 2 <= blocks).to(gl.int32)
+
     step = gl.to_tensor(0)
-    for tile in range(gl.program_id(0), whole, gl.num_programs(0)):
+    for tile in range(block, whole, blocks):
         row, column = tile_origin(tile, M, N, BLOCK_M, BLOCK_N)
         step = _do_tile(ring, operands, step, row, column, M, N, K, BLOCK_N, ME)
-    for strip in range(gl.program_id(0), strips, gl.num_programs(0)):
-        row, column = tile_origin(whole + strip // (BLOCK_N // 64), M, N, BLOCK_M, BLOCK_N)
-        step = _do_tile(ring, operands, step, row, column + strip % (BLOCK_N // 64) * 64, M, N, K, 64, ME)
+    if BLOCK_N == 256:
+        for strip in range(block, 4 * (tiles - whole), blocks):
+            row, column = tile_origin(whole + strip // 4, M, N, BLOCK_M, BLOCK_N)
+            step = _do_tile(ring, operands, step, row, column + strip % 4 * 64, M, N, K, 64, ME)
 
 
 @gluon.jit
-def _do_tile(ring, operands, step, row, column, M, N, K: gl.constexpr, WIDTH: gl.constexpr, ME: gl.constexpr):
+def _do_tile(
+    ring: gl.tuple,
+    operands: gl.tuple,
+    step: gl.tensor,
+    row: gl.tensor,
+    column: gl.tensor,
+    M: gl.tensor,
+    N: gl.tensor,
+    K: gl.constexpr,
+    WIDTH: gl.constexpr,
+    ME: gl.constexpr,
+) -> gl.tensor:
     """`step` counts the stages that have gone round the ring."""
     if ME == _PRODUCER:
         return _load_tile(ring, operands, step, row, column, M, K, WIDTH)
@@ -69,7 +77,16 @@ def _do_tile(ring, operands, step, row, column, M, N, K: gl.constexpr, WIDTH: gl
 
 
 @gluon.jit
-def _load_tile(ring, operands, step, first_row, first_column, M, K: gl.constexpr, WIDTH: gl.constexpr):
+def _load_tile(
+    ring: gl.tuple,
+    operands: gl.tuple,
+    step: gl.tensor,
+    first_row: gl.tensor,
+    first_column: gl.tensor,
+    M: gl.tensor,
+    K: gl.constexpr,
+    WIDTH: gl.constexpr,
+) -> gl.tensor:
     left, right, filled, drained = ring
     codes, weight = operands
     STAGES: gl.constexpr = right.shape[0]
@@ -90,18 +107,34 @@ def _load_tile(ring, operands, step, first_row, first_column, M, K: gl.constexpr
 
 
 @gluon.jit
-def _split_into_64_columns(x):
+def _halves(x: gl.tensor) -> gl.tuple:
+    return gl.split(gl.permute(gl.reshape(x, (x.shape[0], 2, x.shape[1] // 2)), (0, 2, 1)))
+
+
+@gluon.jit
+def _split_into_64_columns(x: gl.tensor) -> gl.tuple:
     if x.shape[1] == 64:
         return (x,)
+    elif x.shape[1] == 128:
+        return _halves(x)
     else:
-        low, high = gl.split(gl.permute(gl.reshape(x, (x.shape[0], 2, x.shape[1] // 2)), (0, 2, 1)))
-        return _split_into_64_columns(low) + _split_into_64_columns(high)
+        low, high = _halves(x)
+        return _halves(low) + _halves(high)
 
 
 @gluon.jit
 def _multiply_tile(
-    ring, operands, step, first_row, first_column, M, N, K: gl.constexpr, WIDTH: gl.constexpr, ME: gl.constexpr
-):
+    ring: gl.tuple,
+    operands: gl.tuple,
+    step: gl.tensor,
+    first_row: gl.tensor,
+    first_column: gl.tensor,
+    M: gl.tensor,
+    N: gl.tensor,
+    K: gl.constexpr,
+    WIDTH: gl.constexpr,
+    ME: gl.constexpr,
+) -> gl.tensor:
     """Consumer number ME's 64 rows of a tile. `operands` ends with the bias if there is one."""
     left, right, filled, drained = ring
     out, scales, weight_scale = operands[:3]
@@ -158,20 +191,20 @@ def _multiply_tile(
 
 @gluon.jit
 def _hopper_gemm_kernel(
-    codes,
-    scales,
-    weight,
-    weight_scale,
-    bias,
-    out,
-    M,
-    N,
+    codes: tma.tensor_descriptor,
+    scales: gl.tensor,
+    weight: tma.tensor_descriptor,
+    weight_scale: gl.tensor,
+    bias: gl.tensor,
+    out: gl.tensor,
+    M: gl.tensor,
+    N: gl.tensor,
     K: gl.constexpr,
     HAS_BIAS: gl.constexpr,
     CONSUMERS: gl.constexpr,
     BLOCK_N: gl.constexpr,
     STAGES: gl.constexpr,
-):
+) -> None:
     BLOCK_K: gl.constexpr = weight.block_type.shape[1]
     left = gl.allocate_shared_memory(gl.int8, [STAGES * CONSUMERS, 64, BLOCK_K], codes.layout)
     right = gl.allocate_shared_memory(gl.int8, [STAGES, BLOCK_N, BLOCK_K], weight.layout)
@@ -181,9 +214,7 @@ def _hopper_gemm_kernel(
         mbarrier.init(filled.index(stage), count=1)
         mbarrier.init(drained.index(stage), count=CONSUMERS)
     ring = (left, right, filled, drained)
-    epilogue = (out, scales, weight_scale)
-    if HAS_BIAS:
-        epilogue = epilogue + (bias,)
+    epilogue = (out, scales, weight_scale, bias) if HAS_BIAS else (out, scales, weight_scale)
 
     gdc_wait()
     if CONSUMERS == 1:
@@ -195,7 +226,7 @@ def _hopper_gemm_kernel(
             worker_num_warps=[1],
             worker_num_regs=[40],
         )
-    else:
+    elif CONSUMERS == 2:
         gl.warp_specialize(
             [
                 (_work_through, (ring, epilogue, M, N, K, 0)),
@@ -204,6 +235,17 @@ def _hopper_gemm_kernel(
             ],
             worker_num_warps=[4, 1],
             worker_num_regs=[232, 40],
+        )
+    else:
+        gl.warp_specialize(
+            [
+                (_work_through, (ring, epilogue, M, N, K, 0)),
+                (_work_through, (ring, epilogue, M, N, K, 1)),
+                (_work_through, (ring, epilogue, M, N, K, 2)),
+                (_work_through, (ring, (codes, weight), M, N, K, _PRODUCER)),
+            ],
+            worker_num_warps=[4, 4, 1],
+            worker_num_regs=[152, 152, 40],
         )
 
 

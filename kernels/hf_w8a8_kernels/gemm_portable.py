@@ -12,7 +12,7 @@ from hf_w8a8_kernels.tiles import Tile
 
 
 @triton.jit
-def tile_origin(tile, M, N, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr):
+def tile_origin(tile: tl.tensor, M: tl.tensor, N: tl.tensor, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr) -> tl.tuple:
     """Tiles run down bands of 2048 rows, so that those in flight share operands in L2."""
     BAND: tl.constexpr = 2048 // BLOCK_M
     per_band = BAND * ((N + BLOCK_N - 1) // BLOCK_N)
@@ -23,21 +23,21 @@ def tile_origin(tile, M, N, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr):
 
 @triton.jit
 def _portable_gemm_kernel(
-    codes,
-    scales,
-    weight,
-    weight_scale,
-    bias,
-    out,
-    M,
-    N,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    weight: tl.tensor,
+    weight_scale: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    M: tl.tensor,
+    N: tl.tensor,
     K: tl.constexpr,
     HAS_BIAS: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
     OVERLAP: tl.constexpr,
-):
+) -> None:
     first_row, first_column = tile_origin(tl.program_id(0), M, N, BLOCK_M, BLOCK_N)
     rows = first_row + tl.arange(0, BLOCK_M)
     columns = first_column + tl.arange(0, BLOCK_N)

@@ -18,8 +18,8 @@ def linear(
     """Float [..., K] to [..., N] of the same dtype. The caller sees to it that all tensors are contiguous."""
     x_address, weight_address = x.data_ptr(), weight.data_ptr()
     bias_dtype, bias_address = (None, 0) if bias is None else (bias.dtype, bias.data_ptr())
-    aligned = (x_address | weight_address) % 16 == 0
-    run = _plan(x.get_device(), x.shape, weight.shape, x.dtype, bias_dtype, rotate, aligned)
+    aligned = x_address % 16 == 0, weight_address % 16 == 0
+    run = _plan(x.get_device(), x.shape, weight.shape, x.dtype, bias_dtype, rotate, *aligned)
     return run(x, weight, x_address, weight_address, weight_scale.data_ptr(), bias_address)
 
 
@@ -31,7 +31,8 @@ def _plan(
     dtype: torch.dtype,
     bias_dtype: torch.dtype | None,
     rotate: bool,
-    aligned: bool,
+    x_aligned: bool,
+    weight_aligned: bool,
 ) -> Callable[..., torch.Tensor]:
     M, (N, width) = shape[:-1].numel(), weight_shape
     out_shape = (*shape[:-1], N)
@@ -39,8 +40,8 @@ def _plan(
         return lambda x, *unused: x.new_empty(out_shape)
 
     gpu = describe_gpu(device_index)
-    multiply = plan_gemm(gpu, M, N, width, dtype, bias_dtype, aligned).run
-    quantizer = quantize_program(gpu, shape[-1], dtype, rotate, aligned)
+    multiply = plan_gemm(gpu, M, N, width, dtype, bias_dtype, weight_aligned).run
+    quantizer = quantize_program(gpu, shape[-1], dtype, rotate, x_aligned)
     quantize, blocks = quantizer.launch, -(-M // quantizer.constants["ROWS"])
     scales_offset = M * width + -(M * width) % 16
     scratch_bytes = scales_offset + 4 * M

@@ -11,7 +11,7 @@ from hf_w8a8_kernels.program import Gpu, Program, describe_gpu, multiple_of_16, 
 
 
 @triton.jit
-def rotate_blocks(values):
+def rotate_blocks(values: tl.tensor) -> tl.tensor:
     """[blocks, 64] times the orthonormal Sylvester matrix, summed in float32."""
     index = tl.arange(0, 64)
     parity = index[:, None] & index[None, :]
@@ -26,21 +26,21 @@ def rotate_blocks(values):
 
 
 @triton.jit
-def magnitude_bits(values, ROWS: tl.constexpr):
+def magnitude_bits(values: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
     """Each row's largest magnitude, as an integer: unlike a float maximum, that one keeps a NaN."""
     per_block = tl.max(values.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 1)
     return tl.max(tl.reshape(per_block, (ROWS, values.shape[0] // ROWS)), 1)
 
 
 @triton.jit
-def scale_of(bits):
+def scale_of(bits: tl.tensor) -> tl.tensor:
     floored = tl.maximum(bits, 0x0D800000)  # 2**-100, so that the scale has a finite reciprocal
     scale = floored.to(tl.float32, bitcast=True) * (1.0 / 127.0)
     return tl.where(bits < 0x7F800000, scale, float("nan"))
 
 
 @triton.jit
-def round_to_codes(values, scale):
+def round_to_codes(values: tl.tensor, scale: tl.tensor) -> tl.tensor:
     inverse = tl.broadcast_to(tl.div_rn(1.0, scale)[:, None], (scale.shape[0], values.shape[0] // scale.shape[0]))
     # Adding 1.5 * 2**23 rounds half to even and leaves the integer in the low bits.
     shifted = values * tl.reshape(inverse, (values.shape[0],))[:, None] + 12582912.0
@@ -48,7 +48,9 @@ def round_to_codes(values, scale):
 
 
 @triton.jit
-def _load_blocks(x, row, column, is_row, K: tl.constexpr, ROTATE: tl.constexpr):
+def _load_blocks(
+    x: tl.tensor, row: tl.tensor, column: tl.tensor, is_row: tl.tensor, K: tl.constexpr, ROTATE: tl.constexpr
+) -> tl.tensor:
     values = tl.load(x + (row * K + column), is_row & (column < K), 0.0)
     if ROTATE:
         return rotate_blocks(values)
@@ -58,17 +60,17 @@ def _load_blocks(x, row, column, is_row, K: tl.constexpr, ROTATE: tl.constexpr):
 
 @triton.jit
 def _quantize_kernel(
-    x,
-    codes,
-    scales,
-    M,
+    x: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    M: tl.tensor,
     K: tl.constexpr,
     WIDTH: tl.constexpr,
     ROTATE: tl.constexpr,
     ROWS: tl.constexpr,
     SPAN: tl.constexpr,
     OVERLAP: tl.constexpr,
-):
+) -> None:
     if OVERLAP:
         gdc_wait()
         gdc_launch_dependents()

@@ -62,12 +62,9 @@ def _decode_tile(gpu: Gpu, M: int, N: int) -> Tile:
 
 
 def _warp_specialized_tile(gpu: Gpu, M: int, N: int) -> Tile:
-    """Small tiles occupy more multiprocessors, but past about one round of them L2 cannot keep up."""
-    for tile, most_rounds in (
-        (Tile(Kind.WARP_SPECIALIZED, 64, 64, 256, 6), 1),
-        (Tile(Kind.WARP_SPECIALIZED, 64, 128, 128, 8), 1),
-        (Tile(Kind.WARP_SPECIALIZED, 128, 128, 128, 6), 1.5),
-    ):
-        if count_tiles(tile, M, N) <= most_rounds * gpu.multiprocessors:
+    """The smallest tile that covers the output in one round. Over several, L2 keeps up only with the largest."""
+    for m, n, k, stages in ((64, 64, 256, 6), (64, 128, 128, 8), (128, 128, 128, 6), (192, 128, 128, 4)):
+        tile = Tile(Kind.WARP_SPECIALIZED, m, n, k, stages)
+        if count_tiles(tile, M, N) <= gpu.multiprocessors:
             return tile
     return Tile(Kind.WARP_SPECIALIZED, 128, 256, 128, 4)

@@ -88,6 +88,21 @@ def test_a_class_that_reads_a_saved_int8_weight_gets_it_in_float(load, tmp_path)
     assert len(models.int8_layers(model)) == 13
 
 
+@pytest.mark.parametrize("skipped", [[], ["vision_model"]])
+def test_a_tower_loads_alone_from_the_whole_checkpoint(skipped, tmp_path):
+    config = transformers.CLIPConfig(text_config=models.TEXT, vision_config=models.IMAGES)
+    model = hf_w8a8.quantize(transformers.CLIPModel(config).eval(), W8A8Config(skipped))
+    model.save_pretrained(tmp_path)
+    tower = transformers.CLIPVisionModel.from_pretrained(tmp_path)
+    assert torch.equal(models.run(tower, "vit"), model.vision_model(**models.image())[0])
+
+
+def test_a_part_that_is_saved_alone_reloads(load, tmp_path):
+    part = load("llava").model.language_model
+    part.save_pretrained(tmp_path)
+    assert torch.equal(models.run(transformers.AutoModel.from_pretrained(tmp_path)), models.run(part))
+
+
 def test_saved_options_win_over_passed_ones(load, tmp_path, recwarn):
     model = load(rotate=False)
     model.save_pretrained(tmp_path)
