@@ -9,12 +9,13 @@ from pathlib import Path
 
 import torch
 from common import header, llama_3_8b, row, start
-from transformers import LlamaForCausalLM
+from transformers import LlamaForCausalLM, logging
 
 from hf_w8a8 import W8A8Config
 
 
 def write(folder):
+    logging.disable_progress_bar()
     config = llama_3_8b()
     config.num_hidden_layers, config.vocab_size = 8, 32000
     LlamaForCausalLM._from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
@@ -40,5 +41,7 @@ if __name__ == "__main__":
 
     largest = max(tensor.numel() for tensor in model.parameters() if tensor.dtype == torch.int8)
     size = model.get_memory_footprint()
-    header("GiB", "quantized model", "bound", "peak allocated", "peak of the file's mapped pages")
-    row(*(count / 2**30 for count in (size, 1.1 * size + 2 * 4 * largest, *(peaks[k] - before[k] for k in peaks))))
+    header("GiB", "quantized model", "bound", "peak allocated", "peak of the file's mapped pages", "resident after")
+    growth = [peaks[kind] - before[kind] for kind in before]
+    after = sum(resident(kind) - before[kind] for kind in before)
+    row(*(count / 2**30 for count in (size, 1.1 * size + 2 * 4 * largest, *growth, after)))

@@ -53,6 +53,9 @@ if __name__ == "__main__":
     print(f"\nOur bound (the model + 10% + twice its largest INT8 tensor in float32): {bound / GIB:.2f} GiB")
 
     prompt = torch.randint(0, 128000, (1, 4096), device="cuda")
+    begin = time.perf_counter()
+    ours.generate(prompt, max_new_tokens=2, pad_token_id=0)
+    print(f"\nOur first `generate`, with whatever Triton has to compile: {time.perf_counter() - begin:.1f} s")
     compare("Prefill of 4096 tokens, eager", models, lambda model: model(prompt, logits_to_keep=1), rounds=9)
     options = {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS, "do_sample": False, "pad_token_id": 0}
     compare(

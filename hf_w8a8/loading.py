@@ -79,14 +79,15 @@ def cast_as_requested(model: PreTrainedModel, placeholders: Mapping[str, torch.T
             parameter.data = parameter.data.to(torch.float32 if kept else placeholders[name].dtype)
 
 
-def align_float_tensors(model: nn.Module) -> None:
-    """On the CPU, tensors stay mapped from the file, wherever it put them, and BLAS sums differently by address.
+def copy_out_of_file(model: nn.Module, only_unaligned: bool) -> None:
+    """On the CPU, tensors stay mapped from their file, at whatever address it gave them.
 
-    Copying them makes a reloaded model bit-identical, and lets go of a float checkpoint's pages.
+    One such tensor keeps all the pages of a float checkpoint resident. And BLAS sums in another order at another
+    alignment, so a reloaded model would not be bit-identical.
     """
-    for parameter in model.parameters():
-        if parameter.is_cpu and parameter.is_floating_point() and parameter.data_ptr() % 64:
-            parameter.data = parameter.data.clone()
+    for tensor in (*model.parameters(), *model.buffers()):
+        if tensor.is_cpu and tensor.dtype != torch.int8 and (tensor.data_ptr() % 64 or not only_unaligned):
+            tensor.data = tensor.data.clone()
 
 
 def _holds_floats(tensor: torch.Tensor) -> bool:

@@ -126,7 +126,7 @@ class W8A8Quantizer(HfQuantizer):
                 if isinstance(layer, W8A8Linear):
                     restore(layer, model.dtype)
         loading.check_finite(model)
-        loading.align_float_tensors(model)
+        loading.copy_out_of_file(model, only_unaligned=self.pre_quantized)
         self.finish(model)
         return model
 

@@ -1,8 +1,10 @@
 """Quantizing on load and in memory, against the float model."""
 
 import copy
+import gc
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -132,6 +134,15 @@ def test_float_weights_are_released_one_by_one(load, monkeypatch):
     monkeypatch.setattr(loading, "convert", watched)
     load(dtype=torch.bfloat16)  # a cast, so that each tensor has a storage of its own
     assert len(seen) == 14
+
+
+@pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="needs Linux")
+def test_the_float_file_is_let_go(tmp_path):
+    models.build().save_pretrained(tmp_path)
+    model = AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=W8A8Config())
+    gc.collect()
+    assert str(tmp_path) not in Path("/proc/self/maps").read_text()
+    assert models.int8_layers(model)
 
 
 def test_disk_offload_while_quantizing_is_refused(load, tmp_path):

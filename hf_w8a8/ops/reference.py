@@ -1,11 +1,11 @@
 """The definition of each operation in plain torch. Every faster route is tested against it, and it runs anywhere."""
 
 import functools
+import math
 from collections.abc import Iterator
 
 import torch
 import torch.nn.functional as F
-from einops import rearrange
 
 ROTATION_BLOCK = 64
 # 131072 * 127 * 128 is still below 2**31, so the int32 sum cannot wrap.
@@ -15,9 +15,6 @@ SMALLEST_MAGNITUDE = 2.0**-100
 
 # 1024 * 128 * 128 is 2**24, so float32 adds up this many products of codes exactly.
 _EXACT_WIDTH = 1024
-# Large matrices are worked through in slabs of this many elements, to bound temporary memory.
-_SLAB_ELEMENTS = {"cpu": 2**18}
-_ACCELERATOR_SLAB_ELEMENTS = 2**23
 
 
 def stored_width(width: int, rotate: bool) -> int:
@@ -55,19 +52,28 @@ def quantize_rows(x: torch.Tensor, rotate: bool) -> tuple[torch.Tensor, torch.Te
 
 
 def integer_product(codes: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-    """int8 [M, K] and [N, K] to the exact int32 [M, N], through float32 products that every device has."""
-    total = codes.new_zeros((len(codes), len(weight)), dtype=torch.int32)
-    for k in range(0, codes.shape[1], _EXACT_WIDTH):
-        left, right = codes[:, k : k + _EXACT_WIDTH].float(), weight[:, k : k + _EXACT_WIDTH]
-        for slab in _slabs(right):
-            total[:, slab] += F.linear(left, right[slab].float()).int()
-    return total
+    """int8 [M, K] and [N, K] to the exact [M, N], as int32 or float32, through products that every device has."""
+    K = codes.shape[1]
+    if K <= _EXACT_WIDTH:
+        left = codes.float()
+        parts = [_float_product(left, weight[slab]) for slab in _slabs(weight, on_cpu=2**20)]
+        return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
+    runs = zip(codes.split(_EXACT_WIDTH, 1), weight.split(_EXACT_WIDTH, 1), strict=True)
+    return functools.reduce(torch.Tensor.add_, (integer_product(*run).int() for run in runs))
+
+
+def _float_product(left: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    if len(left) == 1 and left.is_cpu:
+        # One row would be multiplied on one core. In a batch, each core reads the weights that it has just converted.
+        cores = math.gcd(len(weight), torch.get_num_threads())
+        return torch.bmm(left.expand(cores, 1, -1), weight.float().unflatten(0, (cores, -1)).mT).view(1, -1)
+    return F.linear(left, weight.float())
 
 
 def scale_product(
     total: torch.Tensor, scales: torch.Tensor, weight_scale: torch.Tensor, bias: torch.Tensor | None, dtype: torch.dtype
 ) -> torch.Tensor:
-    """The GEMM's epilogue: int32 [M, N] to `dtype` [..., N], each step rounded to float32 in this order."""
+    """The GEMM's epilogue: integers [M, N] to `dtype` [..., N], each step rounded to float32 in this order."""
     out = total.float().view(*scales.shape[:-1], len(weight_scale)).mul_(weight_scale[:, 0]).mul_(scales)
     return (out if bias is None else out.add_(bias)).to(dtype)
 
@@ -81,7 +87,7 @@ def matmul(
     dtype: torch.dtype,
 ) -> torch.Tensor:
     """`(codes @ weight.T) * weight_scale.T * scales + bias`, as `dtype` [..., N]."""
-    total = integer_product(rearrange(codes, "... k -> (...) k"), weight)
+    total = integer_product(codes.reshape(scales.numel(), codes.shape[-1]), weight)
     return scale_product(total, scales, weight_scale, bias, dtype)
 
 
@@ -90,7 +96,8 @@ def quantize_weight(weight: torch.Tensor, rotate: bool) -> tuple[torch.Tensor, t
     N, K = weight.shape
     codes = weight.new_empty((N, stored_width(K, rotate)), dtype=torch.int8)
     scales = weight.new_empty((N, 1), dtype=torch.float32)
-    for slab in _slabs(weight):
+    # The rotation's float64 temporaries would be several times the size of the whole weight.
+    for slab in _slabs(weight, on_cpu=2**18, parts=4):
         codes[slab], scales[slab] = quantize_rows(weight[slab], rotate)
     return codes, scales
 
@@ -100,13 +107,15 @@ def dequantize_weight(
 ) -> torch.Tensor:
     """The float [N, width] weight that the codes stand for, with the rotation undone."""
     weight = codes.new_empty((len(codes), width), dtype=dtype)
-    for slab in _slabs(codes):
+    for slab in _slabs(codes, on_cpu=2**18):
         values = rotate_rows(codes[slab]) if rotate else codes[slab]
         weight[slab] = values[:, :width] * scales[slab]
     return weight
 
 
-def _slabs(matrix: torch.Tensor) -> Iterator[slice]:
-    elements = _SLAB_ELEMENTS.get(matrix.device.type, _ACCELERATOR_SLAB_ELEMENTS)
+def _slabs(matrix: torch.Tensor, on_cpu: int, parts: int = 1) -> Iterator[slice]:
+    """Runs of rows that bound temporary memory: at least `parts` of them, and `on_cpu` elements to fit a CPU's cache."""
+    elements = min(on_cpu if matrix.is_cpu else 2**23, matrix.numel() // parts)
     rows = max(elements // max(matrix.shape[1], 1), 1)
-    return (slice(start, start + rows) for start in range(0, len(matrix), rows))
+    rows += -rows % 16  # so that cores can share them evenly
+    return (slice(start, start + rows) for start in range(0, len(matrix) or 1, rows))
