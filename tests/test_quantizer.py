@@ -239,3 +239,10 @@ def test_a_plain_module_keeps_its_hooks():
     add_hook_to_module(model[2], ModelHook())
     assert 0 < relative_error(hf_w8a8.quantize(model)(x), original(x)) < 0.03
     assert calls == ["hook"]
+
+
+def test_tensor_parallelism_is_refused():
+    model = models.build()
+    model.config.distributed_config = transformers.distributed.DistributedConfig()
+    with pytest.raises(NotImplementedError, match="tensor parallelism"):
+        transformers.quantizers.AutoHfQuantizer.from_config(W8A8Config(), pre_quantized=False).preprocess_model(model)

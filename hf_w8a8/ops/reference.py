@@ -114,7 +114,7 @@ def dequantize_weight(
 
 
 def _slabs(matrix: torch.Tensor, on_cpu: int, parts: int = 1) -> Iterator[slice]:
-    """Runs of rows that bound temporary memory: at least `parts` of them, and `on_cpu` elements to fit a CPU's cache."""
+    """Runs of rows that bound temporary memory: about `parts` or more, of up to `on_cpu` elements on a CPU."""
     elements = min(on_cpu if matrix.is_cpu else 2**23, matrix.numel() // parts)
     rows = max(elements // max(matrix.shape[1], 1), 1)
     rows += -rows % 16  # so that cores can share them evenly
