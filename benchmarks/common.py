@@ -19,6 +19,12 @@ def llama_3_8b():
     )
 
 
+def loading_bound(model):
+    """Bytes that loading may peak at: the model + 10% + twice its largest INT8 tensor in float32."""
+    largest = max(tensor.numel() for tensor in model.parameters() if tensor.dtype == torch.int8)
+    return 1.1 * model.get_memory_footprint() + 2 * 4 * largest
+
+
 def start(device):
     torch.manual_seed(0)
     torch.set_grad_enabled(False)

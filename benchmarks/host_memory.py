@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
-from common import header, llama_3_8b, row, start
+from common import header, llama_3_8b, loading_bound, row, start
 from transformers import LlamaForCausalLM, logging
 
 from hf_w8a8 import W8A8Config
@@ -39,9 +39,7 @@ if __name__ == "__main__":
             time.sleep(0.001)
         model = loading.result()
 
-    largest = max(tensor.numel() for tensor in model.parameters() if tensor.dtype == torch.int8)
-    size = model.get_memory_footprint()
     header("GiB", "quantized model", "bound", "peak allocated", "peak of the file's mapped pages", "resident after")
     growth = [peaks[kind] - before[kind] for kind in before]
     after = sum(resident(kind) - before[kind] for kind in before)
-    row(*(count / 2**30 for count in (size, 1.1 * size + 2 * 4 * largest, *growth, after)))
+    row(*(count / 2**30 for count in (model.get_memory_footprint(), loading_bound(model), *growth, after)))

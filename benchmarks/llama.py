@@ -8,7 +8,7 @@ import tempfile
 import time
 
 import torch
-from common import header, in_turns, llama_3_8b, row, start, wall_timer
+from common import header, in_turns, llama_3_8b, loading_bound, row, start, wall_timer
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from hf_w8a8 import W8A8Config
@@ -48,8 +48,7 @@ if __name__ == "__main__":
         models = {name: load(folder, name, config) for name, config in configs.items()}
 
     ours = models["hf_w8a8"]
-    largest = max(tensor.numel() for tensor in ours.parameters() if tensor.dtype == torch.int8)
-    bound = 1.1 * ours.get_memory_footprint() + 2 * 4 * largest
+    bound = loading_bound(ours)
     print(f"\nOur bound (the model + 10% + twice its largest INT8 tensor in float32): {bound / GIB:.2f} GiB")
 
     prompt = torch.randint(0, 128000, (1, 4096), device="cuda")

@@ -1,6 +1,5 @@
 """The steps of `from_pretrained` that concern single tensors: quantizing each one, and checking what arrived."""
 
-import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -10,6 +9,7 @@ from transformers import PreTrainedModel
 from transformers.core_model_loading import ConversionOps
 
 from hf_w8a8.layers.linear import convert
+from hf_w8a8.selection import matches_fp32_pattern
 
 
 class QuantizeOnLoad(ConversionOps):
@@ -75,7 +75,7 @@ def cast_as_requested(model: PreTrainedModel, placeholders: Mapping[str, torch.T
     in_fp32 = model._get_dtype_plan(model.config.dtype)
     for name, parameter in model.named_parameters():
         if name in placeholders and _holds_floats(parameter):
-            kept = any(re.search(pattern.replace("*", ".*"), name) for pattern in in_fp32)
+            kept = matches_fp32_pattern(name, in_fp32)
             parameter.data = parameter.data.to(torch.float32 if kept else placeholders[name].dtype)
 
 

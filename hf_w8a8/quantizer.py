@@ -67,11 +67,10 @@ class W8A8Quantizer(HfQuantizer):
             raise NotImplementedError("hf_w8a8 does not support tensor parallelism. Use device_map='auto'.")
         if self.pre_quantized:
             self._prepare_for_saved_layers(model, checkpoint_files)
-        elif checkpoint_files:
-            stored = contents.read_contents(model, checkpoint_files)
-            contents.check_float_checkpoint(checkpoint_files, stored, selection.linear_layers(model))
-            self.plan(model)
         else:
+            if checkpoint_files:
+                stored = contents.read_contents(model, checkpoint_files)
+                contents.check_float_checkpoint(checkpoint_files, stored, selection.linear_layers(model))
             self.plan(model)
         self._placeholders = model.state_dict()
 

@@ -3,7 +3,7 @@
 import re
 import warnings
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import nn
@@ -26,6 +26,11 @@ def linear_layers(model: nn.Module) -> dict[str, nn.Module]:
 
 def stacked_experts(model: nn.Module) -> dict[str, torch.Tensor]:
     return {name: tensor for name, tensor in model.named_parameters() if tensor.ndim == 3 and "expert" in name}
+
+
+def matches_fp32_pattern(parameter_name: str, patterns: Iterable[str]) -> bool:
+    """As transformers reads a model's keep-in-float32 lists: globs that may match anywhere in the name."""
+    return any(re.search(pattern.replace("*", ".*"), parameter_name) for pattern in patterns)
 
 
 def float_reasons(model: nn.Module, modules_to_not_convert: list[str]) -> dict[str, str]:
@@ -63,7 +68,7 @@ def _all_reasons(model: nn.Module, layers: dict[str, nn.Module], patterns: list[
             yield name, "output head"
         if f"{name}.weight" in tied:
             yield name, "tied weight"
-        if any(re.search(pattern.replace("*", ".*"), f"{name}.weight") for pattern in in_fp32):
+        if matches_fp32_pattern(f"{name}.weight", in_fp32):
             yield name, "the model keeps it in float32"
         if any(_names_module(pattern, name) for pattern in patterns):
             yield name, "in modules_to_not_convert"

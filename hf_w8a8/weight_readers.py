@@ -60,9 +60,9 @@ def _paths_in(function: FunctionType) -> Iterator[str]:
         return
 
     attributes = [node for node in ast.walk(tree) if isinstance(node, ast.Attribute)]
-    harmless = {"device", "is_cuda"} | ({"dtype"} if _handles_quantized(function) else set())
-    only_inspected = {node.value for node in attributes if node.attr in harmless}
+    only_inspected = {node.value for node in attributes if node.attr in ("device", "is_cuda")}
     if _handles_quantized(function):
+        only_inspected.update(node.value for node in attributes if node.attr == "dtype")
         only_inspected.update(call.args[0] for call in ast.walk(tree) if _is_isinstance(call))
     for node in attributes:
         if node.attr == "weight" and node not in only_inspected and (path := _path_of(node.value)):
