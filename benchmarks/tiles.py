@@ -4,6 +4,7 @@ import torch
 from common import LLAMA_SHAPES, graph_timer, header, in_turns, row, start
 
 from hf_w8a8_kernels import gemm
+from hf_w8a8_kernels.gemm_portable import Operands
 from hf_w8a8_kernels.program import describe_gpu
 from hf_w8a8_kernels.tiles import DECODE_ROWS, choose_tile
 
@@ -16,11 +17,14 @@ def codes(*shape):
 
 def timer(tile, x, weights):
     (M, K), N = x.shape, len(weights[0])
-    plan = gemm.plan_with_tile(describe_gpu(x.get_device()), tile, M, N, K, torch.bfloat16, None, True)
+    operands = Operands(K, torch.bfloat16, None, parts=1, has_addend=False, aligned=True, even_n=True)
+    plan = gemm.plan_with_tile(describe_gpu(x.get_device()), tile, M, (N,), operands)
     scales = torch.ones(max(M, N), 1, device="cuda")
     calls = len(weights) * (4 if M <= DECODE_ROWS else 1)
     out = torch.empty(M, N, device="cuda", dtype=torch.bfloat16)
-    addresses = [(x.data_ptr(), scales.data_ptr(), w.data_ptr(), scales.data_ptr(), 0, out.data_ptr()) for w in weights]
+    addresses = [
+        (x.data_ptr(), scales.data_ptr(), 0, out.data_ptr(), w.data_ptr(), scales.data_ptr(), 0) for w in weights
+    ]
     measure = graph_timer(lambda i: plan.run(*addresses[i % len(weights)]), calls)
     measure.tensors = scales, out  # a graph holds addresses, not tensors
     return measure

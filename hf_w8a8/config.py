@@ -10,7 +10,9 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from hf_w8a8.checkpoint import format as checkpoint_format
 
 METHOD = "w8a8"
-_OPTIONS = ("modules_to_not_convert", "rotate")
+# These leave the weights alone, so a saved model can be loaded with other values.
+_RUN_TIME_OPTIONS = ("fuse", "kv_cache")
+_OPTIONS = ("modules_to_not_convert", "rotate", "quantize_lm_head", *_RUN_TIME_OPTIONS)
 
 
 class W8A8Config(QuantizationConfigMixin):
@@ -22,10 +24,25 @@ class W8A8Config(QuantizationConfigMixin):
             module's children.
         rotate: Rotate inputs and weights by a Hadamard matrix in blocks of 64 before rounding. This spreads
             outlier channels, and is what makes the model accurate without calibration.
+        quantize_lm_head: Make the output head INT8 too. Decoding gets faster and less accurate. A head that is tied
+            to the embedding gets its own INT8 copy.
+        fuse: Run the decoder layers of known model families as fused blocks.
+        kv_cache: "int8" makes `generate` keep keys and values in an `Int8Cache`.
     """
 
+    # The defaults, which also complete a config that an earlier release pickled.
+    quantize_lm_head, fuse = False, True
+    kv_cache: str | None = None
+
     def __init__(
-        self, modules_to_not_convert: Iterable[str] | str | None = None, *, rotate: bool = True, **unknown: Any
+        self,
+        modules_to_not_convert: Iterable[str] | str | None = None,
+        *,
+        rotate: bool = True,
+        quantize_lm_head: bool = False,
+        fuse: bool = True,
+        kv_cache: str | None = None,
+        **unknown: Any,
     ) -> None:
         if unknown.get("quant_method") == METHOD:  # transformers passes it back from `to_dict`
             del unknown["quant_method"]
@@ -33,17 +50,28 @@ class W8A8Config(QuantizationConfigMixin):
             close = difflib.get_close_matches(name.lower(), _OPTIONS, n=1)
             hint = f"Did you mean {close[0]!r}?" if close else f"Its options are {', '.join(_OPTIONS)}."
             raise TypeError(f"W8A8Config has no option {name!r}. {hint}")
-        if not isinstance(rotate, bool):
-            raise TypeError(f"`rotate` must be True or False, not {rotate!r}.")
+        for name, value in (("rotate", rotate), ("quantize_lm_head", quantize_lm_head), ("fuse", fuse)):
+            if not isinstance(value, bool):
+                raise TypeError(f"`{name}` must be True or False, not {value!r}.")
+        if kv_cache is not None and (not isinstance(kv_cache, str) or kv_cache.strip().lower() != "int8"):
+            raise ValueError(f"`kv_cache` must be 'int8' or None, not {kv_cache!r}.")
 
         self.quant_method = METHOD
         self.modules_to_not_convert = _clean_names(modules_to_not_convert)
         self.rotate = rotate
+        self.quantize_lm_head = quantize_lm_head
+        self.fuse = fuse
+        self.kv_cache = kv_cache and "int8"
         # Set on the copy that a quantized model holds.
         self._layout: checkpoint_format.Layout | None = None
 
     def _options(self) -> dict[str, Any]:
-        return {"modules_to_not_convert": list(self.modules_to_not_convert), "rotate": self.rotate}
+        """The first release refuses options that it does not know, so later ones are left out at their defaults."""
+        later = {name: getattr(self, name) for name in _OPTIONS[2:] if getattr(self, name) != getattr(type(self), name)}
+        return {"modules_to_not_convert": list(self.modules_to_not_convert), "rotate": self.rotate, **later}
+
+    def _with_run_time_options_of(self, other: "W8A8Config") -> "W8A8Config":
+        return W8A8Config(**self._options() | {name: getattr(other, name) for name in _RUN_TIME_OPTIONS})
 
     def _fresh_copy(self) -> "W8A8Config":
         """Checked again, since attributes can be assigned, and tied to no model."""

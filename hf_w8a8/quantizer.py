@@ -8,7 +8,7 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.quantizers import HfQuantizer
 
-from hf_w8a8 import loading, report, saving, selection
+from hf_w8a8 import acceleration, head, loading, report, saving, selection
 from hf_w8a8.checkpoint import contents
 from hf_w8a8.checkpoint.conversions import with_rules_for_scales
 from hf_w8a8.config import W8A8Config
@@ -24,6 +24,7 @@ class W8A8Quantizer(HfQuantizer):
     def __init__(self, quantization_config: W8A8Config, **kwargs: Any) -> None:
         super().__init__(quantization_config._fresh_copy(), **kwargs)
         self._planned: set[str] = set()
+        self._tied_heads: set[str] = set()
         self._float_reasons: dict[str, str] = {}
         self._placeholders: dict[str, torch.Tensor] = {}
 
@@ -53,9 +54,8 @@ class W8A8Quantizer(HfQuantizer):
 
     def plan(self, model: nn.Module) -> set[str]:
         """Choose the layers of a float model that become INT8."""
-        names = self.quantization_config.modules_to_not_convert
-        selection.warn_of_unmatched_names(model, names)
-        self._float_reasons = selection.float_reasons(model, names)
+        selection.warn_of_unmatched_names(model, self.quantization_config.modules_to_not_convert)
+        self._float_reasons = selection.float_reasons(model, self.quantization_config)
         selection.refuse_if_nothing_is_left(model, self._float_reasons)
         self._planned = selection.linear_layers(model).keys() - self._float_reasons.keys()
         return self._planned
@@ -71,7 +71,9 @@ class W8A8Quantizer(HfQuantizer):
             if checkpoint_files:
                 stored = contents.read_contents(model, checkpoint_files)
                 contents.check_float_checkpoint(checkpoint_files, stored, selection.linear_layers(model))
-            self.plan(model)
+            # A tied head has no weight until transformers has loaded the embedding.
+            self._tied_heads = {name for name in self.plan(model) if head.is_tied(model, name)}
+            self._planned -= self._tied_heads
         self._placeholders = model.state_dict()
 
     def _prepare_for_saved_layers(self, model: PreTrainedModel, files: list[str] | None) -> None:
@@ -81,7 +83,7 @@ class W8A8Quantizer(HfQuantizer):
         stored = contents.read_contents(model, files)
         int8 = contents.stored_int8_layers(stored, {name: layer.bias is not None for name, layer in layers.items()})
 
-        reasons = selection.float_reasons(model, self.quantization_config.modules_to_not_convert)
+        reasons = selection.float_reasons(model, self.quantization_config)
         for name in layers.keys() - int8 - reasons.keys():
             if f"{name}.weight" in stored:
                 reasons[name] = "float in the checkpoint"
@@ -93,6 +95,7 @@ class W8A8Quantizer(HfQuantizer):
         for name in int8:
             layer = layers[name]
             loading.mark_initialized(convert(layer, layer.get_parameter("weight"), self.quantization_config.rotate))
+        head.detach_int8_heads(model)
         unconverted = ((name, item.tensor) for name, item in stored.items() if item.as_is)
         loading.check_shapes((item for item in unconverted if item[0].rpartition(".")[0] in int8), model.state_dict())
 
@@ -125,19 +128,29 @@ class W8A8Quantizer(HfQuantizer):
                 if isinstance(layer, W8A8Linear):
                     restore(layer, model.dtype)
         loading.check_finite(model)
+        for name in self._tied_heads:
+            if (weight := layers[name].get_parameter("weight")).is_meta:
+                self._float_reasons[name] = "tied to an offloaded embedding"
+            else:
+                convert(layers[name], weight, self.quantization_config.rotate)
         loading.copy_out_of_file(model, only_unaligned=self.pre_quantized)
         self.finish(model)
         return model
 
     def finish(self, model: nn.Module) -> None:
-        """Record what became of each layer, for `summary` and for config.json."""
+        """Record what became of each layer, for `summary` and for config.json, and turn on the fast paths."""
         layers = selection.linear_layers(model)
         in_float = (name for name, layer in layers.items() if not isinstance(layer, W8A8Linear))
         reasons = {name: self._float_reasons.get(name, "not in the checkpoint") for name in in_float}
         if not self.pre_quantized:
             selection.refuse_if_nothing_is_left(model, reasons)
         report.record_reasons(model, reasons)
-        self._planned, self._placeholders = set(), {}
+        self._planned, self._tied_heads, self._placeholders = set(), set(), {}
+
+        if self.quantization_config.quantize_lm_head and not self.pre_quantized:
+            head.warn_if_float(model, reasons)
+        head.detach_int8_heads(model)
+        acceleration.switch_on(model, self.quantization_config)
 
         experts = sum(tensor.nbytes for tensor in selection.stacked_experts(model).values())
         if experts:
@@ -163,6 +176,7 @@ class W8A8Quantizer(HfQuantizer):
         if cast_all:
             for parameter in model.parameters():
                 parameter.data = parameter.data.to(dtype) if parameter.is_floating_point() else parameter.data
+        acceleration.switch_off(model)
         report.record_reasons(model, {})
         saving.clear_configs(model)
         return model

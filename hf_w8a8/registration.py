@@ -4,7 +4,9 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch.nn.modules.module import register_module_module_registration_hook
+from transformers.generation.utils import DeferredStopCheck
 from transformers.quantizers.auto import (
     AUTO_QUANTIZER_MAPPING,
     AutoHfQuantizer,
@@ -15,6 +17,7 @@ from transformers.quantizers.auto import (
 from hf_w8a8.checkpoint.contents import refuse_other_method
 from hf_w8a8.checkpoint.format import is_ours
 from hf_w8a8.config import METHOD, W8A8Config
+from hf_w8a8.decode.cache import GrowingCache
 from hf_w8a8.integrations.peft import guard_adapter
 from hf_w8a8.quantizer import W8A8Quantizer
 
@@ -26,10 +29,25 @@ def register() -> None:
     register_quantizer(METHOD)(W8A8Quantizer)
     register_module_module_registration_hook(guard_adapter)
     _claim_our_checkpoints()
+    _defer_stop_checks()
+
+
+def _defer_stop_checks() -> None:
+    """Lets the host queue a step while the GPU runs the one before. transformers has no hook for that choice."""
+    for_others = DeferredStopCheck.is_supported
+
+    def is_supported(
+        device: torch.device, cache: Any, cache_is_returned: bool, is_assistant: bool, **rest: Any
+    ) -> bool:
+        if isinstance(cache, GrowingCache):
+            return cache.defers_stop_check and device.type == "cuda" and not is_assistant
+        return for_others(device, cache, cache_is_returned, is_assistant, **rest)
+
+    DeferredStopCheck.is_supported = staticmethod(is_supported)
 
 
 def _claim_our_checkpoints() -> None:
-    """Our one patch. Saved models say "compressed-tensors", and transformers has no hook to hand those to us."""
+    """Saved models say "compressed-tensors", and transformers has no hook to hand those to us."""
     merge_others = AutoHfQuantizer.merge_quantization_configs
 
     def merge(quantization_config: Any, quantization_config_from_args: Any) -> Any:
@@ -39,12 +57,15 @@ def _claim_our_checkpoints() -> None:
             refuse_other_method(entry.get("quant_method", "bitsandbytes"))
         if saved is None or (passed is None and quantization_config_from_args is not None):
             return merge_others(quantization_config, quantization_config_from_args)
-        if passed not in (None, saved, W8A8Config()):
+        if passed is None:
+            return saved
+        merged = saved._with_run_time_options_of(passed)
+        if passed not in (merged, W8A8Config()._with_run_time_options_of(passed)):
             warnings.warn(
-                f"This checkpoint is already quantized, so the options it was saved with apply: {saved._options()}.",
+                f"This checkpoint is already quantized, so the options it was saved with apply: {merged._options()}.",
                 stacklevel=2,
             )
-        return saved
+        return merged
 
     AutoHfQuantizer.merge_quantization_configs = staticmethod(merge)
 

@@ -8,6 +8,7 @@ from itertools import chain
 import torch
 from torch import nn
 
+from hf_w8a8.acceleration import describe
 from hf_w8a8.layers.linear import W8A8Linear, features
 from hf_w8a8.ops.dispatch import route_for
 from hf_w8a8.selection import linear_layers, stacked_experts
@@ -29,12 +30,18 @@ class LayerSummary:
 
 @dataclass(frozen=True, repr=False)
 class Summary:
-    """The totals cover the whole model. `bytes_before` is its size with every weight in its float dtype."""
+    """The totals cover the whole model. `bytes_before` is its size with every weight in its float dtype.
+
+    `fusion`, `kv_cache` and `graphs` say in words which fast paths serve the model, and why others do not.
+    """
 
     model: str
     layers: tuple[LayerSummary, ...]
     bytes_before: int
     bytes_after: int
+    fusion: str | None = None
+    kv_cache: str | None = None
+    graphs: str | None = None
 
     def __repr__(self) -> str:
         groups: dict[tuple[str, str], list[LayerSummary]] = defaultdict(list)
@@ -51,7 +58,8 @@ class Summary:
         for name, ((_, status), layers) in zip(names, groups.items(), strict=True):
             size = _size(sum(layer.bytes_after for layer in layers))
             lines.append(f"  {len(layers):>4} x {name:<{width}}  {size:>10}  {status}")
-        return "\n".join(lines)
+        paths = {"Fused blocks": self.fusion, "KV cache": self.kv_cache, "CUDA graphs": self.graphs}
+        return "\n".join(lines + [f"{title}: {text}" for title, text in paths.items() if text])
 
 
 def summary(model: nn.Module) -> Summary:
@@ -68,7 +76,7 @@ def summary(model: nn.Module) -> Summary:
         layers.append(LayerSummary(name, False, "stacked experts are not quantized", None, size, size))
     total = _bytes(model)
     saved = sum(layer.bytes_before - layer.bytes_after for layer in layers)
-    return Summary(type(model).__name__, tuple(layers), total + saved, total)
+    return Summary(type(model).__name__, tuple(layers), total + saved, total, **describe(model))
 
 
 def record_reasons(model: nn.Module, reasons: dict[str, str]) -> None:

@@ -19,6 +19,7 @@ def describe_in_configs(model: PreTrainedModel, config: W8A8Config) -> None:
     stock_loader_is_right = (
         not config.rotate
         and all(getattr(layer, "float_class", nn.Linear) is nn.Linear for layer in layers.values())
+        and not (config.quantize_lm_head and getattr(model.config, "tie_word_embeddings", False))
         and not stacked_experts(model)
         and not is_converted_on_save(model)
     )

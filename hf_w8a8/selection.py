@@ -11,6 +11,8 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from hf_w8a8.checkpoint.conversions import layers_that_cannot_be_saved
+from hf_w8a8.config import W8A8Config
+from hf_w8a8.head import output_heads
 from hf_w8a8.layers.linear import features, is_linear
 from hf_w8a8.ops.reference import MAX_WIDTH
 from hf_w8a8.weight_readers import directly_read_layers
@@ -33,11 +35,11 @@ def matches_fp32_pattern(parameter_name: str, patterns: Iterable[str]) -> bool:
     return any(re.search(pattern.replace("*", ".*"), parameter_name) for pattern in patterns)
 
 
-def float_reasons(model: nn.Module, modules_to_not_convert: list[str]) -> dict[str, str]:
+def float_reasons(model: nn.Module, config: W8A8Config) -> dict[str, str]:
     """The linear layers of a float model that stay float, each with the first reason that applies."""
     layers = linear_layers(model)
     reasons: dict[str, str] = {}
-    for name, reason in _all_reasons(model, layers, modules_to_not_convert):
+    for name, reason in _all_reasons(model, layers, config):
         reasons.setdefault(name, reason)
     return reasons
 
@@ -57,20 +59,20 @@ def refuse_if_nothing_is_left(model: nn.Module, reasons: dict[str, str]) -> None
         raise ValueError(f"{type(model).__name__} has nothing to quantize: {cause}.")
 
 
-def _all_reasons(model: nn.Module, layers: dict[str, nn.Module], patterns: list[str]) -> Iterator[tuple[str, str]]:
+def _all_reasons(model: nn.Module, layers: dict[str, nn.Module], config: W8A8Config) -> Iterator[tuple[str, str]]:
     heads, tied, readers = _heads(model), _tied_weights(model), directly_read_layers(model)
     in_fp32 = _kept_in_fp32(model)
-    routers = _routers(model)
+    routers, asked_for = _routers(model), output_heads(model) if config.quantize_lm_head else set()
     unsavable = layers_that_cannot_be_saved(model, list(layers)) if isinstance(model, PreTrainedModel) else set()
 
     for name, layer in layers.items():
-        if layer in heads:
+        if layer in heads and layer not in asked_for:
             yield name, "output head"
-        if f"{name}.weight" in tied:
+        if f"{name}.weight" in tied and layer not in asked_for:
             yield name, "tied weight"
         if matches_fp32_pattern(f"{name}.weight", in_fp32):
             yield name, "the model keeps it in float32"
-        if any(_names_module(pattern, name) for pattern in patterns):
+        if any(_names_module(pattern, name) for pattern in config.modules_to_not_convert):
             yield name, "in modules_to_not_convert"
         if layer in routers:
             yield name, "router of a mixture of experts"
@@ -98,11 +100,7 @@ def _is_plain(layer: nn.Module) -> bool:
 
 def _heads(model: nn.Module) -> set[nn.Module]:
     """Output embeddings, and what follows the last backbone: classifiers, span scorers, projections."""
-    heads: set[nn.Module] = set()
-    for module in model.modules():
-        if isinstance(module, PreTrainedModel) and isinstance(head := module.get_output_embeddings(), nn.Module):
-            heads.update(head.modules())
-
+    heads = {module for head in output_heads(model) for module in head.modules()}
     after_backbone: list[nn.Module] = []
     for child in reversed(list(model.children())):
         if any(isinstance(module, PreTrainedModel) for module in child.modules()):

@@ -2,7 +2,8 @@ import pytest
 import torch
 import transformers
 
-from tests.support import models
+from tests.support import interpreter, models, replay
+from tests.support.interpreter import INTERPRETED
 
 transformers.logging.disable_progress_bar()
 
@@ -47,3 +48,29 @@ def load(float_folder):
         return models.FAMILIES[family].auto.from_pretrained(float_folder(family), quantization_config=config, **kwargs)
 
     return quantized
+
+
+def place(name, monkeypatch):
+    if name != "interpreted":
+        return name
+    interpreter.install(monkeypatch)
+    replay.install(monkeypatch)
+    return "cpu"
+
+
+@pytest.fixture(params=["interpreted"] if INTERPRETED else [pytest.param("cuda", marks=pytest.mark.gpu)])
+def kernel_device(request, monkeypatch):
+    """A device on which the kernels run: a GPU, or the CPU under the interpreter, with replays in place of graphs."""
+    return place(request.param, monkeypatch)
+
+
+@pytest.fixture(params=["interpreted"] if INTERPRETED else ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def any_device(request, monkeypatch):
+    """`device`, or under the interpreter `kernel_device`."""
+    return place(request.param, monkeypatch)
+
+
+@pytest.fixture
+def without_gradients():
+    with torch.no_grad():
+        yield

@@ -9,6 +9,7 @@ from transformers.pytorch_utils import Conv1D
 
 from hf_w8a8.ops import reference
 from hf_w8a8.ops.linear import linear
+from hf_w8a8.subclassing import change_class
 
 
 class W8A8Linear(nn.Linear):
@@ -75,7 +76,7 @@ def convert(layer: nn.Module, float_weight: torch.Tensor, rotate: bool) -> W8A8L
 
     converted = cast(W8A8Linear, layer)
     converted.float_class = type(layer)
-    _change_class(layer, W8A8Linear)
+    change_class(layer, W8A8Linear)
     converted.out_features, converted.in_features, converted.rotate = N, K, rotate
     converted.weight = nn.Parameter(codes, requires_grad=False)
     # A buffer, because transformers takes a model's dtype from its first float parameter.
@@ -87,13 +88,5 @@ def restore(layer: W8A8Linear, dtype: torch.dtype) -> None:
     """Undo `convert`, as far as the rounding allows."""
     weight = reference.dequantize_weight(layer.weight, layer.weight_scale, layer.in_features, layer.rotate, dtype)
     layer.weight = nn.Parameter(weight.T.contiguous() if issubclass(layer.float_class, Conv1D) else weight)
-    _change_class(layer, layer.float_class)
+    change_class(layer, layer.float_class)
     del layer.weight_scale, layer.rotate, layer.float_class
-
-
-def _change_class(layer: Any, new_class: type[nn.Module]) -> None:
-    layer.__class__ = new_class
-    # accelerate's hooks keep the bound method they replaced, and put it on the instance when they leave.
-    for name in ("_old_forward", "forward"):
-        if getattr(vars(layer).get(name), "__self__", None) is layer:
-            setattr(layer, name, new_class.forward.__get__(layer))

@@ -2,15 +2,20 @@
 
 import functools
 import importlib.util
-import logging
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 
-from hf_w8a8.ops import cpu, reference
+from hf_w8a8.logs import logger
+from hf_w8a8.ops import blocks, cpu, reference
 
-logger = logging.getLogger("hf_w8a8")
+
+class CacheKernels(NamedTuple):
+    """They find a KV cache by its addresses. A route that has them also takes those in its `rotary`."""
+
+    write: Callable[..., None]
+    attend: Callable[..., torch.Tensor]
 
 
 class Route(NamedTuple):
@@ -18,7 +23,9 @@ class Route(NamedTuple):
 
     name: str
     linear: Callable[..., torch.Tensor]
+    blocks: blocks.BlockOps
     why_slower: str | None = None
+    cache: CacheKernels | None = None
 
     def __str__(self) -> str:
         return f"{self.name} ({self.why_slower})" if self.why_slower else self.name
@@ -49,8 +56,22 @@ def in_two_steps(quantize_rows: Callable[..., Any], matmul: Callable[..., torch.
     return linear
 
 
+def kernel_route(name: str, why_slower: str | None = None) -> Route:
+    from hf_w8a8_kernels import activation, attention, gemm, kv_cache, linear, norm, quantize, rotary
+
+    producers = quantize.quantize_rows, norm.norm_quantize, activation.activate_quantize
+    operations = blocks.BlockOps(*producers, gemm.project, norm.norm_add, rotary.rotary)
+    return Route(name, linear.linear, operations, why_slower, CacheKernels(kv_cache.write, attention.attend))
+
+
+def _stepwise_route(
+    name: str, quantize_rows: Callable[..., Any], matmul: Callable[..., torch.Tensor], why_slower: str | None = None
+) -> Route:
+    return Route(name, in_two_steps(quantize_rows, matmul), blocks.from_steps(quantize_rows, matmul), why_slower)
+
+
 def _torch_route(why: str) -> Route:
-    return Route("plain torch", in_two_steps(reference.quantize_rows, reference.matmul), why)
+    return _stepwise_route("plain torch", reference.quantize_rows, reference.matmul, why)
 
 
 def _cuda_route(device: torch.device) -> Route:
@@ -62,12 +83,12 @@ def _cuda_route(device: torch.device) -> Route:
     if importlib.util.find_spec("triton") is None:
         return _torch_route("Triton is not installed")
 
-    from hf_w8a8_kernels import linear, tiles
+    from hf_w8a8_kernels import tiles
 
     why_slower = None
     if major == 9 and not tiles.knows_this_gluon():
         why_slower = "the warp-specialized GEMM needs Triton {}.{} or older".format(*tiles.NEWEST_CHECKED_TRITON)
-    return Route(f"Triton kernels for sm_{major}{minor}", linear.linear, why_slower)
+    return kernel_route(f"Triton kernels for sm_{major}{minor}", why_slower)
 
 
 def _cpu_route() -> Route:
@@ -76,8 +97,8 @@ def _cpu_route() -> Route:
     not_built = "the C extension is not built: reinstall where a C compiler with OpenMP is present"
     if cpu.has_exact_vnni_product():
         if cpu.EXTENSION_IS_BUILT:
-            return Route("AVX2 kernels and oneDNN's VNNI product", in_two_steps(cpu.quantize_rows, cpu.matmul_vnni))
-        return Route("oneDNN's VNNI product", in_two_steps(reference.quantize_rows, cpu.matmul_vnni), not_built)
+            return _stepwise_route("AVX2 kernels and oneDNN's VNNI product", cpu.quantize_rows, cpu.matmul_vnni)
+        return _stepwise_route("oneDNN's VNNI product", reference.quantize_rows, cpu.matmul_vnni, not_built)
     if cpu.EXTENSION_IS_BUILT:
-        return Route("AVX2 kernels", in_two_steps(cpu.quantize_rows, cpu.matmul_avx2))
+        return _stepwise_route("AVX2 kernels", cpu.quantize_rows, cpu.matmul_avx2)
     return _torch_route(not_built)

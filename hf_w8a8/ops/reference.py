@@ -23,7 +23,7 @@ def stored_width(width: int, rotate: bool) -> int:
 
 
 @functools.cache
-def _hadamard(device: torch.device) -> torch.Tensor:
+def hadamard_matrix(device: torch.device) -> torch.Tensor:
     """The orthonormal Sylvester matrix. It is symmetric, and so its own inverse."""
     indices = range(ROTATION_BLOCK)
     entries = [[(-1) ** (i & j).bit_count() * ROTATION_BLOCK**-0.5 for j in indices] for i in indices]
@@ -33,7 +33,7 @@ def _hadamard(device: torch.device) -> torch.Tensor:
 
 def rotate_rows(x: torch.Tensor) -> torch.Tensor:
     """[..., K] to float32 [..., stored_width(K)]: each block of 64 times the Hadamard matrix."""
-    hadamard = _hadamard(x.device)
+    hadamard = hadamard_matrix(x.device)
     if padding := -x.shape[-1] % ROTATION_BLOCK:
         x = F.pad(x, (0, padding))
     return (x.to(hadamard.dtype).reshape(-1, ROTATION_BLOCK) @ hadamard).view(x.shape).float()

@@ -1,54 +1,99 @@
 """The INT8 GEMM's entry point: picks a kernel for the shape and launches it."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 import torch
 
-from hf_w8a8_kernels.gemm_portable import portable_program
-from hf_w8a8_kernels.program import Gpu, Program, describe_gpu
+from hf_w8a8_kernels.gemm_portable import MAX_PARTS, Operands, portable_program
+from hf_w8a8_kernels.program import Gpu, Program, address_of, describe_gpu
 from hf_w8a8_kernels.tiles import Kind, Tile, choose_tile, count_tiles
 
 # Rows and columns are 32-bit in the kernels (addresses are 64-bit), with room for a last, partial tile.
 MAX_ROWS = 2**30
 
+# weight, weight_scale, bias
+Part = tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]
+
 
 class Plan(NamedTuple):
-    """`run` takes the addresses of codes, scales, weight, weight_scale, bias (0 for none) and the output."""
+    """`run` takes the addresses of codes, scales, addend and output, then each part's three. 0 stands for none."""
 
     program: Program
-    run: Callable[[int, int, int, int, int, int], None]
+    run: Callable[..., None]
 
 
-def plan_with_tile(
-    gpu: Gpu, tile: Tile, M: int, N: int, K: int, dtype: torch.dtype, bias_dtype: torch.dtype | None, aligned: bool
-) -> Plan:
+def plan_with_tile(gpu: Gpu, tile: Tile, M: int, widths: tuple[int, ...], operands: Operands) -> Plan:
+    *starts, N = accumulate(widths)
+    absent = MAX_PARTS - len(widths)
+    rest = (*[0] * 3 * absent, *starts, *[0] * absent, M, N)
     tiles = count_tiles(tile, M, N)
     if tile.kind is Kind.PORTABLE:
-        portable = portable_program(gpu, tile, K, dtype, bias_dtype, aligned, N % 16 == 0)
-        return Plan(portable, lambda *addresses: portable.launch(tiles, *addresses, M, N))
+        portable = portable_program(gpu, tile, operands)
+        return Plan(portable, lambda *addresses: portable.launch(tiles, *addresses, *rest))
 
     # Imported late: it needs a Triton whose Gluon it knows.
     from hf_w8a8_kernels.gemm_hopper import describe_operand, hopper_program
 
-    hopper = hopper_program(gpu, tile, K, dtype, bias_dtype, N % 16 == 0)
-    blocks, block_k = min(tiles, gpu.multiprocessors), tile.k
+    hopper = hopper_program(gpu, tile, operands)
+    blocks, K, block_k = min(tiles, gpu.multiprocessors), operands.K, tile.k
+    matrices = [(0, M), *((4 + 3 * part, width) for part, width in enumerate(widths))]
 
-    def run(codes: int, scales: int, weight: int, weight_scale: int, bias: int, out: int) -> None:
-        left, right = describe_operand(codes, M, K, block_k), describe_operand(weight, N, K, block_k)
-        hopper.launch(blocks, left, scales, right, weight_scale, bias, out, M, N)
+    def run(*addresses: int) -> None:
+        arguments = list(addresses)
+        for place, rows in matrices:
+            arguments[place] = describe_operand(addresses[place], rows, K, block_k)
+        hopper.launch(blocks, *arguments, *rest)
 
     return Plan(hopper, run)
 
 
 @functools.lru_cache(maxsize=4096)
 def plan_gemm(
-    gpu: Gpu, M: int, N: int, K: int, dtype: torch.dtype, bias_dtype: torch.dtype | None, aligned: bool
+    gpu: Gpu,
+    M: int,
+    widths: tuple[int, ...],
+    K: int,
+    dtype: torch.dtype,
+    bias_dtype: torch.dtype | None,
+    aligned: bool,
+    has_addend: bool = False,
 ) -> Plan:
+    N = sum(widths)
     if max(M, N) > MAX_ROWS:
         raise ValueError(f"The INT8 GEMM takes at most {MAX_ROWS} rows and columns, not {M} x {N}.")
-    return plan_with_tile(gpu, choose_tile(gpu, M, N, K, aligned), M, N, K, dtype, bias_dtype, aligned)
+    tile = choose_tile(gpu, M, N, K, aligned, whole_boxes=all(width % 64 == 0 for width in widths[:-1]))
+    operands = Operands(K, dtype, bias_dtype, len(widths), has_addend, aligned, N % 16 == 0)
+    return plan_with_tile(gpu, tile, M, widths, operands)
+
+
+def project(
+    codes: torch.Tensor,
+    scales: torch.Tensor,
+    parts: Sequence[Part],
+    dtype: torch.dtype,
+    addend: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """The `matmul`s with up to three parts side by side, plus `addend`, in one launch.
+
+    The parts' biases are all None or all of one dtype. `addend` is like the result, and starts on a 16-byte boundary.
+    """
+    address = low_bits = codes.data_ptr()
+    widths, addresses = [], []
+    for weight, weight_scale, bias in parts:
+        widths.append(weight.shape[0])
+        addresses += [weight.data_ptr(), weight_scale.data_ptr(), address_of(bias)]
+        low_bits |= addresses[-3]
+    *leading, K = codes.shape
+    out = codes.new_empty((*leading, sum(widths)), dtype=dtype)
+    if out.numel():
+        gpu, bias_dtype = describe_gpu(codes.get_device()), None if bias is None else bias.dtype
+        aligned, has_addend = low_bits % 16 == 0, addend is not None
+        plan = plan_gemm(gpu, scales.numel(), tuple(widths), K, dtype, bias_dtype, aligned, has_addend)
+        plan.run(address, scales.data_ptr(), address_of(addend), out.data_ptr(), *addresses)
+    return out
 
 
 def matmul(
@@ -64,13 +109,4 @@ def matmul(
     int8 codes [..., K] and weight [N, K]; float32 scales [..., 1] and weight_scale [N, 1]; float bias [N].
     The caller sees to it that all of them are contiguous and on one GPU.
     """
-    N, K = weight.shape
-    M = scales.numel()
-    out = codes.new_empty((*codes.shape[:-1], N), dtype=dtype)
-    if M and N:
-        aligned = (codes.data_ptr() | weight.data_ptr()) % 16 == 0
-        bias_dtype = None if bias is None else bias.dtype
-        plan = plan_gemm(describe_gpu(codes.get_device()), M, N, K, dtype, bias_dtype, aligned)
-        tensors = codes, scales, weight, weight_scale, bias, out
-        plan.run(*(0 if tensor is None else tensor.data_ptr() for tensor in tensors))
-    return out
+    return project(codes, scales, [(weight, weight_scale, bias)], dtype)

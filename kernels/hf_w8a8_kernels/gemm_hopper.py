@@ -16,7 +16,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma, warp
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from triton.language.extra.cuda import gdc_wait
 
-from hf_w8a8_kernels.gemm_portable import gemm_types, tile_origin
+from hf_w8a8_kernels.gemm_portable import Operands, gemm_types, of_columns, tile_origin
 from hf_w8a8_kernels.program import Gpu, Program
 from hf_w8a8_kernels.tiles import Tile
 
@@ -77,6 +77,19 @@ def _do_tile(
 
 
 @gluon.jit
+def _load_weights(
+    weights: gl.tuple, starts: gl.tuple, column: gl.tensor, k: gl.tensor, arrived: gl.tensor, target: gl.tensor
+) -> None:
+    """64 rows of the part that holds the output's `column`."""
+    if len(starts) == 0:
+        _start_load(weights[0], [column, k], arrived, target)
+    elif column >= starts[len(starts) - 1]:
+        _start_load(weights[len(starts)], [column - starts[len(starts) - 1], k], arrived, target)
+    else:
+        _load_weights(weights, starts[: len(starts) - 1], column, k, arrived, target)
+
+
+@gluon.jit
 def _load_tile(
     ring: gl.tuple,
     operands: gl.tuple,
@@ -88,7 +101,7 @@ def _load_tile(
     WIDTH: gl.constexpr,
 ) -> gl.tensor:
     left, right, filled, drained = ring
-    codes, weight = operands
+    codes, weights, starts = operands
     STAGES: gl.constexpr = right.shape[0]
     CONSUMERS: gl.constexpr = left.shape[0] // STAGES
     BLOCK_K: gl.constexpr = right.shape[2]
@@ -97,8 +110,8 @@ def _load_tile(
         arrived = filled.index(stage)
         mbarrier.wait(drained.index(stage), (step // STAGES & 1) ^ 1)
         mbarrier.expect(arrived, (64 * CONSUMERS + WIDTH) * BLOCK_K)
-        for part in gl.static_range(WIDTH // 64):
-            _start_load(weight, [first_column + 64 * part, k], arrived, right.index(stage).slice(64 * part, 64))
+        for box in gl.static_range(WIDTH // 64):
+            _load_weights(weights, starts, first_column + 64 * box, k, arrived, right.index(stage).slice(64 * box, 64))
         for consumer in gl.static_range(CONSUMERS):
             row = _first_loaded_row(first_row + 64 * consumer, M)
             _start_load(codes, [row, k], arrived, left.index(stage * CONSUMERS + consumer))
@@ -135,10 +148,10 @@ def _multiply_tile(
     WIDTH: gl.constexpr,
     ME: gl.constexpr,
 ) -> gl.tensor:
-    """Consumer number ME's 64 rows of a tile. `operands` ends with the bias if there is one."""
+    """Consumer number ME's 64 rows of a tile. `biases` and `addends` may be empty."""
     left, right, filled, drained = ring
-    out, scales, weight_scale = operands[:3]
-    HAS_BIAS: gl.constexpr = len(operands) == 4
+    out, scales, weight_scales, biases, addends, starts = operands
+    HAS_BIAS: gl.constexpr = len(biases) > 0
     STAGES: gl.constexpr = right.shape[0]
     CONSUMERS: gl.constexpr = left.shape[0] // STAGES
     BLOCK_K: gl.constexpr = right.shape[2]
@@ -154,9 +167,14 @@ def _multiply_tile(
     # Asked for now and used after the main loop, which hides their latency.
     row_scale = gl.load(scales + loaded_row + gl.arange(0, 64, gl.SliceLayout(1, PART)))
     tile_columns = first_column + gl.arange(0, WIDTH, VECTOR)
-    column_scale = gl.load(weight_scale + tile_columns, tile_columns < N)
+    column_scale = gl.load(of_columns(weight_scales, starts, tile_columns, 1), tile_columns < N)
     if HAS_BIAS:
-        column_bias = gl.load(operands[3] + tile_columns, tile_columns < N)
+        column_bias = gl.load(of_columns(biases, starts, tile_columns, 1), tile_columns < N)
+    rows = loaded_row + gl.arange(0, 64, gl.SliceLayout(1, STORED))[:, None]
+    columns = first_column + gl.arange(0, 64, gl.SliceLayout(0, STORED))[None, :]
+    added: gl.tuple = ()
+    for part in gl.static_range(WIDTH // 64 * len(addends)):
+        added += (gl.load(addends[0] + rows.to(gl.int64) * N + (columns + 64 * part), columns + 64 * part < N),)
 
     total = gl.zeros((64, WIDTH), gl.int32, TOTAL)
     for k in range(0, K, BLOCK_K):
@@ -176,7 +194,6 @@ def _multiply_tile(
     mbarrier.arrive(drained.index((step + STAGES - 1) % STAGES))
 
     parts = _split_into_64_columns(total)
-    rows = loaded_row + gl.arange(0, 64, gl.SliceLayout(1, STORED))[:, None]
     for part in gl.static_range(WIDTH // 64):
         result = gl.convert_layout(parts[part], PART, assert_trivial=True).to(gl.float32)
         result = result * shared_scale.slice(64 * part, 64).load(gl.SliceLayout(0, PART))[None, :]
@@ -184,8 +201,10 @@ def _multiply_tile(
         if HAS_BIAS:
             result += shared_bias.slice(64 * part, 64).load(gl.SliceLayout(0, PART))[None, :]
         stored = gl.convert_layout(result.to(out.dtype.element_ty), STORED)
-        columns = first_column + 64 * part + gl.arange(0, 64, gl.SliceLayout(0, STORED))[None, :]
-        gl.store(out + rows.to(gl.int64) * N + columns, stored, (rows >= first_row) & (columns < N))
+        if len(addends) > 0:
+            stored = (stored.to(gl.float32) + added[part].to(gl.float32)).to(stored.dtype)
+        inside = (rows >= first_row) & (columns + 64 * part < N)
+        gl.store(out + rows.to(gl.int64) * N + (columns + 64 * part), stored, inside)
     return step
 
 
@@ -193,35 +212,48 @@ def _multiply_tile(
 def _hopper_gemm_kernel(
     codes: tma.tensor_descriptor,
     scales: gl.tensor,
-    weight: tma.tensor_descriptor,
-    weight_scale: gl.tensor,
-    bias: gl.tensor,
+    addend: gl.tensor,
     out: gl.tensor,
+    weight_0: tma.tensor_descriptor,
+    weight_scale_0: gl.tensor,
+    bias_0: gl.tensor,
+    weight_1: tma.tensor_descriptor,
+    weight_scale_1: gl.tensor,
+    bias_1: gl.tensor,
+    weight_2: tma.tensor_descriptor,
+    weight_scale_2: gl.tensor,
+    bias_2: gl.tensor,
+    start_1: gl.tensor,
+    start_2: gl.tensor,
     M: gl.tensor,
     N: gl.tensor,
     K: gl.constexpr,
-    HAS_BIAS: gl.constexpr,
+    PARTS: gl.constexpr,
     CONSUMERS: gl.constexpr,
     BLOCK_N: gl.constexpr,
     STAGES: gl.constexpr,
 ) -> None:
-    BLOCK_K: gl.constexpr = weight.block_type.shape[1]
+    BLOCK_K: gl.constexpr = codes.block_type.shape[1]
     left = gl.allocate_shared_memory(gl.int8, [STAGES * CONSUMERS, 64, BLOCK_K], codes.layout)
-    right = gl.allocate_shared_memory(gl.int8, [STAGES, BLOCK_N, BLOCK_K], weight.layout)
+    right = gl.allocate_shared_memory(gl.int8, [STAGES, BLOCK_N, BLOCK_K], codes.layout)
     filled = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     drained = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     for stage in gl.static_range(STAGES):
         mbarrier.init(filled.index(stage), count=1)
         mbarrier.init(drained.index(stage), count=CONSUMERS)
     ring = (left, right, filled, drained)
-    epilogue = (out, scales, weight_scale, bias) if HAS_BIAS else (out, scales, weight_scale)
+    starts = (start_1, start_2)[: PARTS - 1]
+    matrices = (codes, (weight_0, weight_1, weight_2)[:PARTS], starts)
+    weight_scales = (weight_scale_0, weight_scale_1, weight_scale_2)[:PARTS]
+    biases = () if bias_0 is None else (bias_0, bias_1, bias_2)[:PARTS]
+    epilogue = (out, scales, weight_scales, biases, () if addend is None else (addend,), starts)
 
     gdc_wait()
     if CONSUMERS == 1:
         gl.warp_specialize(
             [
                 (_work_through, (ring, epilogue, M, N, K, 0)),
-                (_work_through, (ring, (codes, weight), M, N, K, _PRODUCER)),
+                (_work_through, (ring, matrices, M, N, K, _PRODUCER)),
             ],
             worker_num_warps=[1],
             worker_num_regs=[40],
@@ -231,7 +263,7 @@ def _hopper_gemm_kernel(
             [
                 (_work_through, (ring, epilogue, M, N, K, 0)),
                 (_work_through, (ring, epilogue, M, N, K, 1)),
-                (_work_through, (ring, (codes, weight), M, N, K, _PRODUCER)),
+                (_work_through, (ring, matrices, M, N, K, _PRODUCER)),
             ],
             worker_num_warps=[4, 1],
             worker_num_regs=[232, 40],
@@ -242,7 +274,7 @@ def _hopper_gemm_kernel(
                 (_work_through, (ring, epilogue, M, N, K, 0)),
                 (_work_through, (ring, epilogue, M, N, K, 1)),
                 (_work_through, (ring, epilogue, M, N, K, 2)),
-                (_work_through, (ring, (codes, weight), M, N, K, _PRODUCER)),
+                (_work_through, (ring, matrices, M, N, K, _PRODUCER)),
             ],
             worker_num_warps=[4, 4, 1],
             worker_num_regs=[152, 152, 40],
@@ -250,15 +282,12 @@ def _hopper_gemm_kernel(
 
 
 @functools.cache
-def hopper_program(
-    gpu: Gpu, tile: Tile, K: int, dtype: torch.dtype, bias_dtype: torch.dtype | None, even_n: bool
-) -> Program:
-    """`even_n` says that N is a multiple of 16."""
-    descriptor = f"tensordesc<i8[64,{tile.k}],{_OPERAND_LAYOUT!r}>"
-    types = gemm_types(dtype, bias_dtype, aligned=True, even_n=even_n) | {"codes": descriptor, "weight": descriptor}
+def hopper_program(gpu: Gpu, tile: Tile, operands: Operands) -> Program:
+    """Each part must begin at a multiple of 64 columns."""
+    types = gemm_types(operands, f"tensordesc<i8[64,{tile.k}],{_OPERAND_LAYOUT!r}>")
     constants = {
-        "K": K,
-        "HAS_BIAS": bias_dtype is not None,
+        "K": operands.K,
+        "PARTS": operands.parts,
         "CONSUMERS": tile.m // 64,
         "BLOCK_N": tile.n,
         "STAGES": tile.stages,

@@ -1,6 +1,7 @@
 """The INT8 GEMM for sm_80 and newer. It also serves decoding and unaligned operands on Hopper."""
 
 import functools
+from typing import NamedTuple
 
 import torch
 import triton
@@ -9,6 +10,30 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from hf_w8a8_kernels.program import Gpu, Program, multiple_of_16, pointer_to
 from hf_w8a8_kernels.tiles import Tile
+
+MAX_PARTS = 3
+
+
+class Operands(NamedTuple):
+    """What a GEMM is compiled for, besides its tile. `parts` weights give the output's columns, side by side."""
+
+    K: int
+    dtype: torch.dtype
+    bias_dtype: torch.dtype | None
+    parts: int
+    has_addend: bool
+    aligned: bool  # the codes and weights start on 16-byte boundaries
+    even_n: bool  # N is a multiple of 16
+
+
+@triton.jit
+def of_columns(tensors: tl.tuple, starts: tl.tuple, columns: tl.tensor, STRIDE: tl.constexpr) -> tl.tensor:
+    """The address of each output column's row in its own part's tensor. Part i + 1 begins at `starts[i]`."""
+    addresses = tensors[0] + columns * STRIDE
+    for part in tl.static_range(len(starts)):
+        inside_part = columns - starts[part]
+        addresses = tl.where(inside_part >= 0, tensors[part + 1] + inside_part * STRIDE, addresses)
+    return addresses
 
 
 @triton.jit
@@ -25,14 +50,23 @@ def tile_origin(tile: tl.tensor, M: tl.tensor, N: tl.tensor, BLOCK_M: tl.constex
 def _portable_gemm_kernel(
     codes: tl.tensor,
     scales: tl.tensor,
-    weight: tl.tensor,
-    weight_scale: tl.tensor,
-    bias: tl.tensor,
+    addend: tl.tensor,
     out: tl.tensor,
+    weight_0: tl.tensor,
+    weight_scale_0: tl.tensor,
+    bias_0: tl.tensor,
+    weight_1: tl.tensor,
+    weight_scale_1: tl.tensor,
+    bias_1: tl.tensor,
+    weight_2: tl.tensor,
+    weight_scale_2: tl.tensor,
+    bias_2: tl.tensor,
+    start_1: tl.tensor,
+    start_2: tl.tensor,
     M: tl.tensor,
     N: tl.tensor,
     K: tl.constexpr,
-    HAS_BIAS: tl.constexpr,
+    PARTS: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
@@ -42,7 +76,8 @@ def _portable_gemm_kernel(
     rows = first_row + tl.arange(0, BLOCK_M)
     columns = first_column + tl.arange(0, BLOCK_N)
     depth = tl.arange(0, BLOCK_K)
-    weight_rows = weight + tl.minimum(columns, N - 1).to(tl.int64) * K
+    starts = (start_1, start_2)[: PARTS - 1]
+    weight_rows = of_columns((weight_0, weight_1, weight_2), starts, tl.minimum(columns, N - 1).to(tl.int64), K)
 
     if OVERLAP:
         if K >= 512:
@@ -53,7 +88,15 @@ def _portable_gemm_kernel(
         gdc_launch_dependents()
 
     row_scale = tl.load(scales + rows, rows < M)
-    column_scale = tl.load(weight_scale + columns, columns < N)
+    column_scale = tl.load(
+        of_columns((weight_scale_0, weight_scale_1, weight_scale_2), starts, columns, 1), columns < N
+    )
+    offsets = rows.to(tl.int64)[:, None] * N + columns[None, :]
+    inside = (rows[:, None] < M) & (columns[None, :] < N)
+    # Loaded ahead of the main loop where registers allow, which hides the latency.
+    EARLY: tl.constexpr = BLOCK_M * BLOCK_N <= 4096
+    if addend is not None and EARLY:
+        added = tl.load(addend + offsets, inside)
     left = codes + rows.to(tl.int64)[:, None] * K + depth[None, :]
     right = weight_rows[None, :] + depth[:, None]
     total = tl.zeros((BLOCK_M, BLOCK_N), tl.int32)
@@ -67,37 +110,42 @@ def _portable_gemm_kernel(
         total = tl.dot(a, b, total, out_dtype=tl.int32)
 
     result = total.to(tl.float32) * column_scale[None, :] * row_scale[:, None]
-    if HAS_BIAS:
-        result += tl.load(bias + columns, columns < N).to(tl.float32)[None, :]
-    inside = (rows[:, None] < M) & (columns[None, :] < N)
-    tl.store(out + rows.to(tl.int64)[:, None] * N + columns[None, :], result, inside)
+    if bias_0 is not None:
+        bias = tl.load(of_columns((bias_0, bias_1, bias_2), starts, columns, 1), columns < N)
+        result += bias.to(tl.float32)[None, :]
+    if addend is not None:
+        if not EARLY:
+            added = tl.load(addend + offsets, inside)
+        result = result.to(out.dtype.element_ty).to(tl.float32) + added.to(tl.float32)
+    tl.store(out + offsets, result, inside)
 
 
-def gemm_types(dtype: torch.dtype, bias_dtype: torch.dtype | None, aligned: bool, even_n: bool) -> dict[str, str]:
-    return {
-        "codes": multiple_of_16(pointer_to(torch.int8), aligned),
+def gemm_types(operands: Operands, matrix: str) -> dict[str, str | None]:
+    """`matrix` is the type of the codes and of each weight."""
+    out = multiple_of_16(pointer_to(operands.dtype))
+    types: dict[str, str | None] = {
+        "codes": matrix,
         "scales": pointer_to(torch.float32),
-        "weight": multiple_of_16(pointer_to(torch.int8), aligned),
-        "weight_scale": pointer_to(torch.float32),
-        "bias": pointer_to(bias_dtype or dtype),
-        "out": multiple_of_16(pointer_to(dtype)),
-        "M": "i32",
-        "N": multiple_of_16("i32", even_n),
+        "addend": out if operands.has_addend else None,
+        "out": out,
     }
+    bias = pointer_to(operands.bias_dtype) if operands.bias_dtype else None
+    for part in range(MAX_PARTS):
+        of_part = {"weight": matrix, "weight_scale": pointer_to(torch.float32), "bias": bias}
+        types |= {f"{name}_{part}": kind if part < operands.parts else None for name, kind in of_part.items()}
+    types |= {f"start_{part}": "i32" if part < operands.parts else None for part in range(1, MAX_PARTS)}
+    return types | {"M": "i32", "N": multiple_of_16("i32", operands.even_n)}
 
 
 @functools.cache
-def portable_program(
-    gpu: Gpu, tile: Tile, K: int, dtype: torch.dtype, bias_dtype: torch.dtype | None, aligned: bool, even_n: bool
-) -> Program:
-    """`even_n` says that N is a multiple of 16."""
+def portable_program(gpu: Gpu, tile: Tile, operands: Operands) -> Program:
     constants = {
-        "K": K,
-        "HAS_BIAS": bias_dtype is not None,
+        "K": operands.K,
+        "PARTS": operands.parts,
         "BLOCK_M": tile.m,
         "BLOCK_N": tile.n,
         "BLOCK_K": tile.k,
         "OVERLAP": gpu.overlaps_launches,
     }
-    types = gemm_types(dtype, bias_dtype, aligned, even_n)
+    types = gemm_types(operands, multiple_of_16(pointer_to(torch.int8), operands.aligned))
     return Program(_portable_gemm_kernel, gpu, types, constants, warps=4, stages=tile.stages)

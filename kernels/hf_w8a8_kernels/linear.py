@@ -9,7 +9,7 @@ import torch
 
 from hf_w8a8_kernels.gemm import plan_gemm
 from hf_w8a8_kernels.program import describe_gpu
-from hf_w8a8_kernels.quantize import quantize_program
+from hf_w8a8_kernels.quantize import producer_blocks, quantize_program
 
 
 def linear(
@@ -40,9 +40,9 @@ def _plan(
         return lambda x, *unused: x.new_empty(out_shape)
 
     gpu = describe_gpu(device_index)
-    multiply = plan_gemm(gpu, M, N, width, dtype, bias_dtype, weight_aligned).run
+    multiply = plan_gemm(gpu, M, (N,), width, dtype, bias_dtype, weight_aligned).run
     quantizer = quantize_program(gpu, shape[-1], dtype, rotate, x_aligned)
-    quantize, blocks = quantizer.launch, -(-M // quantizer.constants["ROWS"])
+    quantize, blocks = quantizer.launch, producer_blocks(quantizer, M)
     scales_offset = M * width + -(M * width) % 16
     scratch_bytes = scales_offset + 4 * M
 
@@ -51,8 +51,8 @@ def _plan(
     ) -> torch.Tensor:
         scratch, out = weight.new_empty(scratch_bytes), x.new_empty(out_shape)
         codes = scratch.data_ptr()
-        quantize(blocks, x_address, codes, codes + scales_offset, M)
-        multiply(codes, codes + scales_offset, weight_address, weight_scale, bias, out.data_ptr())
+        quantize(blocks, x_address, codes, codes + scales_offset, 0, M)
+        multiply(codes, codes + scales_offset, 0, out.data_ptr(), weight_address, weight_scale, bias)
         return out
 
     return run

@@ -11,10 +11,17 @@ from typing import Any, NamedTuple
 
 import torch
 import triton
+import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, CompiledKernel
 
-_TYPE_NAMES = {torch.int8: "i8", torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
+_TYPE_NAMES = {
+    torch.bool: "u8",
+    torch.int8: "i8",
+    torch.float32: "fp32",
+    torch.float16: "fp16",
+    torch.bfloat16: "bf16",
+}
 
 # launch(blocks, *arguments); pointers are passed as addresses.
 Launch = Callable[..., None]
@@ -43,6 +50,14 @@ def pointer_to(dtype: torch.dtype) -> str:
     return "*" + _TYPE_NAMES[dtype]
 
 
+def element_type(dtype: torch.dtype) -> tl.dtype:
+    return tl.dtype(_TYPE_NAMES[dtype].replace("i", "int").replace("u", "uint"))
+
+
+def address_of(tensor: torch.Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
 def multiple_of_16(type_name: str, holds: bool = True) -> str:
     """Promise the compiler that an address or integer is divisible by 16, which allows wide loads."""
     return f"{type_name}:16" if holds else type_name
@@ -50,11 +65,14 @@ def multiple_of_16(type_name: str, holds: bool = True) -> str:
 
 @dataclass(eq=False)
 class Program:
-    """`types` covers the kernel's run-time parameters and `constants` the `constexpr` ones after them."""
+    """`types` covers the kernel's run-time parameters and `constants` the `constexpr` ones after them.
+
+    A parameter whose type is None is None in the kernel, whatever a launch passes in its place.
+    """
 
     kernel: Any
     gpu: Gpu
-    types: dict[str, str]
+    types: dict[str, str | None]
     constants: dict[str, Any]
     warps: int
     stages: int = 1
@@ -63,10 +81,10 @@ class Program:
     def compile(self) -> CompiledKernel:
         """Build the binary. Needs no GPU."""
         names = self.kernel.arg_names
-        signature = {name: self.types.get(name, "constexpr").removesuffix(":16") for name in names}
-        hints = {
-            (names.index(name),): [["tt.divisibility", 16]] for name, kind in self.types.items() if kind.endswith(":16")
-        }
+        types = {name: kind for name, kind in self.types.items() if kind}
+        constants = dict.fromkeys(name for name in self.types if name not in types) | self.constants
+        signature = {name: types.get(name, "constexpr").removesuffix(":16") for name in names}
+        hints = {(names.index(name),): [["tt.divisibility", 16]] for name in types if types[name].endswith(":16")}
         options = {
             "num_warps": self.warps,
             "num_stages": self.stages,
@@ -74,7 +92,7 @@ class Program:
             # A fused multiply-add rounds once where the torch definitions round twice.
             "enable_fp_fusion": False,
         }
-        source = self.source_type(self.kernel, signature, self.constants, hints)
+        source = self.source_type(self.kernel, signature, constants, hints)
         return triton.compile(source, target=GPUTarget("cuda", self.gpu.capability, 32), options=options)
 
     @functools.cached_property

@@ -1,19 +1,23 @@
-"""Float rows to INT8 codes with one scale a row, after an optional Hadamard rotation in blocks of 64."""
+"""Float rows to INT8 codes with one scale a row, after an optional Hadamard rotation in blocks of 64.
+
+A producer is a kernel that does this to rows which it computes on the way. All of them share `quantize_tile`.
+"""
 
 import functools
+from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from hf_w8a8_kernels.program import Gpu, Program, describe_gpu, multiple_of_16, pointer_to
+from hf_w8a8_kernels.program import Gpu, Program, address_of, describe_gpu, multiple_of_16, pointer_to
 
 
 @triton.jit
 def rotate_blocks(values: tl.tensor) -> tl.tensor:
-    """[blocks, 64] times the orthonormal Sylvester matrix, summed in float32."""
-    index = tl.arange(0, 64)
+    """[blocks, size] times the Sylvester matrix over 8, summed in float32. At size 64 that is orthonormal."""
+    index = tl.arange(0, values.shape[1])
     parity = index[:, None] & index[None, :]
     parity ^= parity >> 4
     parity ^= parity >> 2
@@ -48,10 +52,27 @@ def round_to_codes(values: tl.tensor, scale: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _load_blocks(
-    x: tl.tensor, row: tl.tensor, column: tl.tensor, is_row: tl.tensor, K: tl.constexpr, ROTATE: tl.constexpr
+def first_row(ROWS: tl.constexpr, OVERLAP: tl.constexpr) -> tl.tensor:
+    """Of this block's ROWS rows, once the kernel before this one has written them."""
+    if OVERLAP:
+        gdc_wait()
+        gdc_launch_dependents()
+    return tl.program_id(0).to(tl.int64) * ROWS
+
+
+@triton.jit
+def tile_indices(ROWS: tl.constexpr, SPAN: tl.constexpr) -> tl.tuple:
+    """SPAN columns of each of ROWS rows, as a matrix with one block of 64 to a line."""
+    block = tl.arange(0, ROWS * SPAN // 64)[:, None]
+    return block // (SPAN // 64), block % (SPAN // 64) * 64 + tl.arange(0, 64)[None, :]
+
+
+@triton.jit
+def _blocks(
+    values: tl.tensor, floats: tl.tensor, offsets: tl.tensor, inside: tl.tensor, ROTATE: tl.constexpr
 ) -> tl.tensor:
-    values = tl.load(x + (row * K + column), is_row & (column < K), 0.0)
+    if floats is not None:
+        tl.store(floats + offsets, values, inside)
     if ROTATE:
         return rotate_blocks(values)
     else:
@@ -59,85 +80,135 @@ def _load_blocks(
 
 
 @triton.jit
+def quantize_tile(
+    COMPUTE: tl.constexpr,
+    operands: tl.tuple,
+    outputs: tl.tuple,
+    first: tl.tensor,
+    M: tl.tensor,
+    K: tl.constexpr,
+    ROTATE: tl.constexpr,
+    ROWS: tl.constexpr,
+    SPAN: tl.constexpr,
+) -> None:
+    """`COMPUTE(operands, row, column, inside, K)` gives the float values, with zeros where `inside` is false.
+
+    `row` counts from `first`. `outputs` holds the codes, the scales and, if they are wanted too, the float rows.
+    """
+    WIDTH: tl.constexpr = (K + 63) // 64 * 64 if ROTATE else K
+    codes = outputs[0] + first * WIDTH
+    floats = None if outputs[2] is None else outputs[2] + first * K
+    row, column = tile_indices(ROWS, SPAN)
+    is_row = first + row < M
+
+    if WIDTH <= SPAN:
+        inside = is_row & (column < K)
+        values = _blocks(COMPUTE(operands, row, column, inside, K), floats, row * K + column, inside, ROTATE)
+        scale = scale_of(magnitude_bits(values, ROWS))
+        tl.store(codes + (row * WIDTH + column), round_to_codes(values, scale), is_row & (column < WIDTH))
+    else:
+        # The row does not fit in registers: compute it once for its scale and again for its codes.
+        bits = tl.zeros((ROWS,), tl.int32)
+        for start in range(0, WIDTH, SPAN):
+            at = start + column
+            inside = is_row & (at < K)
+            values = _blocks(COMPUTE(operands, row, at, inside, K), floats, row * K + at, inside, ROTATE)
+            bits = tl.maximum(bits, magnitude_bits(values, ROWS))
+        scale = scale_of(bits)
+        for start in range(0, WIDTH, SPAN):
+            at = start + column
+            inside = is_row & (at < K)
+            values = _blocks(COMPUTE(operands, row, at, inside, K), None, at, inside, ROTATE)
+            tl.store(codes + (row * WIDTH + at), round_to_codes(values, scale), is_row & (at < WIDTH))
+
+    rows = first + tl.arange(0, ROWS)
+    tl.store(outputs[1] + rows, scale, rows < M)
+
+
+@triton.jit
+def _as_stored(operands: tl.tuple, row: tl.tensor, column: tl.tensor, inside: tl.tensor, K: tl.constexpr) -> tl.tensor:
+    return tl.load(operands[0] + (row * K + column), inside, 0.0)
+
+
+@triton.jit
 def _quantize_kernel(
     x: tl.tensor,
     codes: tl.tensor,
     scales: tl.tensor,
+    floats: tl.tensor,
     M: tl.tensor,
     K: tl.constexpr,
-    WIDTH: tl.constexpr,
     ROTATE: tl.constexpr,
     ROWS: tl.constexpr,
     SPAN: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    if OVERLAP:
-        gdc_wait()
-        gdc_launch_dependents()
-    first = tl.program_id(0).to(tl.int64) * ROWS
-    x += first * K
-    codes += first * WIDTH
-
-    # SPAN columns of each of ROWS rows, as a matrix with one block of 64 to a line.
-    block = tl.arange(0, ROWS * SPAN // 64)[:, None]
-    row = block // (SPAN // 64)
-    column = block % (SPAN // 64) * 64 + tl.arange(0, 64)[None, :]
-    is_row = first + row < M
-
-    if WIDTH <= SPAN:
-        values = _load_blocks(x, row, column, is_row, K, ROTATE)
-        scale = scale_of(magnitude_bits(values, ROWS))
-        tl.store(codes + (row * WIDTH + column), round_to_codes(values, scale), is_row & (column < WIDTH))
-    else:
-        # The row does not fit in registers: read it once for its scale and again for its codes.
-        bits = tl.zeros((ROWS,), tl.int32)
-        for start in range(0, WIDTH, SPAN):
-            bits = tl.maximum(bits, magnitude_bits(_load_blocks(x, row, start + column, is_row, K, ROTATE), ROWS))
-        scale = scale_of(bits)
-        for start in range(0, WIDTH, SPAN):
-            rounded = round_to_codes(_load_blocks(x, row, start + column, is_row, K, ROTATE), scale)
-            tl.store(codes + (row * WIDTH + start + column), rounded, is_row & (start + column < WIDTH))
-
-    rows = first + tl.arange(0, ROWS)
-    tl.store(scales + rows, scale, rows < M)
+    first = first_row(ROWS, OVERLAP)
+    quantize_tile(_as_stored, (x + first * K,), (codes, scales, floats), first, M, K, ROTATE, ROWS, SPAN)
 
 
-@functools.cache
-def quantize_program(gpu: Gpu, K: int, dtype: torch.dtype, rotate: bool, aligned: bool) -> Program:
-    width = triton.cdiv(K, 64) * 64 if rotate else K
-    span = max(triton.next_power_of_2(width), 64)
-    # What four warps hold without spilling. Float32's three products and narrow loads need more registers.
+def padded_width(K: int, rotate: bool) -> int:
+    return K + -K % 64 if rotate else K
+
+
+def producer_program(
+    kernel: Any,
+    gpu: Gpu,
+    inputs: dict[str, str | None],
+    options: dict[str, Any],
+    K: int,
+    dtype: torch.dtype,
+    rotate: bool,
+    aligned: bool = True,
+    keep_floats: bool = False,
+    warps: int = 4,
+) -> Program:
+    """For a kernel whose parameters are `inputs`, those of `_quantize_kernel` after its `x`, and `options`."""
+    span = max(triton.next_power_of_2(padded_width(K, rotate)), 64)
+    # What the warps hold without spilling. Float32's three products and narrow loads need more registers.
     if dtype.itemsize == 4:
         fitting_span = 2048
     else:
         fitting_span = 16384 if aligned and K % 4 == 0 else 4096
     if span > fitting_span:
         span = min(fitting_span, 8192)
-    types = {
-        "x": multiple_of_16(pointer_to(dtype), aligned),
+    rows = max(min(4096, fitting_span) // span, 1)
+    outputs = {
         "codes": multiple_of_16(pointer_to(torch.int8)),
         "scales": pointer_to(torch.float32),
+        "floats": multiple_of_16(pointer_to(dtype)) if keep_floats else None,
         "M": "i32",
     }
-    constants = {
-        "K": K,
-        "WIDTH": width,
-        "ROTATE": rotate,
-        "ROWS": max(min(4096, fitting_span) // span, 1),
-        "SPAN": span,
-        "OVERLAP": gpu.overlaps_launches,
-    }
-    return Program(_quantize_kernel, gpu, types, constants, warps=4)
+    constants = {"K": K, "ROTATE": rotate, "ROWS": rows, "SPAN": span, "OVERLAP": gpu.overlaps_launches}
+    # Each warp takes 16 blocks of 64 at a time.
+    return Program(kernel, gpu, inputs | outputs, constants | options, warps=min(warps, max(rows * span // 1024, 4)))
 
 
-def quantize_rows(x: torch.Tensor, rotate: bool) -> tuple[torch.Tensor, torch.Tensor]:
+def producer_blocks(program: Program, M: int) -> int:
+    return -(-M // program.constants["ROWS"])
+
+
+def produce(program: Program, x: torch.Tensor, *inputs: float) -> tuple[torch.Tensor, ...]:
+    """Launch a producer on the rows of `x`: codes, scales and, if the program keeps them, the float rows."""
+    leading, K = x.shape[:-1], program.constants["K"]
+    codes = x.new_empty((*leading, padded_width(K, program.constants["ROTATE"])), dtype=torch.int8)
+    scales = x.new_empty((*leading, 1), dtype=torch.float32)
+    floats = x.new_empty((*leading, K)) if program.types["floats"] else None
+    if M := scales.numel():
+        outputs = codes.data_ptr(), scales.data_ptr(), address_of(floats)
+        program.launch(producer_blocks(program, M), x.data_ptr(), *inputs, *outputs, M)
+    return (codes, scales) if floats is None else (codes, scales, floats)
+
+
+@functools.cache
+def quantize_program(gpu: Gpu, K: int, dtype: torch.dtype, rotate: bool, aligned: bool) -> Program:
+    x = multiple_of_16(pointer_to(dtype), aligned)
+    return producer_program(_quantize_kernel, gpu, {"x": x}, {}, K, dtype, rotate, aligned)
+
+
+def quantize_rows(x: torch.Tensor, rotate: bool) -> tuple[torch.Tensor, ...]:
     """Float [..., K] to int8 codes [..., K] and float32 scales [..., 1]. `rotate` pads K to a multiple of 64."""
     x = x.contiguous()
-    *leading, K = x.shape
-    address = x.data_ptr()
-    program = quantize_program(describe_gpu(x.get_device()), K, x.dtype, rotate, address % 16 == 0)
-    codes = x.new_empty((*leading, program.constants["WIDTH"]), dtype=torch.int8)
-    scales = x.new_empty((*leading, 1), dtype=torch.float32)
-    if M := scales.numel():
-        program.launch(-(-M // program.constants["ROWS"]), address, codes.data_ptr(), scales.data_ptr(), M)
-    return codes, scales
+    return produce(
+        quantize_program(describe_gpu(x.get_device()), x.shape[-1], x.dtype, rotate, x.data_ptr() % 16 == 0), x
+    )

@@ -39,14 +39,14 @@ def count_tiles(tile: Tile, M: int, N: int) -> int:
     return triton.cdiv(M, tile.m) * triton.cdiv(N, tile.n)
 
 
-def choose_tile(gpu: Gpu, M: int, N: int, K: int, aligned: bool) -> Tile:
-    """`aligned` says that both operands start on a 16-byte boundary."""
+def choose_tile(gpu: Gpu, M: int, N: int, K: int, aligned: bool, whole_boxes: bool = True) -> Tile:
+    """`aligned`: the operands start on 16-byte boundaries. `whole_boxes`: merged weights meet at multiples of 64."""
     if not aligned or K % 16 or K == 0:
         # Narrow loads take a register each, so the tile stays small.
         return Tile(Kind.PORTABLE, 16 if M <= 16 else 64, 64, 64, 3)
     if M <= DECODE_ROWS:
         return _decode_tile(gpu, M, N)
-    if gpu.capability == 90 and knows_this_gluon():
+    if gpu.capability == 90 and whole_boxes and knows_this_gluon():
         return _warp_specialized_tile(gpu, M, N)
     large = Tile(Kind.PORTABLE, 128, 128, 64, 4)
     return large if count_tiles(large, M, N) >= gpu.multiprocessors else Tile(Kind.PORTABLE, 64, 64, 128, 5)

@@ -16,7 +16,7 @@ each_target = pytest.mark.parametrize("sm", SHARED_MEMORY)
 
 def programs_for(sm, N, K, lengths):
     gpu = Gpu(0, sm, 132)
-    return {plan_gemm(gpu, M, N, K, torch.bfloat16, torch.bfloat16, True).program for M in lengths}
+    return {plan_gemm(gpu, M, (N,), K, torch.bfloat16, torch.bfloat16, True).program for M in lengths}
 
 
 def assembly(program):

@@ -1,0 +1,74 @@
+"""Turns the fast paths around the INT8 layers on and off, and describes them for `summary`."""
+
+import warnings
+from collections import Counter
+
+from torch import nn
+from transformers import PreTrainedModel
+
+from hf_w8a8.config import W8A8Config
+from hf_w8a8.decode import generation, graphs
+from hf_w8a8.fusion import decoder
+from hf_w8a8.layers.linear import W8A8Linear
+from hf_w8a8.models import decoder_family
+from hf_w8a8.subclassing import remove_mixins
+
+
+def switch_on(model: nn.Module, config: W8A8Config) -> None:
+    generators = []
+    for module in model.modules():
+        if config.fuse and (family := decoder_family(module)) and _has_int8_layers(module):
+            decoder.fuse(module, family)
+        if isinstance(module, PreTrainedModel) and module.can_generate() and _has_int8_layers(module):
+            generators.append(module)
+    for generator in generators:
+        generation.enable(generator, config.kv_cache)
+
+    if config.kv_cache and all(reasons := [generation.why_no_cache(generator) for generator in generators]):
+        cause = reasons[0] if reasons else "it does not generate"
+        warnings.warn(f"kv_cache={config.kv_cache!r} has no effect on {type(model).__name__}: {cause}.", stacklevel=2)
+
+
+def switch_off(model: nn.Module) -> None:
+    for module in model.modules():
+        decoder.forget(module)
+        generation.disable(module)
+        remove_mixins(module)
+
+
+def describe(model: nn.Module) -> dict[str, str]:
+    """The fields of a `Summary` that apply to the model."""
+    if not _has_int8_layers(model):
+        return {}
+    fields = {"fusion": _describe_fusion(model)}
+    if (generator := next(filter(generation.is_enabled, model.modules()), None)) is not None:
+        fields |= {"kv_cache": _describe_cache(generator), "graphs": _describe_graphs(generator)}
+    return fields
+
+
+def _describe_fusion(model: nn.Module) -> str:
+    layers = [module for module in model.modules() if decoder_family(module)]
+    if not layers:
+        return "none (this model family has no fused block)"
+    reasons = Counter(map(decoder.why_unfused, layers))
+    fused = reasons.pop(None, 0)
+    causes = "; ".join(f"{count} x {reason}" for reason, count in reasons.items())
+    return f"{fused} of {len(layers)}" + (f" ({causes})" if causes else "")
+
+
+def _describe_cache(model: PreTrainedModel) -> str:
+    if model._w8a8_kv_cache is None:
+        return "float"
+    return f"float ({reason})" if (reason := generation.why_no_cache(model)) else "INT8"
+
+
+def _describe_graphs(model: PreTrainedModel) -> str:
+    if reason := graphs.why_not_now(model):
+        return f"none ({reason})"
+    pool = graphs.pool_of(model)
+    state = f"{len(pool.steps)} captured" if pool.steps else "captured on first use"
+    return f"none in the last call ({pool.last_obstacle})" if pool.last_obstacle else state
+
+
+def _has_int8_layers(module: nn.Module) -> bool:
+    return any(isinstance(child, W8A8Linear) for child in module.modules())

@@ -1,0 +1,233 @@
+"""One layer of our KV caches."""
+
+from typing import Any, NamedTuple
+
+import torch
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+
+from hf_w8a8.ops import kv
+from hf_w8a8.ops.dispatch import route_for
+
+# The kernels count slots in 32 bits.
+MAX_TOKENS = 2**30
+
+
+class Form(NamedTuple):
+    """All that a layer's keys have in common. The values' is the same, or no kernel serves the layer."""
+
+    batch: int
+    heads: int
+    size: int
+    dtype: torch.dtype
+    device: torch.device
+
+    @classmethod
+    def of(cls, states: torch.Tensor) -> "Form":
+        return cls(states.shape[0], states.shape[1], states.shape[3], states.dtype, states.device)
+
+    def has_kernels(self, query_heads: int = 0) -> bool:
+        fits = self.size % 16 == 0 and self.size <= 256 and query_heads <= 64 * self.heads
+        return fits and self.dtype.itemsize <= 4 and route_for(self.device).cache is not None
+
+
+class GrowingLayer(DynamicLayer):
+    """Behaves like transformers' dynamic layers, but writes into buffers that have a little room to spare.
+
+    Slot 0 of the buffers holds token number `_start`. A sliding layer drops old tokens when it next moves.
+    """
+
+    def __init__(self, int8: bool = False, window: int | None = None) -> None:
+        self.int8, self.sliding_window, self.is_sliding = int8, window, window is not None
+        self.record_past = False
+        self.reset()
+
+    def reset(self) -> None:
+        self.is_initialized = False
+        self.cumulative_length = self._start = self._settled = 0
+        # Keys and values; for INT8, then their scales and the keys' center. The kernels' kv_cache.py has the layout.
+        self._buffers: list[torch.Tensor] = []
+        self._dtypes: tuple[torch.dtype, ...] = ()
+
+    def lazy_initialization(self, key_states: torch.Tensor, value_states: torch.Tensor) -> None:
+        states = key_states, value_states
+        self._dtypes = key_states.dtype, value_states.dtype
+        self.dtype, self.device, self.is_initialized = key_states.dtype, key_states.device, True
+        stored = torch.int8 if self.int8 else None
+        self._buffers = [item.new_empty((*item.shape[:2], 0, item.shape[3]), dtype=stored) for item in states]
+        if self.int8:
+            self._buffers.append(key_states.new_empty((*key_states.shape[:2], 2, 0), dtype=torch.float32))
+            has_tokens = key_states.shape[2] > 0
+            self._buffers.append(kv.center_of(key_states if has_tokens else key_states.sum(2, keepdim=True)))
+
+    @property
+    def form(self) -> Form | None:
+        """None while the layer is empty, and where keys and values differ in form."""
+        if not self.cumulative_length:
+            return None
+        keys, values = self._buffers[:2]
+        if keys.shape != values.shape or self._dtypes[0] != self._dtypes[1]:
+            return None
+        return Form(keys.shape[0], keys.shape[1], keys.shape[3], self._dtypes[0], keys.device)
+
+    def claim(self, form: Form, count: int) -> tuple[int, ...] | None:
+        """Count `count` more tokens, and say where a kernel must write them. None if it takes `update` to do that."""
+        if not self.cumulative_length and not self.int8:
+            empty = torch.empty((form.batch, form.heads, 0, form.size), dtype=form.dtype, device=form.device)
+            self.reset()
+            self.lazy_initialization(empty, empty)
+        elif form != self.form:
+            return None
+        place = self.make_room(count)
+        self.cumulative_length += count
+        return place
+
+    def make_room(self, count: int, always_move: bool = False) -> tuple[int, ...]:
+        """The kernels' `place` for the next tokens: no table, four addresses, the capacity and the first free slot."""
+        end, capacity = self.cumulative_length + count, self._buffers[0].shape[2]
+        oldest = max(self._oldest_for(self._settled if self.record_past else self.cumulative_length), self._start)
+        fitting = _capacity_for(end - oldest)
+        if end - self._start > capacity or capacity > 2 * fitting or always_move:
+            self._move(oldest, capacity := fitting)
+        addresses = [buffer.data_ptr() for buffer in self._buffers] + [0, 0]
+        return 0, *addresses[:4], capacity, self.cumulative_length - self._start
+
+    def update(
+        self, key_states: torch.Tensor, value_states: torch.Tensor, *args: Any, **kwargs: Any
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        is_first, count = self.cumulative_length == 0, key_states.shape[2]
+        if is_first:
+            self.reset()
+            self.lazy_initialization(key_states, value_states)
+        elif key_states.shape[:2] != (held := self._buffers[0].shape[:2]) or key_states.device != self.device:
+            raise ValueError(
+                f"The cache holds {held[0]} sequences of {held[1]} heads on {self.device}, and cannot take keys of "
+                f"shape {tuple(key_states.shape)} on {key_states.device}."
+            )
+        needs_gradient = key_states.requires_grad or value_states.requires_grad or self._buffers[0].requires_grad
+        # Autograd and inference mode each forbid writing into some earlier tensors.
+        is_locked = self._buffers[0].is_inference() and not torch.is_inference_mode_enabled()
+        place = self.make_room(count, always_move=is_locked or (needs_gradient and not self.int8))
+        self.cumulative_length += count
+        if count:
+            self._write(key_states, value_states, place, by_torch=needs_gradient or torch.compiler.is_compiling())
+        if is_first:
+            return key_states, value_states
+        keys, values = self.visible_to(count)
+        return keys.to(key_states.dtype), values.to(value_states.dtype)
+
+    def visible_to(self, count: int) -> tuple[torch.Tensor, torch.Tensor]:
+        """The float keys and values that the last `count` tokens attend to."""
+        slots = slice(self._oldest_for(self.cumulative_length - count) - self._start, self._held)
+        keys, values = self._buffers[0][:, :, slots], self._buffers[1][:, :, slots]
+        if not self.int8:
+            return keys, values
+        (key_scales, value_scales), center = self._buffers[2][..., slots].unbind(2), self._buffers[3]
+        keys = kv.decode_keys(keys, key_scales, center, self._dtypes[0])
+        return keys, kv.decode_values(values, value_scales, self._dtypes[1])
+
+    def get_seq_length(self) -> int:
+        return self.cumulative_length
+
+    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
+        oldest = self._oldest_for(self.cumulative_length)
+        return self.cumulative_length + query_length - oldest, oldest
+
+    def get_max_length(self) -> int:
+        return self.sliding_window or -1
+
+    def activate_past_recording(self, **unused: Any) -> None:
+        """From now on, tokens leave the window only once a `crop` has shown that they are not needed again."""
+        self.record_past, self._settled = True, self._settled if self.record_past else self.cumulative_length
+
+    def crop(self, tokens_to_remove: int) -> None:
+        """A negative number of tokens to remove or, as older callers mean it, a positive number to keep."""
+        number = int(tokens_to_remove)
+        length = min(number, self.cumulative_length) if number > 0 else max(self.cumulative_length + number, 0)
+        if length == 0:
+            self.reset()
+        elif self._oldest_for(length) < self._start:
+            raise RuntimeError(
+                f"This sliding-window layer has dropped its first {self._start} tokens, so it cannot go back to "
+                f"{length}. Call `activate_past_recording` before adding the tokens to crop."
+            )
+        self.cumulative_length = self._settled = length
+
+    def reorder_cache(self, beam_idx: torch.Tensor) -> None:
+        self._buffers = [buffer.index_select(0, beam_idx.to(buffer.device)) for buffer in self._buffers]
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        self._buffers = [buffer.repeat_interleave(repeats, 0) for buffer in self._buffers]
+
+    def batch_select_indices(self, indices: torch.Tensor) -> None:
+        self._buffers = [buffer[indices].clone(memory_format=torch.contiguous_format) for buffer in self._buffers]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(buffer.nbytes for buffer in self._buffers)
+
+    @property
+    def keys(self) -> torch.Tensor | None:
+        return self.visible_to(0)[0] if self.is_initialized else None
+
+    @keys.setter
+    def keys(self, keys: torch.Tensor) -> None:
+        self._become_dynamic().keys = keys
+
+    @property
+    def values(self) -> torch.Tensor | None:
+        return self.visible_to(0)[1] if self.is_initialized else None
+
+    @values.setter
+    def values(self, values: torch.Tensor) -> None:
+        self._become_dynamic().values = values
+
+    @property
+    def _sliding_window_tensor(self) -> torch.Tensor | None:
+        return torch.tensor(self.sliding_window) if self.is_sliding else None
+
+    def _become_dynamic(self) -> Any:
+        """Code that edits the cache which `generate` returns expects transformers' own layer."""
+        if self.int8:
+            raise AttributeError("An INT8 cache's keys and values cannot be assigned. Use its crop and batch methods.")
+        stock = DynamicSlidingWindowLayer(self.sliding_window) if self.is_sliding else DynamicLayer()
+        if self.is_initialized:
+            stock.update(*self.visible_to(0))
+        if self.is_sliding:
+            stock.cumulative_length = self.cumulative_length
+        self.__class__, self.__dict__ = type(stock), vars(stock)
+        return self
+
+    @property
+    def _held(self) -> int:
+        return self.cumulative_length - self._start
+
+    def _oldest_for(self, position: int) -> int:
+        """The first token that the one at `position` sees."""
+        return max(position - self.sliding_window + 1, 0) if self.sliding_window else 0
+
+    def _move(self, oldest: int, capacity: int) -> None:
+        kept, moved = self.cumulative_length - oldest, []
+        for buffer, axis in zip(self._buffers, (2, 2, 3), strict=False):
+            moved.append(buffer.new_empty((*buffer.shape[:axis], capacity, *buffer.shape[axis + 1 :])))
+            if kept:
+                moved[-1].narrow(axis, 0, kept).copy_(buffer.narrow(axis, oldest - self._start, kept))
+        self._buffers, self._start = moved + self._buffers[3:], oldest
+
+    def _write(self, keys: torch.Tensor, values: torch.Tensor, place: tuple[int, ...], by_torch: bool) -> None:
+        form, slots = Form.of(keys), slice(place[-1], self._held)
+        if self.int8:
+            kernels = None if by_torch else route_for(self.device).cache
+            if kernels and form == Form.of(values) == self.form and form.has_kernels():
+                return kernels.write(keys, values, place, True)
+            keys, self._buffers[2][:, :, 0, slots] = kv.encode_keys(keys, self._buffers[3])
+            values, self._buffers[2][:, :, 1, slots] = kv.encode_values(values)
+        self._buffers[0][:, :, slots], self._buffers[1][:, :, slots] = keys, values
+        return None
+
+
+def _capacity_for(tokens: int) -> int:
+    """At most 128 slots or an eighth to spare, so that a token is moved about a dozen times on average."""
+    if tokens > MAX_TOKENS:
+        raise ValueError(f"A cache holds at most {MAX_TOKENS} tokens of a sequence, not {tokens}.")
+    step = max(2 ** tokens.bit_length() // 16, 128)
+    return (tokens // step + 1) * step

@@ -1,0 +1,96 @@
+"""One captured decoding step. It serves any cache of its form, at any length, and keeps nothing of a call."""
+
+import functools
+from collections.abc import Callable
+from itertools import chain
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_map_only
+from transformers import Cache, PreTrainedModel
+
+from hf_w8a8.decode import capture, rotary
+from hf_w8a8.decode.attention import TABLE_WIDTH, TableLayer, Uncapturable, serving_handles, table_row
+from hf_w8a8.decode.cache import GrowingCache
+from hf_w8a8.versions import CACHE
+
+
+class CapturedStep:
+    """`inputs` are the model's keyword arguments besides the cache and the mask. Calls must take turns."""
+
+    def __init__(
+        self, model: PreTrainedModel, cache: GrowingCache, mask: torch.Tensor | None, inputs: dict[str, Any]
+    ) -> None:
+        self._device = device = cache.layers[0].device
+        # Tensors made in inference mode could not be refilled outside it.
+        with torch.inference_mode(False), torch.no_grad():
+            self._inputs = {name: value.clone() for name, value in inputs.items() if torch.is_tensor(value)}
+            self._table = torch.empty((len(cache.layers), TABLE_WIDTH), dtype=torch.int64, device=device)
+            # transformers passes a 4D mask on unread. The kernel finds the real one through the table.
+            blank = torch.ones((cache.layers[0].form.batch, 1, 1, 1), dtype=torch.bool, device=device)
+            layers = [TableLayer(layer, row, blank) for layer, row in zip(cache.layers, self._table, strict=True)]
+            self._stand_in = Cache(layers=layers)
+            self._rotaries: list[tuple[Callable[[], Any], Any]] = []
+            self._stream: Any = None
+            self._load(cache, mask, inputs)
+            self._capture(model, inputs | self._inputs | {CACHE: self._stand_in, "attention_mask": blank})
+
+    def __call__(self, cache: GrowingCache, mask: torch.Tensor | None, inputs: dict[str, Any]) -> Any:
+        self._load(cache, mask, inputs)
+        for compute, angles in self._rotaries:
+            torch._foreach_copy_(angles, compute())
+        self._replay()
+        fields = {
+            name: cache if value is self._stand_in else tree_map_only(torch.Tensor, torch.clone, value)
+            for name, value in self._outputs.items()
+        }
+        for layer in cache.layers:
+            layer.cumulative_length += 1
+        return type(self._outputs)(**fields)
+
+    def _load(self, cache: GrowingCache, mask: torch.Tensor | None, inputs: dict[str, Any]) -> None:
+        on_gpu = self._device.type == "cuda"
+        if on_gpu:
+            previous, self._stream = self._stream, torch.cuda.current_stream(self._device)
+            if previous is not None and previous != self._stream:
+                self._stream.wait_stream(previous)
+        rows = [table_row(layer, mask) for layer in cache.layers]
+        self._table.copy_(torch.tensor(rows, device="cpu", pin_memory=on_gpu), non_blocking=True)
+        for name, fixed in self._inputs.items():
+            fixed.copy_(inputs[name])
+
+    def _capture(self, model: PreTrainedModel, arguments: dict[str, Any]) -> None:
+        """The rehearsal writes the new token's slot, which is harmless: whatever runs next writes it again."""
+        lasting = [self._table, arguments["attention_mask"], *self._inputs.values()]
+        rehearsal = capture.Rehearsal(chain(lasting, model.parameters(), model.buffers()), self._device)
+
+        def run(lift: Callable[..., Any]) -> Any:
+            token = rotary.lifter.set(lift)
+            try:
+                return model(**arguments)
+            finally:
+                rotary.lifter.reset(token)
+
+        def lift(forward: Callable[..., Any], like: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+            positions = [value for value in (*args, *kwargs.values()) if torch.is_tensor(value)]
+            with _disable_current_modes():
+                if not all(any(capture.overlap(value, fixed) for fixed in lasting) for value in positions):
+                    raise Uncapturable("its rotary embedding reads positions on the host that the step computes")
+                compute = functools.partial(forward, like.new_empty(0), *args, **kwargs)
+                self._rotaries.append((compute, compute()))
+            rehearsal.admit(self._rotaries[-1][1])
+            return self._rotaries[-1][1]
+
+        def rehearse() -> None:
+            with rehearsal:
+                run(lift)
+            if any(layer.writes != 1 for layer in self._stand_in.layers):
+                raise Uncapturable("the step does not add one token to each layer of the cache")
+
+        def record() -> Any:
+            angles = (angles for _, angles in self._rotaries)
+            return run(lambda *args, **kwargs: next(angles))
+
+        with serving_handles(model.config.get_text_config(decoder=True)._attn_implementation):
+            self._replay, self._outputs = capture.capture(rehearse, record, self._device)

@@ -1,0 +1,165 @@
+"""The fused decoder layer: four GEMMs, each fed by a kernel that also does the work before it."""
+
+import sys
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import Cache
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+from hf_w8a8.decode import attention as decode_attention
+from hf_w8a8.decode.layer import Form, GrowingLayer
+from hf_w8a8.fusion.family import DecoderFamily
+from hf_w8a8.fusion.guard import Block, Projection, Unfusable, gather
+from hf_w8a8.interception import is_defined_in
+from hf_w8a8.logs import log_once
+from hf_w8a8.ops.blocks import BlockOps, Norm, Rows
+from hf_w8a8.ops.dispatch import route_for
+from hf_w8a8.ops.linear import FLOAT_TYPES
+from hf_w8a8.subclassing import mix_in, original_class
+from hf_w8a8.versions import CACHE, update_cache
+
+_FAMILY = "_w8a8_family"
+
+
+class FusedDecoderLayer:
+    """A mixin. A call that the guard turns down runs the layer's own `forward`, one INT8 layer at a time."""
+
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        # The compiler fuses for itself, and a tracer cannot see our launches.
+        if not (torch.compiler.is_compiling() or torch.jit.is_tracing()) and _FAMILY in vars(self):
+            try:
+                block = _admit(self, args, kwargs)
+            except Unfusable as obstacle:
+                log_once(f"{type(self).__name__} runs unfused: {obstacle}")
+            else:
+                return _run(block, vars(self)[_FAMILY], args[0], kwargs)
+        return super().forward(*args, **kwargs)  # type: ignore[misc]
+
+
+def fuse(layer: nn.Module, family: DecoderFamily) -> None:
+    mix_in(layer, FusedDecoderLayer)
+    vars(layer)[_FAMILY] = family
+
+
+def forget(layer: nn.Module) -> None:
+    vars(layer).pop(_FAMILY, None)
+
+
+def why_unfused(layer: nn.Module) -> str | None:
+    """What the guard would say to a plain call without gradients."""
+    if _FAMILY not in vars(layer):
+        return "fuse=False, or no INT8 layer in it"
+    try:
+        with torch.no_grad():
+            like = next(parameter for parameter in layer.parameters() if parameter.is_floating_point())
+            _gather(layer, like.dtype, like.device)
+    except Unfusable as obstacle:
+        return str(obstacle)
+    return None
+
+
+def _gather(layer: nn.Module, dtype: torch.dtype, device: torch.device) -> Block:
+    own = original_class(layer)
+    if not is_defined_in(own.forward, (own.__module__,)):
+        raise Unfusable("its forward was patched")
+    return gather(layer, vars(layer)[_FAMILY], dtype, device)
+
+
+def _admit(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Block:
+    angles, cache = kwargs.get("position_embeddings"), kwargs.get(CACHE)
+    uses_old_keyword = CACHE != "past_key_values" and "past_key_values" in kwargs
+    if len(args) != 1 or angles is None or uses_old_keyword or not isinstance(cache, Cache | None):
+        raise Unfusable("it was not called as its model calls it")
+    (x,), (cos, sin) = args, angles
+    if type(x) is not torch.Tensor or x.dtype not in FLOAT_TYPES or x.ndim != 3 or not x.numel() or x.is_meta:
+        raise Unfusable("its input is no plain batch of tokens")
+    if torch.is_grad_enabled() and (x.requires_grad or cos.requires_grad):
+        raise Unfusable("gradients are on (use torch.no_grad)")
+    if torch.is_autocast_enabled(x.device.type):
+        raise Unfusable("autocast is on")
+    block = _gather(layer, x.dtype, x.device)
+    if kwargs.get("output_attentions") or block.attention.config.output_attentions:
+        raise Unfusable("output_attentions is set")
+    if (
+        x.shape[2] != block.qkv.inputs
+        or cos.shape[:-1] not in (x.shape[:2], (1, x.shape[1]))
+        or cos.shape[-1] not in range(2, block.attention.head_dim + 1, 2)
+        or (sin.shape, sin.dtype, sin.device, cos.device) != (cos.shape, cos.dtype, x.device, x.device)
+        or cos.dtype not in FLOAT_TYPES
+    ):
+        raise Unfusable("its input or its rotary angles have an unexpected form")
+    return block
+
+
+def _run(block: Block, family: DecoderFamily, x: torch.Tensor, kwargs: dict[str, Any]) -> torch.Tensor:
+    ops, x = route_for(x.device).blocks, _dense(x)
+    after_attention, after_mlp = block.output_norms or (None, None)
+
+    # One name for each step's result, so that a long prompt holds two of them at a time.
+    h: Any = ops.norm_quantize(x, block.attention_norm, block.qkv.rotate)
+    h = _project(ops, h, block.qkv, x.dtype)
+    h = _attention(ops, block, family, h, kwargs)
+    h = ops.quantize_rows(h, block.out.rotate)
+    x = _project_onto(ops, h, block.out, after_attention, x)
+
+    h = ops.norm_quantize(x, block.mlp_norm, block.up.rotate)
+    h = _project(ops, h, block.up, x.dtype)
+    h = ops.activate_quantize(h, block.activation, family.gated, block.down.rotate)
+    return _project_onto(ops, h, block.down, after_mlp, x)
+
+
+def _project(
+    ops: BlockOps, rows: Rows, projection: Projection, dtype: torch.dtype, addend: torch.Tensor | None = None
+) -> torch.Tensor:
+    """Every GEMM of the block. A low-rank branch belongs here: from the producer's float rows into `addend`."""
+    return ops.project(rows[0], rows[1], projection.parts, dtype, addend)
+
+
+def _project_onto(
+    ops: BlockOps, rows: Rows, projection: Projection, norm: Norm | None, residual: torch.Tensor
+) -> torch.Tensor:
+    if norm is None:
+        return _project(ops, rows, projection, residual.dtype, residual)
+    return ops.norm_add(_project(ops, rows, projection, residual.dtype), norm, residual)
+
+
+def _attention(
+    ops: BlockOps, block: Block, family: DecoderFamily, qkv: torch.Tensor, kwargs: dict[str, Any]
+) -> torch.Tensor:
+    """[batch, tokens, q + k + v] to [batch, tokens, q]."""
+    module, heads, (batch, count, _) = block.attention, block.query_heads, qkv.shape
+    options = kwargs | family.attention_options(module) | {"scaling": module.scaling, "dropout": 0.0}
+    cache, mask = options.pop(CACHE, None), options.pop("attention_mask", None)
+    cos, sin = map(_dense, options.pop("position_embeddings"))
+    implementation = module.config._attn_implementation
+    form = Form(batch, block.kv_heads, module.head_dim, qkv.dtype, qkv.device)
+
+    layer, place, by_kernel = decode_attention.kernel_layer(cache, module.layer_idx), None, False
+    if layer is not None and form.has_kernels(heads):
+        by_kernel = count == 1 and decode_attention.is_standard(implementation)
+        by_kernel = by_kernel and decode_attention.can_read_mask(layer, mask, form)
+        is_first = isinstance(layer, GrowingLayer) and not layer.cumulative_length
+        place = layer.claim(form, count) if by_kernel or isinstance(layer, GrowingLayer) else None
+    arguments = qkv, cos, sin, heads, block.kv_heads, block.head_norms or None
+    turned = ops.rotary(*arguments, place, layer.int8) if layer and place else ops.rotary(*arguments)
+    if layer and place and by_kernel:
+        return decode_attention.attend(turned[:, 0, :heads], layer, place, form, mask, implementation, options)
+
+    queries, keys = turned.transpose(1, 2).split([heads, block.kv_heads], 1)
+    values = qkv.view(batch, count, -1, form.size)[:, :, -block.kv_heads :].transpose(1, 2)
+    if layer and place:
+        keys, values = (keys, values) if is_first else layer.visible_to(count)
+    elif cache is not None:
+        keys, values = update_cache(cache, keys, values, module.layer_idx, options)
+    eager = sys.modules[type(module).__module__].eager_attention_forward
+    out, _ = ALL_ATTENTION_FUNCTIONS.get_interface(implementation, eager)(
+        module, queries, keys, values, mask, **options
+    )
+    return out.reshape(batch, count, -1)
+
+
+def _dense(tensor: torch.Tensor) -> torch.Tensor:
+    is_dense = tensor.is_contiguous() and tensor.data_ptr() % 16 == 0
+    return tensor if is_dense else tensor.clone(memory_format=torch.contiguous_format)

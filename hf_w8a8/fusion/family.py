@@ -1,0 +1,53 @@
+"""How a model family describes its decoder layer."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+
+def no_options(attention: Any) -> dict[str, Any]:
+    return {}
+
+
+def window_of_config(attention: Any) -> dict[str, Any]:
+    return {"sliding_window": getattr(attention.config, "sliding_window", None)}
+
+
+def window_of_layer(attention: Any) -> dict[str, Any]:
+    return {"sliding_window": attention.sliding_window}
+
+
+@dataclass(frozen=True)
+class DecoderFamily:
+    """Which child plays which role in a pre-norm layer with rotary attention. The defaults are Llama's.
+
+    Only the named class is fused, since layers with the same children may compute something else.
+    """
+
+    layer_class: str  # with its module
+    norm_class: str
+    norm_kind: str = "rms"
+    # What the attention module passes to the attention function, besides its scaling.
+    attention_options: Callable[[Any], dict[str, Any]] = no_options
+
+    attention: str = "self_attn"
+    attention_norm: str = "input_layernorm"
+    qkv: tuple[str, ...] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
+    head_norms: tuple[str, ...] = ()
+    out: str = "self_attn.o_proj"
+
+    mlp_norm: str = "post_attention_layernorm"
+    up: tuple[str, ...] = ("mlp.gate_proj", "mlp.up_proj")
+    gated: bool = True
+    activation: str = "mlp.act_fn"
+    down: str = "mlp.down_proj"
+
+    # Norms on what the attention and the MLP add to the residual.
+    output_norms: tuple[str, ...] = ()
+
+
+HEAD_NORMS = ("self_attn.q_norm", "self_attn.k_norm")
+
+
+def in_transformers(package: str, name: str) -> str:
+    return f"transformers.models.{package}.modeling_{package}.{name}"

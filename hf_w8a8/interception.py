@@ -1,0 +1,43 @@
+"""Whether calling a module does more than its class's `forward`. A fast path that skips the call must know."""
+
+import functools
+import inspect
+from typing import Any
+
+from torch import nn
+from torch.nn.modules import module as torch_module
+
+
+def has_global_hooks() -> bool:
+    return bool(torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks)
+
+
+def intercepted(module: nn.Module) -> str | None:
+    """What else a call would run, as the end of a sentence about the module."""
+    state = vars(module)
+    if state["_forward_pre_hooks"] or not all(map(_records_outputs, state["_forward_hooks"].values())):
+        return "has a hook"
+    # A kernel from the Hub stands in for the same arithmetic.
+    if "forward" not in state or ("_kernel_repo" in state and "_hf_hook" not in state):
+        return None
+    forward = state["forward"]
+    if (placement := state.get("_hf_hook")) is not None:
+        if getattr(placement, "offload", False):
+            return "is offloaded"
+        # This hook only moves inputs to the module's device, and fast paths check devices themselves.
+        if type(placement).__name__ == "AlignDevicesHook" and isinstance(forward, functools.partial):
+            forward = state["_old_forward"]
+            if "_kernel_repo" in state:
+                return None
+    return None if getattr(forward, "__func__", None) is type(module).forward else "has a replaced forward"
+
+
+def _records_outputs(hook: Any) -> bool:
+    """transformers leaves these in place once `output_hidden_states` was used. They act only when asked to."""
+    return getattr(hook, "__module__", None) == "transformers.utils.output_capturing"
+
+
+@functools.cache
+def is_defined_in(forward: Any, homes: tuple[str, ...]) -> bool:
+    """False once a library or a user has patched the class's `forward`."""
+    return getattr(inspect.unwrap(forward), "__module__", "").startswith(homes)

@@ -1,0 +1,11 @@
+"""The package's logger."""
+
+import functools
+import logging
+
+logger = logging.getLogger("hf_w8a8")
+
+
+@functools.cache
+def log_once(message: str) -> None:
+    logger.warning("hf_w8a8: %s.", message)

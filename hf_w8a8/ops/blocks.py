@@ -1,0 +1,105 @@
+"""The operations of a fused block, defined in plain torch.
+
+Each rounds where the modules that it replaces do, so on this path a fused model gives the same bits as an unfused one.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+
+# Codes and scales; with `keep_floats`, also the unrotated float rows, which a low-rank branch would read.
+Rows = tuple[torch.Tensor, ...]
+# weight, weight_scale, bias
+Part = tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]
+
+ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
+    "silu": F.silu,
+    "gelu": F.gelu,
+    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
+}
+
+
+class Norm(NamedTuple):
+    """`kind` is "layer", "rms", or "rms_plus_one", whose weight is the gain less one."""
+
+    kind: str
+    weight: torch.Tensor
+    bias: torch.Tensor | None
+    eps: float
+
+
+class BlockOps(NamedTuple):
+    """The signatures are those in `from_steps`. Tensors are contiguous, aligned to 16 bytes, and were checked."""
+
+    quantize_rows: Callable[..., Rows]
+    norm_quantize: Callable[..., Rows]
+    activate_quantize: Callable[..., Rows]
+    project: Callable[..., torch.Tensor]
+    norm_add: Callable[..., torch.Tensor]
+    rotary: Callable[..., torch.Tensor]
+
+
+def normalize(x: torch.Tensor, norm: Norm) -> torch.Tensor:
+    if norm.kind == "layer":
+        return F.layer_norm(x, x.shape[-1:], norm.weight, norm.bias, norm.eps)
+    unit = x.float() * x.float().square().mean(-1, keepdim=True).add(norm.eps).rsqrt()
+    return unit.to(x.dtype) * norm.weight if norm.kind == "rms" else (unit * (norm.weight.float() + 1)).to(x.dtype)
+
+
+def norm_add(x: torch.Tensor, norm: Norm, residual: torch.Tensor) -> torch.Tensor:
+    return residual + normalize(x, norm)
+
+
+def rotary(
+    qkv: torch.Tensor,
+    cos: torch.Tensor,
+    sin: torch.Tensor,
+    query_heads: int,
+    kv_heads: int,
+    norms: tuple[Norm, Norm] | None,
+) -> torch.Tensor:
+    """[batch, tokens, width] to queries and keys [batch, tokens, query_heads + kv_heads, size].
+
+    The first `cos.shape[-1]` channels of a head turn, those of the first half together with those of the second.
+    """
+    heads = qkv.unflatten(-1, (query_heads + 2 * kv_heads, -1))[:, :, :-kv_heads]
+    if norms:
+        heads = torch.cat(list(map(normalize, heads.split([query_heads, kv_heads], 2), norms)), 2)
+    count = cos.shape[-1]
+    signed = torch.cat([-sin[..., : count // 2], sin[..., count // 2 :]], -1)
+    turning, rest = heads[..., :count], heads[..., count:]
+    turned = turning * cos[:, :, None] + turning.roll(count // 2, -1) * signed[:, :, None]
+    return torch.cat([turned.to(qkv.dtype), rest], -1)
+
+
+def from_steps(quantize_rows: Callable[..., Any], matmul: Callable[..., torch.Tensor]) -> BlockOps:
+    """From functions with the signatures of their namesakes in `reference`."""
+
+    def rows_of(floats: torch.Tensor, rotate: bool, keep_floats: bool) -> Rows:
+        return (*quantize_rows(floats, rotate), floats) if keep_floats else quantize_rows(floats, rotate)
+
+    def norm_quantize(x: torch.Tensor, norm: Norm, rotate: bool, keep_floats: bool = False) -> Rows:
+        return rows_of(normalize(x, norm), rotate, keep_floats)
+
+    def activate_quantize(x: torch.Tensor, function: str, gated: bool, rotate: bool, keep_floats: bool = False) -> Rows:
+        """If `gated`, the first half of `x` is activated and multiplies the second."""
+        if not gated:
+            return rows_of(ACTIVATIONS[function](x), rotate, keep_floats)
+        gate, up = x.chunk(2, -1)
+        return rows_of(ACTIVATIONS[function](gate.contiguous()) * up, rotate, keep_floats)
+
+    def project(
+        codes: torch.Tensor,
+        scales: torch.Tensor,
+        parts: Sequence[Part],
+        dtype: torch.dtype,
+        addend: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        """Up to three layers' outputs side by side, plus a residual or the output of a low-rank branch."""
+        outputs = [matmul(codes, scales, *part, dtype) for part in parts]
+        out = outputs[0] if len(parts) == 1 else torch.cat(outputs, -1)
+        return out if addend is None else out.add_(addend)
+
+    return BlockOps(quantize_rows, norm_quantize, activate_quantize, project, norm_add, rotary)

@@ -1,0 +1,71 @@
+"""An MLP's activation, times its other half if it is gated, fused with the rounding to INT8."""
+
+import functools
+
+import torch
+import triton
+import triton.language as tl
+
+from hf_w8a8_kernels.program import Gpu, Program, describe_gpu, multiple_of_16, pointer_to
+from hf_w8a8_kernels.quantize import first_row, produce, producer_program, quantize_tile
+
+
+@triton.jit
+def _times_sigmoid(x: tl.tensor, gate: tl.tensor) -> tl.tensor:
+    # The square of one fast reciprocal root takes a third of the instructions of a division.
+    root = tl.rsqrt(1.0 + tl.exp2(gate * -1.4426950408889634))
+    return x * root * root
+
+
+@triton.jit
+def _activated(operands: tl.tuple, row: tl.tensor, column: tl.tensor, inside: tl.tensor, K: tl.constexpr) -> tl.tensor:
+    x = operands[0] + (row * (2 * K if operands[2] else K) + column)
+    values = tl.load(x, inside, 0.0).to(tl.float32)
+    if operands[1] == "silu":
+        values = _times_sigmoid(values, values)
+    elif operands[1] == "gelu_tanh":
+        values = _times_sigmoid(values, 1.5957691216057308 * (values + 0.044715 * values * values * values))
+    else:
+        tl.static_assert(operands[1] == "gelu")
+        values = 0.5 * values * (1.0 + tl.erf(values * 0.7071067811865476))
+    if operands[2]:
+        values *= tl.load(x + K, inside, 0.0).to(tl.float32)
+    return values.to(x.dtype.element_ty)
+
+
+@triton.jit
+def _activate_quantize_kernel(
+    x: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    floats: tl.tensor,
+    M: tl.tensor,
+    K: tl.constexpr,
+    ROTATE: tl.constexpr,
+    ROWS: tl.constexpr,
+    SPAN: tl.constexpr,
+    OVERLAP: tl.constexpr,
+    FUNCTION: tl.constexpr,
+    GATED: tl.constexpr,
+) -> None:
+    first = first_row(ROWS, OVERLAP)
+    x += first * (2 * K if GATED else K)
+    quantize_tile(_activated, (x, FUNCTION, GATED), (codes, scales, floats), first, M, K, ROTATE, ROWS, SPAN)
+
+
+@functools.cache
+def activation_program(
+    gpu: Gpu, K: int, dtype: torch.dtype, function: str, gated: bool, rotate: bool, keep_floats: bool
+) -> Program:
+    x, options = multiple_of_16(pointer_to(dtype)), {"FUNCTION": function, "GATED": gated}
+    return producer_program(_activate_quantize_kernel, gpu, {"x": x}, options, K, dtype, rotate, True, keep_floats, 16)
+
+
+def activate_quantize(
+    x: torch.Tensor, function: str, gated: bool, rotate: bool, keep_floats: bool = False
+) -> tuple[torch.Tensor, ...]:
+    """`x` is contiguous and starts on a 16-byte boundary. If `gated`, its first half is the gate."""
+    K = x.shape[-1] // (2 if gated else 1)
+    return produce(
+        activation_program(describe_gpu(x.get_device()), K, x.dtype, function, gated, rotate, keep_floats), x
+    )

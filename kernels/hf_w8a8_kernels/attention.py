@@ -1,0 +1,263 @@
+"""Attention of one new token to a float or INT8 cache.
+
+A block takes all the query heads of one KV head, over one share of the tokens. The grid depends on the batch alone, and
+the shares are worked out on the GPU, so a captured launch serves every length. A second kernel joins the shares.
+"""
+
+import functools
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+from hf_w8a8_kernels.kv_cache import PLACE_TYPES, Heads, from_table, locate_head, rotate_channels, with_aligned_rows
+from hf_w8a8_kernels.program import Gpu, Program, describe_gpu, element_type, multiple_of_16, pointer_to
+
+_MAX_SPLITS = 64
+_LOG2_E = tl.constexpr(1.4426950408889634)
+
+
+class Tuning(NamedTuple):
+    tokens: int
+    warps: int
+    stages: int
+    blocks_per_multiprocessor: int
+
+
+@triton.jit
+def _in_two_digits(queries: tl.tensor) -> tl.tuple:
+    """(128 * high + low) * unit, both INT8, so that tensor cores multiply the cached codes as they are."""
+    unit = tl.maximum(tl.max(tl.abs(queries), 1), 1e-30)[:, None] * (1.0 / (127 * 128))
+    whole = (queries / unit + 12582912.0).to(tl.int32, bitcast=True) - 0x4B400000
+    high = (whole + 64) >> 7
+    # A maximum drops a NaN, and a sum keeps it.
+    return high.to(tl.int8), (whole - 128 * high).to(tl.int8), unit + tl.sum(queries * 0.0, 1)[:, None]
+
+
+@triton.jit
+def _product(left: tl.tensor, right: tl.tensor, total: tl.tensor) -> tl.tensor:
+    if left.dtype == tl.float32:
+        return tl.dot(left, right, total, input_precision="tf32x3")
+    else:
+        return tl.dot(left, right, total)
+
+
+@triton.jit
+def _attention_kernel(
+    queries: tl.tensor,
+    query_stride: tl.tensor,
+    out: tl.tensor,
+    shares: tl.tensor,
+    splits: tl.tensor,
+    scaling: tl.tensor,
+    softcap: tl.tensor,
+    window: tl.tensor,
+    table: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    scales: tl.tensor,
+    center: tl.tensor,
+    capacity: tl.tensor,
+    slot: tl.tensor,
+    mask: tl.tensor,
+    mask_stride: tl.tensor,
+    KV_HEADS: tl.constexpr,
+    SIZE: tl.constexpr,
+    PADDED: tl.constexpr,
+    ROTATION: tl.constexpr,
+    OVERLAP: tl.constexpr,
+    GROUP: tl.constexpr,
+    ROWS: tl.constexpr,
+    MASK: tl.constexpr,
+    TOKENS: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> None:
+    DTYPE: tl.constexpr = queries.dtype.element_ty
+    split, head = tl.program_id(0) % splits, (tl.program_id(0) // splits).to(tl.int64)
+    batch = head // KV_HEADS
+    place = (table, keys, values, scales, center, capacity, slot)
+    key_rows, value_rows, key_scales, value_scales, centers, newest = locate_head(place, head, DTYPE, SIZE, ROTATION)
+    mask_address = from_table(table, 6, mask)
+    mask_row = mask_address.to(tl.pointer_type(MASK)) + batch * from_table(table, 7, mask_stride)
+
+    oldest = tl.maximum(newest - window + 1, 0)
+    first_tile = oldest // TOKENS
+    share = tl.cdiv(newest // TOKENS + 1 - first_tile, splits)
+    begin = (first_tile + split * share) * TOKENS
+    end = tl.minimum(begin + share * TOKENS, newest + 1)
+    mask_end = tl.where(mask_address == 0, 0, end)
+    if OVERLAP:
+        gdc_wait()
+        gdc_launch_dependents()
+
+    group, channels = tl.arange(0, ROWS), tl.arange(0, PADDED)[None, :]
+    inside = (group[:, None] < GROUP) & (channels < SIZE)
+    query_heads = head * GROUP + group
+    # Each share is its mean of the values, then the base-2 logarithm of its weight.
+    records = None if shares is None else shares + (query_heads * splits + split) * (SIZE + 16)
+    if shares is not None:
+        if begin >= end:
+            tl.store(records + SIZE, float("-inf"), group < GROUP)
+            return
+
+    queries += batch * query_stride + head % KV_HEADS * (GROUP * SIZE)
+    query = tl.load(queries + group[:, None] * SIZE + channels, inside, 0.0)
+    if ROTATION:
+        query = query.to(tl.float32) * scaling
+        # Softmax does not see the keys' shift, but the soft cap does.
+        of_shift = tl.sum(query * tl.load(centers + channels, channels < SIZE, 0.0), 1)[:, None]
+        query *= tl.load(centers + SIZE + channels, channels < SIZE, 0.0) * (64 / ROTATION)
+        high, low, unit = _in_two_digits(rotate_channels(query, ROTATION))
+
+    largest = tl.full((ROWS,), -3e38, tl.float32)
+    weights = tl.zeros((ROWS, TOKENS), tl.float32)
+    total = tl.zeros((ROWS, PADDED), tl.float32)
+    tile = tl.arange(0, TOKENS)
+    for start in tl.range(begin, end, TOKENS, num_stages=STAGES):
+        slots = start + tile
+        offsets = tl.cast(start, tl.int64) * SIZE + (tile[:, None] * SIZE + channels)
+        held = (slots[:, None] < end) & (channels < SIZE)
+        visible = (slots >= oldest) & (slots < end)
+        key_tile = tl.trans(tl.load(key_rows + offsets, held, 0))
+        if ROTATION:
+            products = 128 * tl.dot(high, key_tile, out_dtype=tl.int32).to(tl.float32)
+            products += tl.dot(low, key_tile, out_dtype=tl.int32).to(tl.float32)
+            scores = products * unit * tl.load(key_scales + slots, slots < end, 0.0)[None, :]
+        else:
+            scores = _product(query, key_tile, None) * scaling
+        if softcap is not None:
+            if ROTATION:
+                scores += of_shift
+            scores = softcap - 2 * softcap / (1 + tl.exp(2 * scores / softcap))
+        if MASK == tl.uint8:
+            visible &= tl.load(mask_row + slots, visible & (slots < mask_end), 1) != 0
+        else:
+            scores += tl.load(mask_row + slots, visible, 0.0).to(tl.float32)[None, :]
+        scores = tl.where(visible[None, :], scores * _LOG2_E, float("-inf"))
+
+        new_largest = tl.maximum(largest, tl.max(scores, 1))
+        fade, weight = tl.exp2(largest - new_largest)[:, None], tl.exp2(scores - new_largest[:, None])
+        largest, weights = new_largest, weights * fade + weight
+        if ROTATION:
+            # Times 127, a scale is in the range of the model's dtype.
+            weight *= 127 * tl.load(value_scales + slots, slots < end, 0.0)[None, :]
+        total = _product(weight.to(DTYPE), tl.load(value_rows + offsets, held, 0).to(DTYPE), total * fade)
+
+    weight_sum = tl.sum(weights, 1)
+    mean = total / (tl.where(weight_sum == 0, 1.0, weight_sum)[:, None] * (127 if ROTATION else 1))
+    if shares is None:
+        tl.store(out + query_heads[:, None] * SIZE + channels, mean, inside)
+    else:
+        tl.store(records[:, None] + channels, mean, inside)
+        tl.store(records + SIZE, largest + tl.log2(weight_sum), group < GROUP)
+
+
+@triton.jit
+def _join_kernel(
+    shares: tl.tensor,
+    out: tl.tensor,
+    splits: tl.tensor,
+    SIZE: tl.constexpr,
+    PADDED: tl.constexpr,
+    MAX_SPLITS: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    if OVERLAP:
+        gdc_wait()
+        gdc_launch_dependents()
+    head, split, channels = tl.program_id(0), tl.arange(0, MAX_SPLITS)[:, None], tl.arange(0, PADDED)
+    records = shares + (head * splits + split) * (SIZE + 16)
+    logarithms = tl.load(records + SIZE, split < splits, float("-inf"))
+    means = tl.load(records + channels[None, :], (split < splits) & (channels[None, :] < SIZE))
+    weights = tl.exp2(logarithms - tl.maximum(tl.max(logarithms), -3e38))
+    total = tl.sum(tl.where(weights == 0, 0.0, means * weights), 0)  # an empty share wrote no mean
+    weight_sum = tl.sum(weights)
+    tl.store(out + head * SIZE + channels, total / tl.where(weight_sum == 0, 1.0, weight_sum), channels < SIZE)
+
+
+def choose_tuning(gpu: Gpu, heads: Heads) -> Tuning:
+    row_bytes = triton.next_power_of_2(heads.size) * (1 if heads.int8 else heads.dtype.itemsize)
+    tokens = min(max(16384 // row_bytes, 16), 128)
+    if heads.dtype.itemsize == 4:
+        tokens = min(tokens, 32)
+    return Tuning(tokens, 4, 3 if gpu.capability in (90, 100) else 2, 2)
+
+
+@functools.cache
+def attention_program(
+    gpu: Gpu, heads: Heads, group: int, is_split: bool, is_capped: bool, mask_dtype: torch.dtype, tuning: Tuning
+) -> Program:
+    tensor = multiple_of_16(pointer_to(heads.dtype))
+    types = {
+        "queries": tensor,
+        "query_stride": multiple_of_16("i64"),
+        "out": tensor,
+        "shares": multiple_of_16(pointer_to(torch.float32)) if is_split else None,
+        "splits": "i32",
+        "scaling": "fp32",
+        "softcap": "fp32" if is_capped else None,
+        "window": "i32",
+    }
+    constants = heads.constants(gpu) | {
+        "GROUP": group,
+        "ROWS": max(triton.next_power_of_2(group), 16),
+        "MASK": element_type(mask_dtype),
+        "TOKENS": tuning.tokens,
+        "STAGES": tuning.stages,
+    }
+    types |= PLACE_TYPES | {"mask": "i64", "mask_stride": "i64"}
+    return Program(_attention_kernel, gpu, types, constants, tuning.warps, tuning.stages)
+
+
+@functools.cache
+def join_program(gpu: Gpu, size: int, dtype: torch.dtype) -> Program:
+    types: dict[str, str | None] = {
+        "shares": multiple_of_16(pointer_to(torch.float32)),
+        "out": multiple_of_16(pointer_to(dtype)),
+        "splits": "i32",
+    }
+    padded = triton.next_power_of_2(size)
+    constants = {"SIZE": size, "PADDED": padded, "MAX_SPLITS": _MAX_SPLITS, "OVERLAP": gpu.overlaps_launches}
+    return Program(_join_kernel, gpu, types, constants, warps=4)
+
+
+@functools.lru_cache(maxsize=1024)
+def _plan(
+    gpu: Gpu, heads: Heads, batch: int, group: int, is_capped: bool, mask_dtype: torch.dtype
+) -> tuple[Program, int]:
+    tuning = choose_tuning(gpu, heads)
+    resident = tuning.blocks_per_multiprocessor * gpu.multiprocessors
+    splits = min(max(resident // (batch * heads.kv_heads), 1), _MAX_SPLITS)
+    return attention_program(gpu, heads, group, splits > 1, is_capped, mask_dtype, tuning), splits
+
+
+def attend(
+    queries: torch.Tensor,
+    kv_heads: int,
+    place: tuple[int, ...],
+    int8: bool,
+    mask: tuple[torch.dtype, int, int],
+    scaling: float,
+    softcap: float | None,
+    window: int | None,
+) -> torch.Tensor:
+    """`queries` [batch, heads, size] attend to the slots up to `place`'s own, or to the last `window` of them.
+
+    `mask` is a dtype, the address of the first sequence's entry for slot 0, and the stride between sequences. A bool
+    mask hides slots and a float one is added; address 0, with bool, hides none. A table holds the two numbers after the
+    place's. The result is [batch, 1, heads * size].
+    """
+    batch, query_heads, size = queries.shape
+    queries = with_aligned_rows(queries if queries.stride(1) == size else queries.contiguous())
+    gpu, heads = describe_gpu(queries.get_device()), Heads(kv_heads, size, queries.dtype, int8)
+    program, splits = _plan(gpu, heads, batch, query_heads // kv_heads, softcap is not None, mask[0])
+    out = queries.new_empty((batch, 1, query_heads * size))
+    shares = queries.new_empty((batch * query_heads * splits, size + 16), dtype=torch.float32) if splits > 1 else out
+    tensors = queries.data_ptr(), queries.stride(0) if batch > 1 else 0, out.data_ptr(), shares.data_ptr()
+    options = splits, scaling, softcap, min(window or 2**30, 2**30)
+    program.launch(batch * kv_heads * splits, *tensors, *options, *place, *mask[1:])
+    if splits > 1:
+        join_program(gpu, size, queries.dtype).launch(batch * query_heads, shares.data_ptr(), out.data_ptr(), splits)
+    return out

@@ -1,0 +1,124 @@
+"""The cache write and the attention kernel, against float64."""
+
+import random
+
+import pytest
+import torch
+
+from hf_w8a8.decode import attention
+from hf_w8a8.decode.layer import Form, GrowingLayer
+from hf_w8a8.ops import dispatch, kv
+from tests.support import oracle
+from tests.support.routes import each_dtype, rerun_interpreted
+
+test_interpreted = rerun_interpreted(__file__)
+each_kind = pytest.mark.parametrize("int8", [False, True], ids=["float", "int8"])
+
+
+def states(batch, heads, tokens, size, dtype, device):
+    """Keys with a fixed outlying channel, and values of very different sizes."""
+    keys, values = torch.randn(2, batch, tokens, heads, size).transpose(2, 3)
+    keys[..., 3] += 30
+    return keys.to(device, dtype), (values * torch.logspace(-1, 1, tokens)[:, None]).to(device, dtype)
+
+
+def exact_attention(queries, keys, values, bias, scaling, softcap):
+    group = queries.shape[1] // keys.shape[1]
+    keys, values = (tensor.cpu().double().repeat_interleave(group, 1) for tensor in (keys, values))
+    scores = torch.einsum("bhd,bhtd->bht", queries.cpu().double(), keys) * scaling
+    scores = softcap * (scores / softcap).tanh() if softcap else scores
+    return torch.einsum("bht,bhtd->bhd", (scores + bias[:, None]).softmax(-1), values).flatten(1)[:, None]
+
+
+def check(device, dtype, int8, batch=2, heads=2, group=3, size=64, tokens=150, window=None, softcap=None, mask=None):
+    keys, values = states(batch, heads, tokens, size, dtype, device)
+    queries = torch.randn(batch, heads * group, size).to(device, dtype)
+    layer = GrowingLayer(int8, window)
+    layer.update(keys[:, :, : tokens // 2], values[:, :, : tokens // 2])
+    layer.update(keys[:, :, tokens // 2 : -1], values[:, :, tokens // 2 : -1])
+    place = layer.make_room(1)
+    layer.update(keys[:, :, -1:], values[:, :, -1:])
+    layer._dtypes = torch.float64, torch.float64  # what the codes stand for, with no further rounding
+    seen = layer.visible_to(1)
+    length = min(tokens, window or tokens)
+    assert oracle.relative_error(seen[1], values[:, :, -length:]) < 0.01
+    assert (seen[0] - keys[:, :, -length:]).square().mean().sqrt() < 0.02
+
+    bias, passed = torch.zeros(batch, length).double(), None
+    if mask is not None:
+        shown = torch.rand(batch, length) < 0.7
+        shown[0, : 2 * length // 3], shown[:, -1] = False, True
+        bias = torch.where(shown, 0 if mask == "bool" else torch.randn(batch, length), torch.finfo(dtype).min).to(dtype)
+        passed = (shown if mask == "bool" else bias)[:, None, None].to(device)
+    options = {"scaling": 0.9 * size**-0.5, "softcap": softcap}
+    out = attention.attend(queries, layer, place, Form.of(keys), passed, "eager", options)
+    expected = exact_attention(queries, *seen, bias.double(), **options)
+    assert oracle.relative_error(out, expected) < max(torch.finfo(dtype).eps, 5e-4 if int8 else 1e-5)
+
+
+@each_dtype
+@each_kind
+@pytest.mark.parametrize("size", [16, 64, 96, 128, 256])
+def test_head_sizes(kernel_device, size, int8, dtype):
+    check(kernel_device, dtype, int8, size=size)
+
+
+@each_kind
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"tokens": 2},
+        {"batch": 1, "heads": 1, "group": 20, "tokens": 700},
+        {"window": 40, "tokens": 600, "mask": "bool"},
+        {"softcap": 3.0, "mask": "float"},
+        {"batch": 3, "heads": 3, "group": 1, "mask": "bool", "tokens": 257},
+    ],
+    ids=str,
+)
+def test_options(kernel_device, options, int8):
+    check(kernel_device, torch.float16, int8, **options)
+
+
+@each_kind
+def test_random_lengths_and_windows(kernel_device, int8):
+    draw = random.Random(0)
+    longest, batches = (9000, [1, 5, 200]) if kernel_device == "cuda" else (400, [1, 3])
+    for _ in range(6):
+        tokens, window = draw.randint(2, longest), draw.choice([None, draw.randint(2, longest)])
+        options = {"batch": draw.choice(batches), "mask": draw.choice([None, "bool"])}
+        check(kernel_device, torch.float16, int8, tokens=tokens, window=window, **options)
+
+
+@each_dtype
+@pytest.mark.parametrize("size", [48, 128])
+def test_both_writing_kernels_give_the_codes_of_the_definition(kernel_device, size, dtype):
+    keys, values = states(2, 2, 21, size, dtype, kernel_device)
+    alone, fused = GrowingLayer(int8=True), GrowingLayer(int8=True)
+    for layer in (alone, fused):
+        layer.update(keys[:, :, :2], values[:, :, :2])
+    alone.update(keys[:, :, 2:], values[:, :, 2:])
+    qkv = torch.cat([keys, keys, values], 1)[:, :, 2:].transpose(1, 2).flatten(2).contiguous()
+    cos = qkv.new_ones((1, 19, size))
+    rotary = dispatch.route_for(qkv.device).blocks.rotary
+    rotary(qkv, cos, 0 * cos, 2, 2, None, fused.claim(Form.of(keys), 19), True)
+
+    expected = kv.encode_keys(keys, kv.center_of(keys[:, :, :2])), kv.encode_values(values)
+    for layer in (alone, fused):
+        for index, (codes, scales) in enumerate(expected):
+            difference = (layer._buffers[index][:, :, :21].int() - codes).abs()
+            assert difference.max() <= 1 and difference.float().mean() < 0.002
+            torch.testing.assert_close(layer._buffers[2][:, :, index, :21], scales, rtol=1e-5, atol=0)
+
+
+@each_kind
+@pytest.mark.parametrize("poisoned", [0, 1, 2], ids=["query", "key", "value"])
+def test_a_nan_reaches_its_own_sequence_and_no_other(kernel_device, poisoned, int8):
+    keys, values = states(2, 1, 300, 64, torch.float16, kernel_device)
+    queries = keys[:, :, :1].clone()
+    (queries, keys, values)[poisoned][1, 0, 0, 5] = torch.nan
+    layer = GrowingLayer(int8)
+    layer.update(keys[:, :, :-1], values[:, :, :-1])
+    place = layer.make_room(1)
+    layer.update(keys[:, :, -1:], values[:, :, -1:])
+    out = attention.attend(queries[:, :, 0] / 9, layer, place, Form.of(keys), None, "sdpa", {})
+    assert out.isnan().any(-1).flatten().tolist() == [False, True]

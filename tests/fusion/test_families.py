@@ -1,0 +1,90 @@
+"""Fused models against transformers' own layers."""
+
+import pytest
+import torch
+
+import hf_w8a8
+from hf_w8a8.decode.cache import GrowingCache
+from hf_w8a8.decode.graphs import pool_of
+from tests.support import decoders, oracle
+from tests.support.interpreter import INTERPRETED
+from tests.support.routes import each_dtype, rerun_interpreted
+
+test_interpreted = rerun_interpreted(__file__)
+pytestmark = pytest.mark.usefixtures("without_gradients")
+
+
+@pytest.fixture
+def fused_only(monkeypatch):
+    """Fails the test if a fused layer falls back."""
+    monkeypatch.setattr("hf_w8a8.fusion.decoder.log_once", pytest.fail)
+
+
+@pytest.mark.skipif(INTERPRETED, reason="concerns the torch definitions")
+@each_dtype
+@pytest.mark.parametrize("family", decoders.FUSED)
+def test_on_the_cpu_fusing_changes_no_bit(family, dtype, fused_only):
+    ours, plain = decoders.pair(family, dtype=dtype)
+    inputs = {k: v.to(dtype) if v.is_floating_point() else v for k, v in decoders.prompt(ours).items()}
+    assert hf_w8a8.summary(ours).fusion == "2 of 2"
+    assert torch.equal(ours(**inputs).logits, plain(**inputs).logits)
+    assert list(ours.state_dict()) == list(plain.state_dict())
+
+
+@pytest.mark.parametrize("family", decoders.FUSED)
+def test_generating_on_the_kernels(family, kernel_device, fused_only):
+    ours, plain = decoders.pair(family, kernel_device)
+    decoders.assert_same(decoders.generate(ours, tokens=3), decoders.generate(plain, tokens=3))
+    assert hf_w8a8.summary(ours).graphs == "1 captured"
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("family", ["llama", "qwen3", "gemma3", "starcoder2"])
+def test_fused_is_as_close_to_float_as_unfused(family, dtype, fused_only):
+    exact = decoders.build(family).to(dtype).to("cuda", torch.float32)
+    ids = torch.randint(3, 90, (8, 64), device="cuda")
+    fused, unfused = (
+        oracle.relative_error(model(ids).logits, exact(ids).logits)
+        for model in decoders.pair(family, "cuda", dtype=dtype)
+    )
+    assert fused <= 1.1 * unfused
+
+
+@pytest.mark.parametrize("family", [*decoders.LOOK_ALIKES, "gpt2"])
+def test_other_families_are_not_fused_but_get_graphs(family, kernel_device):
+    ours, plain = decoders.pair(family, kernel_device)
+    decoders.assert_same(decoders.generate(ours, tokens=3), decoders.generate(plain, tokens=3))
+    result = hf_w8a8.summary(ours)
+    assert result.fusion.startswith("none") and result.graphs == "1 captured"
+
+
+ROPES = {
+    "linear": {"factor": 3.0},
+    "dynamic": {"factor": 3.0},
+    "yarn": {"factor": 2.0, "original_max_position_embeddings": 5},
+    "longrope": {"original_max_position_embeddings": 10, "short_factor": [1.0] * 16, "long_factor": [3.0] * 16},
+    "llama3": {"factor": 4.0, "original_max_position_embeddings": 8, "low_freq_factor": 1.0, "high_freq_factor": 4.0},
+}
+
+
+@pytest.mark.parametrize("kind", ROPES)
+def test_each_rope_type_across_and_beyond_its_maximum_length(kind, any_device, fused_only):
+    rope = {"rope_type": kind, "rope_theta": 100.0} | ROPES[kind]
+    ours, plain = decoders.pair(
+        model=decoders.build(rope_parameters=rope, max_position_embeddings=10), device=any_device
+    )
+    decoders.assert_same(decoders.generate(ours), decoders.generate(plain))
+    assert len(pool_of(ours).steps) == (INTERPRETED or any_device == "cuda")
+
+
+@pytest.mark.parametrize("original_length", [6, 10], ids=["in the prompt", "while decoding"])
+def test_phi3_keeps_our_cache_when_its_rope_changes(any_device, original_length):
+    rope = {"rope_type": "longrope", "rope_theta": 100.0, "short_factor": [1.0] * 12, "long_factor": [3.0] * 12}
+    model = decoders.build("phi3", rope_parameters=rope, original_max_position_embeddings=original_length)
+    ours, plain = decoders.pair(model=model, device=any_device)
+    inputs = decoders.prompt(ours, padded=False)
+    cache = GrowingCache(ours.config)
+    result = decoders.generate(ours, inputs, cache=cache)
+    assert result[decoders.CACHE] is cache
+    decoders.assert_same(result, decoders.generate(plain, inputs))

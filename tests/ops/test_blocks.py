@@ -1,0 +1,142 @@
+"""The operations of a fused block, on every route, against float64."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+
+from hf_w8a8.ops import dispatch, reference
+from hf_w8a8.ops.blocks import Norm
+from tests.support import oracle
+from tests.support.routes import each_dtype, rerun_interpreted
+
+test_interpreted = rerun_interpreted(__file__)
+
+
+@pytest.fixture
+def ops(any_device):
+    return dispatch.route_for(torch.device(any_device, 0 if any_device == "cuda" else None)).blocks
+
+
+def assert_close(actual, expected, roundings=3):
+    """Within a few roundings of the dtype, measured against the size of each row."""
+    tolerance = roundings * max(torch.finfo(actual.dtype).eps, 1e-6) * expected.abs().amax(-1, keepdim=True)
+    assert actual.shape == expected.shape
+    assert ((actual.cpu().double() - expected).abs() <= tolerance).all()
+
+
+def assert_are_codes_of(codes, scales, floats, rotate):
+    exact_codes, exact_scales = oracle.unrounded_codes(floats, rotate)
+    np.testing.assert_allclose(oracle.as_float64(scales), exact_scales, rtol=1e-5)
+    assert np.abs(oracle.as_float64(codes) - exact_codes).max() <= 0.501
+
+
+def random_norm(kind, width, dtype, device):
+    weight, bias = torch.randn(2, width).to(device, dtype)
+    return Norm(kind, weight.clone(), bias.clone() if kind == "layer" else None, 0.03)
+
+
+def exact_norm(x, norm):
+    x, gain = x.cpu().double(), norm.weight.cpu().double() + (norm.kind == "rms_plus_one")
+    if norm.kind == "layer":
+        x = x - x.mean(-1, keepdim=True)
+    shift = 0 if norm.bias is None else norm.bias.cpu().double()
+    return x / ((x * x).mean(-1, keepdim=True) + norm.eps).sqrt() * gain + shift
+
+
+def rows(M, K, dtype, device):
+    return ((torch.randn(M, K) + 0.5) * torch.logspace(-1, 1, M)[:, None]).to(device, dtype)
+
+
+@each_dtype
+@pytest.mark.parametrize("kind", ["rms", "rms_plus_one", "layer"])
+@pytest.mark.parametrize(("M", "K", "rotate"), [(37, 100, True), (5, 576, False), (2, 4096, True), (2, 16400, True)])
+def test_norms(ops, any_device, M, K, rotate, kind, dtype):
+    x, norm = rows(M, K, dtype, any_device), random_norm(kind, K, dtype, any_device)
+    codes, scales, floats = ops.norm_quantize(x, norm, rotate, keep_floats=True)
+    assert_close(floats, exact_norm(x, norm))
+    assert_are_codes_of(codes, scales, floats, rotate)
+
+    residual = rows(M, K, dtype, any_device)
+    assert_close(ops.norm_add(x, norm, residual), exact_norm(x, norm) + residual.cpu().double())
+
+
+EXACT_ACTIVATIONS = {
+    "silu": lambda x: x / (1 + (-x).exp()),
+    "gelu": lambda x: x * torch.special.ndtr(x),
+    "gelu_tanh": lambda x: x / 2 * (1 + (math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)).tanh()),
+}
+
+
+@each_dtype
+@pytest.mark.parametrize(
+    ("function", "gated", "M", "K"),
+    [("silu", True, 2, 14336), ("silu", True, 37, 100), ("gelu", False, 5, 576), ("gelu_tanh", True, 2, 18944)],
+)
+def test_activations(ops, any_device, function, gated, M, K, dtype):
+    x = rows(M, K * (1 + gated), dtype, any_device)
+    x[0, :2] = torch.tensor([-300, 300])  # the exponential overflows
+    codes, scales, floats = ops.activate_quantize(x, function, gated, True, keep_floats=True)
+    exact = x.cpu().double()
+    assert_close(floats, EXACT_ACTIVATIONS[function](exact[:, :K]) * (exact[:, K:] if gated else 1))
+    assert_are_codes_of(codes, scales, floats, True)
+    assert all(map(torch.equal, ops.activate_quantize(x, function, gated, True), (codes, scales)))
+
+
+def test_a_nan_stays_in_its_row(ops, any_device):
+    x, norm = rows(5, 128, torch.float16, any_device), random_norm("rms", 128, torch.float16, any_device)
+    x[2, 7] = torch.nan
+    for _, scales in (ops.norm_quantize(x, norm, True), ops.activate_quantize(x, "silu", True, True)):
+        assert scales.isnan().flatten().tolist() == [False, False, True, False, False]
+
+
+def random_part(N, K, has_bias, dtype, device):
+    weight, scale = torch.randint(-128, 128, (N, K), dtype=torch.int8), torch.rand(N, 1) / 100
+    return weight.to(device), scale.to(device), torch.randn(N).to(device, dtype) if has_bias else None
+
+
+@pytest.mark.parametrize("M", [1, 33, 200, 2500])
+@pytest.mark.parametrize(
+    ("widths", "has_bias", "has_addend"),
+    [((1152, 192, 192), True, False), ((100, 100), False, True), ((1344, 1344), False, False), ((1800,), True, True)],
+)
+def test_merged_products_equal_separate_ones_bit_for_bit(ops, any_device, M, widths, has_bias, has_addend):
+    if any_device == "cpu":
+        M, widths = min(M, 70), [width // 4 for width in widths]
+    dtype, K = torch.float16, 320
+    codes, scales, _ = random_part(M, K, False, dtype, any_device)
+    parts = [random_part(N, K, has_bias, dtype, any_device) for N in widths]
+    addend = torch.randn(M, sum(widths)).to(any_device, dtype) if has_addend else None
+    expected = torch.cat([reference.matmul(codes, scales, *part, dtype) for part in parts], -1)
+    assert torch.equal(ops.project(codes, scales, parts, dtype, addend), expected + addend if has_addend else expected)
+
+
+def test_a_low_rank_branch_fits_beside_a_projection(ops, any_device):
+    x, norm = rows(7, 128, torch.float32, any_device), random_norm("rms", 128, torch.float32, any_device)
+    weight, down, up = torch.randn(96, 128), torch.randn(4, 128), torch.randn(96, 4)
+    part = *(tensor.to(any_device) for tensor in reference.quantize_weight(weight, True)), None
+    codes, scales, floats = ops.norm_quantize(x, norm, True, keep_floats=True)
+    out = ops.project(codes, scales, [part], x.dtype, floats @ (up @ down).T.to(any_device))
+    assert oracle.relative_error(out, exact_norm(x, norm) @ (weight + up @ down).double().T) < 0.01
+
+
+@each_dtype
+@pytest.mark.parametrize(
+    ("size", "turned", "kind", "angle_batch"),
+    [(128, 128, None, 1), (96, 72, None, 2), (256, 256, "rms_plus_one", 2), (12, 6, "rms", 1)],
+)
+def test_rotary_is_a_complex_product(ops, any_device, size, turned, kind, angle_batch, dtype):
+    qkv = torch.randn(2, 19, 5 * size).to(any_device, dtype)
+    angles = torch.rand(angle_batch, 19, turned // 2).repeat(1, 1, 2) * 7
+    cos, sin = (1.2 * angles.cos()).to(any_device, dtype), (1.2 * angles.sin()).to(any_device, dtype)
+    norms = kind and tuple(random_norm(kind, size, dtype, any_device) for _ in "qk")
+    out = ops.rotary(qkv, cos, sin, 3, 1, norms)
+
+    heads = qkv.cpu().double().view(2, 19, 5, size)[:, :, :4]
+    if kind:
+        heads = torch.cat([exact_norm(heads[:, :, :3], norms[0]), exact_norm(heads[:, :, 3:], norms[1])], 2)
+    half = turned // 2
+    turns = torch.complex(cos.cpu().double(), sin.cpu().double())[:, :, None, :half]
+    pairs = torch.complex(heads[..., :half], heads[..., half:turned]) * turns
+    assert_close(out, torch.cat([pairs.real, pairs.imag, heads[..., turned:]], -1))

@@ -1,0 +1,111 @@
+"""Tiny decoders whose attention and norms matter: the default initialisation would hide most mistakes."""
+
+import copy
+
+import torch
+import transformers as t
+
+from hf_w8a8 import W8A8Config, quantize
+from hf_w8a8.acceleration import switch_off
+from hf_w8a8.versions import CACHE
+from tests.support import models, oracle
+
+SMALL = models.TOKENS | {
+    "hidden_size": 64,
+    "intermediate_size": 100,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "initializer_range": 0.12,
+}
+MIXED = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
+GEMMA = SMALL | MIXED | {"head_dim": 16, "query_pre_attn_scalar": 20}
+
+
+def vision_language(kind, **vision):
+    rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [6, 5, 5]}
+    text = SMALL | {"rope_parameters": rope} | ({"head_dim": 32} if kind is t.Qwen3VLConfig else {})
+    tokens = {"image_token_id": 95, "video_token_id": 94, "vision_start_token_id": 93, "vision_end_token_id": 92}
+    return kind(text_config=text, vision_config={"depth": 1, "num_heads": 2, "patch_size": 2} | vision, **tokens)
+
+
+TOWER = {"hidden_size": 32, "intermediate_size": 32, "out_hidden_size": 64}
+FUSED = {
+    "llama": lambda **more: t.LlamaConfig(**SMALL | more),
+    "mistral": lambda: t.MistralConfig(**SMALL, sliding_window=5),
+    "qwen2": lambda: t.Qwen2Config(**SMALL, **MIXED, use_sliding_window=True),
+    "qwen3": lambda: t.Qwen3Config(**SMALL, head_dim=48),
+    "phi3": lambda **more: t.Phi3Config(**SMALL | {"partial_rotary_factor": 0.75} | more),
+    "gemma": lambda: t.GemmaConfig(**SMALL, head_dim=16),
+    "gemma2": lambda: t.Gemma2Config(**GEMMA, attn_logit_softcapping=1.0, attn_implementation="eager"),
+    "gemma3": lambda: t.Gemma3TextConfig(**GEMMA),
+    "starcoder2": lambda: t.Starcoder2Config(**SMALL),
+    "llava": lambda: t.LlavaConfig(
+        vision_config=t.CLIPVisionConfig(**models.IMAGES), text_config=t.LlamaConfig(**SMALL), image_token_index=95
+    ),
+    "qwen2_vl": lambda: vision_language(t.Qwen2VLConfig, embed_dim=32, hidden_size=64),
+    "qwen2_5_vl": lambda: vision_language(t.Qwen2_5_VLConfig, **TOWER, fullatt_block_indexes=[0]),
+    "qwen3_vl": lambda: vision_language(t.Qwen3VLConfig, **TOWER, deepstack_visual_indexes=[0]),
+}
+LOOK_ALIKES = {
+    "glm": lambda: t.GlmConfig(**SMALL, head_dim=32),
+    "helium": lambda: t.HeliumConfig(**SMALL, head_dim=32),
+    "granite": lambda: t.GraniteConfig(**SMALL, residual_multiplier=0.4, attention_multiplier=0.3),
+}
+OTHERS = {
+    "gpt2": lambda: t.GPT2Config(n_embd=64, n_layer=2, n_head=2, initializer_range=0.12, **models.TOKENS),
+    "gpt_oss": lambda: t.GptOssConfig(**SMALL, **MIXED, head_dim=32, num_local_experts=2, num_experts_per_tok=1),
+    "bloom": models.FAMILIES["bloom"].config,
+    "hybrid": lambda: t.Lfm2Config(**SMALL, layer_types=["conv", "full_attention"]),
+}
+
+
+def build(family="llama", **more):
+    torch.manual_seed(0)
+    config = (FUSED | LOOK_ALIKES | OTHERS)[family](**more)
+    auto = t.AutoModelForImageTextToText if hasattr(config, "vision_config") else t.AutoModelForCausalLM
+    model = auto.from_config(config).eval()
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            if name.endswith(".bias") or "norm" in name:
+                parameter += 0.2 * torch.randn_like(parameter)
+    model.generation_config.update(eos_token_id=None, pad_token_id=0)
+    return model
+
+
+def pair(family="llama", device="cpu", model=None, dtype=torch.float32, **options):
+    """A quantized model, and the same weights run by transformers' own layers, cache and loop."""
+    ours = quantize((model or build(family)).to(device, dtype), W8A8Config(**options))
+    plain = copy.deepcopy(ours)
+    switch_off(plain)
+    return ours, plain
+
+
+def prompt(model, padded=True):
+    """Two sequences of 9 or more tokens, the first padded on the left, with an image if the model takes one."""
+    ids, inputs = models.ids(2, 9), {}
+    if model.config.model_type == "llava":
+        ids, inputs = torch.cat([ids[:, :4], torch.full((2, 16), 95), ids[:, 4:]], 1), models.image()
+    elif hasattr(model.config, "vision_config"):
+        ids = torch.cat([ids[:, :4], torch.tensor([[93, *[95] * 6, 92]] * 2), ids[:, 4:]], 1)
+        grid, kinds = torch.tensor([[1, 4, 6]] * 2), (ids == 95).int()
+        inputs = {"pixel_values": models.floats(48, 24), "image_grid_thw": grid, "mm_token_type_ids": kinds}
+    mask = torch.ones_like(ids)
+    if padded:
+        ids[0, :3] = mask[0, :3] = 0
+    return {
+        name: value.to(model.device) for name, value in (inputs | {"input_ids": ids, "attention_mask": mask}).items()
+    }
+
+
+def generate(model, inputs=None, tokens=4, cache=None, **options):
+    torch.manual_seed(0)
+    options |= {} if cache is None else {CACHE: cache}
+    inputs = prompt(model) if inputs is None else inputs
+    return model.generate(**inputs, max_new_tokens=tokens, return_dict_in_generate=True, output_logits=True, **options)
+
+
+def assert_same(actual, expected, tolerance=0.015):
+    """A value next to a tie may get the other code on another path, which moves logits by about a percent."""
+    assert actual.sequences.tolist() == expected.sequences.tolist()
+    assert oracle.relative_error(torch.cat(actual.logits), torch.cat(expected.logits)) < tolerance

@@ -1,0 +1,40 @@
+"""A stand-in for CUDA graphs on the CPU: it repeats operations and launches on the same addresses, and no Python."""
+
+import functools
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+
+class Recorder(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.steps = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        call = functools.partial(func, *args, **(kwargs or {}))
+        result = call()
+
+        def repeat():
+            for fixed, fresh in zip(tree_leaves(result), tree_leaves(call()), strict=True):
+                if torch.is_tensor(fixed) and fixed.data_ptr() != fresh.data_ptr() and "empty" not in str(func):
+                    fixed.copy_(fresh)
+
+        self.steps.append(repeat)
+        return result
+
+
+def install(monkeypatch):
+    from hf_w8a8.decode import capture
+    from hf_w8a8_kernels.program import Program
+
+    def record(rehearse, call, device):
+        rehearse()
+        launch, recorder = Program.launch, Recorder()
+        with monkeypatch.context() as patch, recorder:
+            patch.setattr(Program, "launch", lambda *args: recorder.steps.append(functools.partial(launch, *args)))
+            result = call()
+        return lambda: [step() for step in recorder.steps], result
+
+    monkeypatch.setattr(capture, "capture", record)
