@@ -1,7 +1,7 @@
 """The methods of `generate` through which our cache and our graphs come in. The loop stays transformers' own."""
 
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,7 +9,7 @@ from torch import nn
 from transformers import DynamicCache, GenerationConfig, PreTrainedModel
 
 from hf_w8a8.decode import graphs
-from hf_w8a8.decode.cache import GrowingCache, Int8Cache, why_unsupported, windows_of
+from hf_w8a8.decode.cache import GrowingCache, Int8Cache, why_unsupported
 from hf_w8a8.decode.rotary import LiftedRotary, chooses_on_host
 from hf_w8a8.logs import log_once
 from hf_w8a8.ops.dispatch import route_for
@@ -74,11 +74,11 @@ class FastGeneration:
 
     def get_compiled_call(self: Any, compile_config: Any) -> Callable[..., Any]:
         compile_call = super().get_compiled_call  # type: ignore[misc]
-        keys_so_far: set[Hashable] = set()
+        stepper = graphs.Stepper(self)
 
         def step(*args: Any, **inputs: Any) -> Any:
             if getattr(inputs.get(CACHE), "uses_graphs", False) and not args:
-                return graphs.pool_of(self).step(self, inputs, keys_so_far)
+                return stepper(inputs)
             return compile_call(compile_config)(*args, **inputs)
 
         return step
@@ -131,10 +131,7 @@ def _graphs_can_serve(model: PreTrainedModel, cache: Any, options: GenerationCon
     if options.disable_compile or not options.use_cache or getattr(cache, "is_compileable", False):
         pool.last_obstacle = "it was turned off, or left to torch.compile"
         return False
-    obstacle = graphs.why_not_now(model) or _why_not_this_call(model, cache, options)
-    pool.report(obstacle)
-    if obstacle is None:
-        pool.drop_if_changed(model)
+    pool.report(obstacle := _why_not_this_call(model, cache, options))
     return obstacle is None
 
 
@@ -144,7 +141,5 @@ def _why_not_this_call(model: PreTrainedModel, cache: Any, options: GenerationCo
     if torch.is_autocast_enabled(model.device.type):
         return "autocast is on"
     if not isinstance(cache, GrowingCache):
-        return f"the cache is a {type(cache).__name__}"
-    if windows_of(cache) != windows_of(DynamicCache(config=model.config)):
-        return "the cache was not made from this model's config"
+        return graphs.why_never(model) or f"the cache is a {type(cache).__name__}"
     return None

@@ -8,10 +8,10 @@ from itertools import chain
 from typing import Any
 
 import torch
-from transformers import PreTrainedModel
+from transformers import DynamicCache, PreTrainedModel
 
 from hf_w8a8.decode.attention import Uncapturable, is_standard
-from hf_w8a8.decode.cache import GrowingCache, why_unsupported
+from hf_w8a8.decode.cache import GrowingCache, why_unsupported, windows_of
 from hf_w8a8.decode.layer import GrowingLayer
 from hf_w8a8.decode.rotary import LiftedRotary
 from hf_w8a8.decode.step import CapturedStep
@@ -49,32 +49,12 @@ class GraphPool:
             if state != self._state:
                 self.steps, self.refusals, self._state = OrderedDict(), {}, state
 
-    def step(self, model: PreTrainedModel, inputs: dict[str, Any], keys_so_far: set[Hashable]) -> Any:
-        """`model(**inputs)`, from a graph where one can serve. `keys_so_far` starts empty for each `generate`."""
-        rest = dict(inputs)
-        cache, mask = rest.pop(CACHE), rest.pop("attention_mask", None)
-        tokens = rest.get("input_ids")
-        if tokens is None or tokens.shape[1] != 1 or not cache.get_seq_length():
-            return model(**inputs)  # a chunk of the prompt
-        try:
-            if (kinds := rest.get("mm_token_type_ids")) is not None:
-                rest["mm_token_type_ids"] = kinds[:, -1:]  # some models pass those of all tokens
-            keys_so_far.add(key := _key(cache, mask, rest))
-            if len(keys_so_far) > 2:
-                raise Uncapturable("the step's inputs change from token to token")
-            mask = None if mask is None else mask.bool().contiguous()
-            with _turn:
-                return self._captured(key, model, cache, mask, rest)(cache, mask, rest)
-        except Uncapturable as obstacle:
-            self.report(str(obstacle))
-        return model(**inputs)
-
     def report(self, obstacle: str | None) -> None:
         self.last_obstacle = obstacle
         if obstacle:
             log_once(f"decoding runs without a CUDA graph: {obstacle}")
 
-    def _captured(self, key: Hashable, model: PreTrainedModel, *arguments: Any) -> CapturedStep:
+    def captured(self, key: Hashable, model: PreTrainedModel, *arguments: Any) -> CapturedStep:
         if key not in self.steps and key not in self.refusals:
             try:
                 self.steps[key] = CapturedStep(model, *arguments)
@@ -100,6 +80,46 @@ def pool_of(model: PreTrainedModel) -> GraphPool:
     return pools.setdefault(model, GraphPool())
 
 
+class Stepper:
+    """The decoding steps of one call of `generate`: `model(**inputs)`, from a graph where one can serve.
+
+    It looks the model over at the first step, when the GPU is still busy with the prompt.
+    """
+
+    def __init__(self, model: PreTrainedModel) -> None:
+        self._model, self._gave_up = model, False
+        self._keys: set[Hashable] = set()
+
+    def __call__(self, inputs: dict[str, Any]) -> Any:
+        tokens = inputs.get("input_ids")
+        is_prompt = tokens is None or tokens.shape[1] != 1 or not inputs[CACHE].get_seq_length()
+        if not (is_prompt or self._gave_up):
+            try:
+                return self._replay(dict(inputs))
+            except Uncapturable as obstacle:
+                pool_of(self._model).report(str(obstacle))
+                self._gave_up = True
+        return self._model(**inputs)
+
+    def _replay(self, inputs: dict[str, Any]) -> Any:
+        model, pool = self._model, pool_of(self._model)
+        cache, mask = inputs.pop(CACHE), inputs.pop("attention_mask", None)
+        if not self._keys:
+            if reason := why_not_now(model):
+                raise Uncapturable(reason)
+            if windows_of(cache) != windows_of(DynamicCache(config=model.config)):
+                raise Uncapturable("the cache was not made from this model's config")
+            pool.drop_if_changed(model)
+        if (kinds := inputs.get("mm_token_type_ids")) is not None:
+            inputs["mm_token_type_ids"] = kinds[:, -1:]  # some models pass those of all tokens
+        self._keys.add(key := _key(cache, mask, inputs))
+        if len(self._keys) > 2:
+            raise Uncapturable("the step's inputs change from token to token")
+        mask = None if mask is None else mask.bool().contiguous()
+        with _turn:
+            return pool.captured(key, model, cache, mask, inputs)(cache, mask, inputs)
+
+
 def why_never(model: PreTrainedModel) -> str | None:
     """What rules out graphs for this kind of model on its device."""
     if route_for(model.device).cache is None:
@@ -121,9 +141,10 @@ def why_never(model: PreTrainedModel) -> str | None:
 
 def why_not_now(model: PreTrainedModel) -> str | None:
     """`why_never`, and what rules out graphs until the model is changed."""
-    if any(tensor.is_meta for tensor in model.parameters()):
+    devices = {tensor.device for tensor in model.parameters()}
+    if torch.device("meta") in devices:
         return "layers are offloaded"
-    if len({tensor.device for tensor in model.parameters()}) > 1:
+    if len(devices) > 1:
         return "the model is on several devices"
     if reason := why_never(model):
         return reason

@@ -31,7 +31,7 @@ def center_of(keys: torch.Tensor) -> torch.Tensor:
 
 def encode_keys(keys: torch.Tensor, center: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """Codes, and scales [batch, heads, tokens]."""
-    return encode_values(_rotate((keys - center[:, :, :1]) / center[:, :, 1:]))
+    return encode_values(_rotate(((keys - center[:, :, :1]) / center[:, :, 1:]).to(keys.dtype)))
 
 
 def encode_values(values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

@@ -12,8 +12,10 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from hf_w8a8_kernels.gemm_portable import prefetch
 from hf_w8a8_kernels.kv_cache import PLACE_TYPES, Heads, from_table, locate_head, rotate_channels, with_aligned_rows
 from hf_w8a8_kernels.program import Gpu, Program, describe_gpu, element_type, multiple_of_16, pointer_to
+from hf_w8a8_kernels.quantize import magnitude_bits, scale_of
 
 _MAX_SPLITS = 64
 _LOG2_E = tl.constexpr(1.4426950408889634)
@@ -24,16 +26,16 @@ class Tuning(NamedTuple):
     warps: int
     stages: int
     blocks_per_multiprocessor: int
+    ahead: int = 2
 
 
 @triton.jit
 def _in_two_digits(queries: tl.tensor) -> tl.tuple:
     """(128 * high + low) * unit, both INT8, so that tensor cores multiply the cached codes as they are."""
-    unit = tl.maximum(tl.max(tl.abs(queries), 1), 1e-30)[:, None] * (1.0 / (127 * 128))
-    whole = (queries / unit + 12582912.0).to(tl.int32, bitcast=True) - 0x4B400000
+    unit = scale_of(magnitude_bits(queries, queries.shape[0]))[:, None] / 128
+    whole = (queries * (1.0 / unit) + 12582912.0).to(tl.int32, bitcast=True) - 0x4B400000
     high = (whole + 64) >> 7
-    # A maximum drops a NaN, and a sum keeps it.
-    return high.to(tl.int8), (whole - 128 * high).to(tl.int8), unit + tl.sum(queries * 0.0, 1)[:, None]
+    return high.to(tl.int8), (whole - 128 * high).to(tl.int8), unit
 
 
 @triton.jit
@@ -73,6 +75,7 @@ def _attention_kernel(
     MASK: tl.constexpr,
     TOKENS: tl.constexpr,
     STAGES: tl.constexpr,
+    AHEAD: tl.constexpr,
 ) -> None:
     DTYPE: tl.constexpr = queries.dtype.element_ty
     split, head = tl.program_id(0) % splits, (tl.program_id(0) // splits).to(tl.int64)
@@ -88,11 +91,18 @@ def _attention_kernel(
     begin = (first_tile + split * share) * TOKENS
     end = tl.minimum(begin + share * TOKENS, newest + 1)
     mask_end = tl.where(mask_address == 0, 0, end)
+    group, channels = tl.arange(0, ROWS), tl.arange(0, PADDED)[None, :]
     if OVERLAP:
+        # Memory is kept busy while the kernel before ends and the queries are prepared.
+        LINE: tl.constexpr = 1024 // key_rows.dtype.element_ty.primitive_bitwidth
+        if begin < end:
+            ahead = tl.arange(0, AHEAD * TOKENS * PADDED // LINE) * LINE
+            ahead = begin.to(tl.int64) * SIZE + tl.minimum(ahead, (end - begin) * SIZE - 1)
+            prefetch(key_rows + ahead)
+            prefetch(value_rows + ahead)
         gdc_wait()
         gdc_launch_dependents()
 
-    group, channels = tl.arange(0, ROWS), tl.arange(0, PADDED)[None, :]
     inside = (group[:, None] < GROUP) & (channels < SIZE)
     query_heads = head * GROUP + group
     # Each share is its mean of the values, then the base-2 logarithm of its weight.
@@ -105,11 +115,12 @@ def _attention_kernel(
     queries += batch * query_stride + head % KV_HEADS * (GROUP * SIZE)
     query = tl.load(queries + group[:, None] * SIZE + channels, inside, 0.0)
     if ROTATION:
-        query = query.to(tl.float32) * scaling
         # Softmax does not see the keys' shift, but the soft cap does.
-        of_shift = tl.sum(query * tl.load(centers + channels, channels < SIZE, 0.0), 1)[:, None]
-        query *= tl.load(centers + SIZE + channels, channels < SIZE, 0.0) * (64 / ROTATION)
+        of_shift = tl.sum(query * tl.load(centers + channels, channels < SIZE, 0.0), 1)[:, None] * scaling
+        # A quarter of the divisor is at most 1, so float16 cannot overflow.
+        query = (query * (0.25 * tl.load(centers + SIZE + channels, channels < SIZE, 0.0))).to(DTYPE)
         high, low, unit = _in_two_digits(rotate_channels(query, ROTATION))
+        unit *= scaling * (4 * 64 / ROTATION)
 
     largest = tl.full((ROWS,), -3e38, tl.float32)
     weights = tl.zeros((ROWS, TOKENS), tl.float32)
@@ -206,6 +217,7 @@ def attention_program(
         "MASK": element_type(mask_dtype),
         "TOKENS": tuning.tokens,
         "STAGES": tuning.stages,
+        "AHEAD": tuning.ahead,
     }
     types |= PLACE_TYPES | {"mask": "i64", "mask_stride": "i64"}
     return Program(_attention_kernel, gpu, types, constants, tuning.warps, tuning.stages)

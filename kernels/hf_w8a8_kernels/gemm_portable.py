@@ -27,6 +27,12 @@ class Operands(NamedTuple):
 
 
 @triton.jit
+def prefetch(lines: tl.tensor) -> None:
+    """Draws the 128 bytes at each address into L2. That is safe before `gdc_wait`, since L2 also sees later writes."""
+    tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [lines], tl.int32, False, 1)
+
+
+@triton.jit
 def of_columns(tensors: tl.tuple, starts: tl.tuple, columns: tl.tensor, STRIDE: tl.constexpr) -> tl.tensor:
     """The address of each output column's row in its own part's tensor. Part i + 1 begins at `starts[i]`."""
     addresses = tensors[0] + columns * STRIDE
@@ -81,9 +87,8 @@ def _portable_gemm_kernel(
 
     if OVERLAP:
         if K >= 512:
-            # Draw the first weights into L2 while the kernel before this one still runs.
-            lines = weight_rows[:, None] + 128 * tl.arange(0, 4)[None, :]
-            tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [lines], tl.int32, False, 1)
+            # Fetch the first weights while the kernel before this one still runs.
+            prefetch(weight_rows[:, None] + 128 * tl.arange(0, 4)[None, :])
         gdc_wait()
         gdc_launch_dependents()
 

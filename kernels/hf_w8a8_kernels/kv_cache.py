@@ -90,10 +90,11 @@ def store_rows(
     channels = tl.arange(0, rows.shape[1])[None, :]
     slots = (located[5] + tokens).to(tl.int64)
     if ROTATION:
-        rows = rows.to(tl.float32)
         if ARE_KEYS:
-            rows -= tl.load(located[4] + channels, channels < SIZE, 0.0)
-            rows = rotate_channels(rows / tl.load(located[4] + SIZE + channels, channels < SIZE, 1.0), ROTATION)
+            shifted = rows.to(tl.float32) - tl.load(located[4] + channels, channels < SIZE, 0.0)
+            evened = shifted / tl.load(located[4] + SIZE + channels, channels < SIZE, 1.0)
+            rows = rotate_channels(evened.to(rows.dtype), ROTATION)
+        rows = rows.to(tl.float32)
         scale = scale_of(magnitude_bits(rows, rows.shape[0]))
         tl.store(located[2 if ARE_KEYS else 3] + slots, scale, is_token)
         rows = round_to_codes(rows, scale)

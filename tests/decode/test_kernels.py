@@ -53,7 +53,7 @@ def check(device, dtype, int8, batch=2, heads=2, group=3, size=64, tokens=150, w
     options = {"scaling": 0.9 * size**-0.5, "softcap": softcap}
     out = attention.attend(queries, layer, place, Form.of(keys), passed, "eager", options)
     expected = exact_attention(queries, *seen, bias.double(), **options)
-    assert oracle.relative_error(out, expected) < max(torch.finfo(dtype).eps, 5e-4 if int8 else 1e-5)
+    assert oracle.relative_error(out, expected) < max(torch.finfo(dtype).eps, 5e-4 if int8 else 1e-5) * (1 + int8)
 
 
 @each_dtype
