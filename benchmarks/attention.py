@@ -46,7 +46,9 @@ def timers(batch, tokens):
 
 def copy_bandwidth():
     source, target = torch.randn(2, 2**28, device="cuda")
-    return 2 * source.nbytes / in_turns({"copy": graph_timer(lambda i: target.copy_(source), 4)}, 5)["copy"]
+    # In a graph, `copy_` goes to the copy engines, which are slower than a kernel.
+    copies = {"engine": lambda i: target.copy_(source), "kernel": lambda i: torch.neg(source, out=target)}
+    return 2 * source.nbytes / min(in_turns({name: graph_timer(copy, 4) for name, copy in copies.items()}, 5).values())
 
 
 if __name__ == "__main__":

@@ -105,23 +105,24 @@ def _run(block: Block, family: DecoderFamily, x: torch.Tensor, kwargs: dict[str,
     x = _project_onto(ops, h, block.out, after_attention, x)
 
     h = ops.norm_quantize(x, block.mlp_norm, block.up.rotate)
-    h = _project(ops, h, block.up, x.dtype)
-    h = ops.activate_quantize(h, block.activation, family.gated, block.down.rotate)
+    h = _project(ops, h, block.up, x.dtype, gate=block.activation if family.gated else None)
+    if h.shape[-1] < sum(block.up.widths):  # the GEMM has applied the gate
+        h = ops.quantize_rows(h, block.down.rotate)
+    else:
+        h = ops.activate_quantize(h, block.activation, family.gated, block.down.rotate)
     return _project_onto(ops, h, block.down, after_mlp, x)
 
 
-def _project(
-    ops: BlockOps, rows: Rows, projection: Projection, dtype: torch.dtype, addend: torch.Tensor | None = None
-) -> torch.Tensor:
-    """Every GEMM of the block. A low-rank branch belongs here: from the producer's float rows into `addend`."""
-    return ops.project(rows[0], rows[1], projection.parts, dtype, addend)
+def _project(ops: BlockOps, rows: Rows, projection: Projection, dtype: torch.dtype, **epilogue: Any) -> torch.Tensor:
+    """Every GEMM of the block. A low-rank branch belongs here: from the producer's float rows into the `addend`."""
+    return ops.project(rows[0], rows[1], projection.parts, dtype, **epilogue)
 
 
 def _project_onto(
     ops: BlockOps, rows: Rows, projection: Projection, norm: Norm | None, residual: torch.Tensor
 ) -> torch.Tensor:
     if norm is None:
-        return _project(ops, rows, projection, residual.dtype, residual)
+        return _project(ops, rows, projection, residual.dtype, addend=residual)
     return ops.norm_add(_project(ops, rows, projection, residual.dtype), norm, residual)
 
 

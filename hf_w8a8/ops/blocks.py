@@ -96,8 +96,12 @@ def from_steps(quantize_rows: Callable[..., Any], matmul: Callable[..., torch.Te
         parts: Sequence[Part],
         dtype: torch.dtype,
         addend: torch.Tensor | None = None,
+        gate: str | None = None,
     ) -> torch.Tensor:
-        """Up to three layers' outputs side by side, plus a residual or the output of a low-rank branch."""
+        """Up to three layers' outputs side by side, plus a residual or the output of a low-rank branch.
+
+        `gate`, in place of an addend, offers a kernel to apply that gated activation. The result is then half as wide.
+        """
         outputs = [matmul(codes, scales, *part, dtype) for part in parts]
         out = outputs[0] if len(parts) == 1 else torch.cat(outputs, -1)
         return out if addend is None else out.add_(addend)

@@ -18,16 +18,20 @@ def _times_sigmoid(x: tl.tensor, gate: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def activate(values: tl.tensor, FUNCTION: tl.constexpr) -> tl.tensor:
+    if FUNCTION == "silu":
+        return _times_sigmoid(values, values)
+    elif FUNCTION == "gelu_tanh":
+        return _times_sigmoid(values, 1.5957691216057308 * (values + 0.044715 * values * values * values))
+    else:
+        tl.static_assert(FUNCTION == "gelu")
+        return 0.5 * values * (1.0 + tl.erf(values * 0.7071067811865476))
+
+
+@triton.jit
 def _activated(operands: tl.tuple, row: tl.tensor, column: tl.tensor, inside: tl.tensor, K: tl.constexpr) -> tl.tensor:
     x = operands[0] + (row * (2 * K if operands[2] else K) + column)
-    values = tl.load(x, inside, 0.0).to(tl.float32)
-    if operands[1] == "silu":
-        values = _times_sigmoid(values, values)
-    elif operands[1] == "gelu_tanh":
-        values = _times_sigmoid(values, 1.5957691216057308 * (values + 0.044715 * values * values * values))
-    else:
-        tl.static_assert(operands[1] == "gelu")
-        values = 0.5 * values * (1.0 + tl.erf(values * 0.7071067811865476))
+    values = activate(tl.load(x, inside, 0.0).to(tl.float32), operands[1])
     if operands[2]:
         values *= tl.load(x + K, inside, 0.0).to(tl.float32)
     return values.to(x.dtype.element_ty)
@@ -58,7 +62,9 @@ def activation_program(
     gpu: Gpu, K: int, dtype: torch.dtype, function: str, gated: bool, rotate: bool, keep_floats: bool
 ) -> Program:
     x, options = multiple_of_16(pointer_to(dtype)), {"FUNCTION": function, "GATED": gated}
-    return producer_program(_activate_quantize_kernel, gpu, {"x": x}, options, K, dtype, rotate, True, keep_floats, 16)
+    return producer_program(
+        _activate_quantize_kernel, gpu, {"x": x}, options, K, dtype, rotate, True, keep_floats, True
+    )
 
 
 def activate_quantize(

@@ -20,22 +20,43 @@ from hf_w8a8_kernels.quantize import magnitude_bits, scale_of
 _MAX_SPLITS = 64
 _LOG2_E = tl.constexpr(1.4426950408889634)
 
+# A code's bits are set into a mantissa. In float16: (1152 + code) - 1152.
+_TO_FLOAT16 = tl.constexpr("mov.b32 b, 0x64806480; lop3.b32 a, a, 0x00FF00FF, b, 0x6A; sub.f16x2 $0, a, b;}")
+# In bfloat16: (128 + the low seven bits) - (128 or 256, by the sign).
+_TO_BFLOAT16 = tl.constexpr(
+    "lop3.b32 b, a, 0x00800080, 0x43004300, 0xEA; lop3.b32 a, a, 0x007F007F, 0x43004300, 0xEA; sub.bf16x2 $0, a, b;}"
+)
+
 
 class Tuning(NamedTuple):
     tokens: int
     warps: int
     stages: int
-    blocks_per_multiprocessor: int
-    ahead: int = 2
 
 
 @triton.jit
-def _in_two_digits(queries: tl.tensor) -> tl.tuple:
-    """(128 * high + low) * unit, both INT8, so that tensor cores multiply the cached codes as they are."""
-    unit = scale_of(magnitude_bits(queries, queries.shape[0]))[:, None] / 128
-    whole = (queries * (1.0 / unit) + 12582912.0).to(tl.int32, bitcast=True) - 0x4B400000
+def _once(twice: tl.tensor) -> tl.tensor:
+    return tl.split(tl.trans(tl.reshape(twice, (2, twice.shape[0] // 2))))[0][:, None]
+
+
+@triton.jit
+def _in_two_digits(twice: tl.tensor) -> tl.tuple:
+    """Queries as (128 * high + low) * unit, so that tensor cores multiply the cached codes as they are.
+
+    `twice` holds all queries and then all of them again. The digits take their places, high then low.
+    """
+    unit = scale_of(magnitude_bits(twice, twice.shape[0])) / 128
+    whole = (twice * (1.0 / unit)[:, None] + 12582912.0).to(tl.int32, bitcast=True) - 0x4B400000
     high = (whole + 64) >> 7
-    return high.to(tl.int8), (whole - 128 * high).to(tl.int8), unit
+    is_high = tl.arange(0, twice.shape[0])[:, None] < twice.shape[0] // 2
+    return tl.where(is_high, high, whole - 128 * high).to(tl.int8), _once(unit)
+
+
+@triton.jit
+def _digits_times_codes(digits: tl.tensor, codes: tl.tensor) -> tl.tensor:
+    products = tl.reshape(tl.dot(digits, codes, out_dtype=tl.int32), (2, digits.shape[0] // 2, codes.shape[1]))
+    high, low = tl.split(tl.permute(products, (1, 2, 0)))
+    return (128 * high + low).to(tl.float32)
 
 
 @triton.jit
@@ -44,6 +65,18 @@ def _product(left: tl.tensor, right: tl.tensor, total: tl.tensor) -> tl.tensor:
         return tl.dot(left, right, total, input_precision="tf32x3")
     else:
         return tl.dot(left, right, total)
+
+
+@triton.jit
+def _one_of_pair(pairs: tl.tensor, DTYPE: tl.constexpr, PACKED: tl.constexpr, HIGH: tl.constexpr) -> tl.tensor:
+    """The low or high code of each int16, as DTYPE. PACKED converts two at a time."""
+    SHIFT: tl.constexpr = "{.reg .b32 a, b; shr.b32 a, $1, 8;" if HIGH else "{.reg .b32 a, b; mov.b32 a, $1;"
+    if PACKED and DTYPE == tl.bfloat16:
+        return tl.inline_asm_elementwise(SHIFT + _TO_BFLOAT16, "=r,r", [pairs], tl.bfloat16, True, 2)
+    elif PACKED and DTYPE == tl.float16:
+        return tl.inline_asm_elementwise(SHIFT + _TO_FLOAT16, "=r,r", [pairs], tl.float16, True, 2)
+    else:
+        return (pairs >> 8 if HIGH else pairs).to(tl.int8).to(DTYPE)
 
 
 @triton.jit
@@ -75,7 +108,7 @@ def _attention_kernel(
     MASK: tl.constexpr,
     TOKENS: tl.constexpr,
     STAGES: tl.constexpr,
-    AHEAD: tl.constexpr,
+    PACKED: tl.constexpr,
 ) -> None:
     DTYPE: tl.constexpr = queries.dtype.element_ty
     split, head = tl.program_id(0) % splits, (tl.program_id(0) // splits).to(tl.int64)
@@ -96,7 +129,7 @@ def _attention_kernel(
         # Memory is kept busy while the kernel before ends and the queries are prepared.
         LINE: tl.constexpr = 1024 // key_rows.dtype.element_ty.primitive_bitwidth
         if begin < end:
-            ahead = tl.arange(0, AHEAD * TOKENS * PADDED // LINE) * LINE
+            ahead = tl.arange(0, 2 * TOKENS * PADDED // LINE) * LINE
             ahead = begin.to(tl.int64) * SIZE + tl.minimum(ahead, (end - begin) * SIZE - 1)
             prefetch(key_rows + ahead)
             prefetch(value_rows + ahead)
@@ -113,39 +146,46 @@ def _attention_kernel(
             return
 
     queries += batch * query_stride + head % KV_HEADS * (GROUP * SIZE)
-    query = tl.load(queries + group[:, None] * SIZE + channels, inside, 0.0)
+    loaded = tl.arange(0, 2 * ROWS if ROTATION else ROWS)[:, None] % ROWS
+    query = tl.load(queries + loaded * SIZE + channels, (loaded < GROUP) & (channels < SIZE), 0.0)
     if ROTATION:
         # Softmax does not see the keys' shift, but the soft cap does.
-        of_shift = tl.sum(query * tl.load(centers + channels, channels < SIZE, 0.0), 1)[:, None] * scaling
+        of_shift = _once(tl.sum(query * tl.load(centers + channels, channels < SIZE, 0.0), 1)) * scaling
         # A quarter of the divisor is at most 1, so float16 cannot overflow.
         query = (query * (0.25 * tl.load(centers + SIZE + channels, channels < SIZE, 0.0))).to(DTYPE)
-        high, low, unit = _in_two_digits(rotate_channels(query, ROTATION))
+        digits, unit = _in_two_digits(rotate_channels(query, ROTATION))
         unit *= scaling * (4 * 64 / ROTATION)
 
     largest = tl.full((ROWS,), -3e38, tl.float32)
     weights = tl.zeros((ROWS, TOKENS), tl.float32)
     total = tl.zeros((ROWS, PADDED), tl.float32)
+    even, odd = tl.zeros((ROWS, PADDED // 2), tl.float32), tl.zeros((ROWS, PADDED // 2), tl.float32)
     tile = tl.arange(0, TOKENS)
+    # Triton does not pipeline the mask's narrow loads, so each is asked for one tile early.
+    ABSENT: tl.constexpr = 1 if MASK == tl.uint8 else 0
+    next_mask = tl.load(mask_row + begin + tile, (begin + tile >= oldest) & (begin + tile < mask_end), ABSENT)
     for start in tl.range(begin, end, TOKENS, num_stages=STAGES):
         slots = start + tile
         offsets = tl.cast(start, tl.int64) * SIZE + (tile[:, None] * SIZE + channels)
         held = (slots[:, None] < end) & (channels < SIZE)
         visible = (slots >= oldest) & (slots < end)
-        key_tile = tl.trans(tl.load(key_rows + offsets, held, 0))
+        this_mask, next_mask = next_mask, tl.load(mask_row + slots + TOKENS, slots + TOKENS < mask_end, ABSENT)
         if ROTATION:
-            products = 128 * tl.dot(high, key_tile, out_dtype=tl.int32).to(tl.float32)
-            products += tl.dot(low, key_tile, out_dtype=tl.int32).to(tl.float32)
-            scores = products * unit * tl.load(key_scales + slots, slots < end, 0.0)[None, :]
+            # An INT8 cache holds whole tiles, and any code is harmless beside a scale of 0.
+            key_tile = tl.trans(tl.load(key_rows + offsets, channels < SIZE, 0))
+            scores = (
+                _digits_times_codes(digits, key_tile) * unit * tl.load(key_scales + slots, slots < end, 0.0)[None, :]
+            )
         else:
-            scores = _product(query, key_tile, None) * scaling
+            scores = _product(query, tl.trans(tl.load(key_rows + offsets, held, 0)), None) * scaling
         if softcap is not None:
             if ROTATION:
                 scores += of_shift
             scores = softcap - 2 * softcap / (1 + tl.exp(2 * scores / softcap))
         if MASK == tl.uint8:
-            visible &= tl.load(mask_row + slots, visible & (slots < mask_end), 1) != 0
+            visible &= this_mask != 0
         else:
-            scores += tl.load(mask_row + slots, visible, 0.0).to(tl.float32)[None, :]
+            scores += this_mask.to(tl.float32)[None, :]
         scores = tl.where(visible[None, :], scores * _LOG2_E, float("-inf"))
 
         new_largest = tl.maximum(largest, tl.max(scores, 1))
@@ -153,9 +193,18 @@ def _attention_kernel(
         largest, weights = new_largest, weights * fade + weight
         if ROTATION:
             # Times 127, a scale is in the range of the model's dtype.
-            weight *= 127 * tl.load(value_scales + slots, slots < end, 0.0)[None, :]
-        total = _product(weight.to(DTYPE), tl.load(value_rows + offsets, held, 0).to(DTYPE), total * fade)
+            weight = (weight * (127 * tl.load(value_scales + slots, slots < end, 0.0))[None, :]).to(DTYPE)
+            # Codes are loaded in pairs, because the hardware transposes 16-bit elements and not bytes.
+            pair = tl.arange(0, PADDED // 2)[None, :]
+            first_pair = (value_rows + tl.cast(start, tl.int64) * SIZE).to(tl.pointer_type(tl.int16))
+            pairs = tl.load(first_pair + (tile[:, None] * (SIZE // 2) + pair), pair < SIZE // 2)
+            even = _product(weight, _one_of_pair(pairs, DTYPE, PACKED, HIGH=False), even * fade)
+            odd = _product(weight, _one_of_pair(pairs, DTYPE, PACKED, HIGH=True), odd * fade)
+        else:
+            total = _product(weight.to(DTYPE), tl.load(value_rows + offsets, held, 0), total * fade)
 
+    if ROTATION:
+        total = tl.interleave(even, odd)
     weight_sum = tl.sum(weights, 1)
     mean = total / (tl.where(weight_sum == 0, 1.0, weight_sum)[:, None] * (127 if ROTATION else 1))
     if shares is None:
@@ -193,7 +242,7 @@ def choose_tuning(gpu: Gpu, heads: Heads) -> Tuning:
     tokens = min(max(16384 // row_bytes, 16), 128)
     if heads.dtype.itemsize == 4:
         tokens = min(tokens, 32)
-    return Tuning(tokens, 4, 3 if gpu.capability in (90, 100) else 2, 2)
+    return Tuning(tokens, 4, 3 if gpu.capability in (90, 100) else 2)
 
 
 @functools.cache
@@ -213,25 +262,25 @@ def attention_program(
     }
     constants = heads.constants(gpu) | {
         "GROUP": group,
-        "ROWS": max(triton.next_power_of_2(group), 16),
+        "ROWS": max(triton.next_power_of_2(group), 8),
         "MASK": element_type(mask_dtype),
         "TOKENS": tuning.tokens,
         "STAGES": tuning.stages,
-        "AHEAD": tuning.ahead,
+        "PACKED": gpu.capability >= 90,
     }
     types |= PLACE_TYPES | {"mask": "i64", "mask_stride": "i64"}
     return Program(_attention_kernel, gpu, types, constants, tuning.warps, tuning.stages)
 
 
 @functools.cache
-def join_program(gpu: Gpu, size: int, dtype: torch.dtype) -> Program:
+def join_program(gpu: Gpu, size: int, dtype: torch.dtype, max_splits: int) -> Program:
     types: dict[str, str | None] = {
         "shares": multiple_of_16(pointer_to(torch.float32)),
         "out": multiple_of_16(pointer_to(dtype)),
         "splits": "i32",
     }
     padded = triton.next_power_of_2(size)
-    constants = {"SIZE": size, "PADDED": padded, "MAX_SPLITS": _MAX_SPLITS, "OVERLAP": gpu.overlaps_launches}
+    constants = {"SIZE": size, "PADDED": padded, "MAX_SPLITS": max_splits, "OVERLAP": gpu.overlaps_launches}
     return Program(_join_kernel, gpu, types, constants, warps=4)
 
 
@@ -239,9 +288,12 @@ def join_program(gpu: Gpu, size: int, dtype: torch.dtype) -> Program:
 def _plan(
     gpu: Gpu, heads: Heads, batch: int, group: int, is_capped: bool, mask_dtype: torch.dtype
 ) -> tuple[Program, int]:
-    tuning = choose_tuning(gpu, heads)
-    resident = tuning.blocks_per_multiprocessor * gpu.multiprocessors
-    splits = min(max(resident // (batch * heads.kv_heads), 1), _MAX_SPLITS)
+    tuning, all_heads = choose_tuning(gpu, heads), batch * heads.kv_heads
+    # One block on each multiprocessor is fastest, unless that leaves many idle. Two fit.
+    splits = gpu.multiprocessors // all_heads
+    if splits * all_heads < 0.9 * gpu.multiprocessors:
+        splits = 2 * gpu.multiprocessors // all_heads
+    splits = min(max(splits, 1), _MAX_SPLITS)
     return attention_program(gpu, heads, group, splits > 1, is_capped, mask_dtype, tuning), splits
 
 
@@ -271,5 +323,6 @@ def attend(
     options = splits, scaling, softcap, min(window or 2**30, 2**30)
     program.launch(batch * kv_heads * splits, *tensors, *options, *place, *mask[1:])
     if splits > 1:
-        join_program(gpu, size, queries.dtype).launch(batch * query_heads, shares.data_ptr(), out.data_ptr(), splits)
+        join = join_program(gpu, size, queries.dtype, 16 if splits <= 16 else _MAX_SPLITS)
+        join.launch(batch * query_heads, shares.data_ptr(), out.data_ptr(), splits)
     return out

@@ -23,6 +23,7 @@ class Plan(NamedTuple):
 
     program: Program
     run: Callable[..., None]
+    gates: bool = False
 
 
 def plan_with_tile(gpu: Gpu, tile: Tile, M: int, widths: tuple[int, ...], operands: Operands) -> Plan:
@@ -47,7 +48,7 @@ def plan_with_tile(gpu: Gpu, tile: Tile, M: int, widths: tuple[int, ...], operan
             arguments[place] = describe_operand(addresses[place], rows, K, block_k)
         hopper.launch(blocks, *arguments, *rest)
 
-    return Plan(hopper, run)
+    return Plan(hopper, run, operands.gate is not None)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -60,12 +61,15 @@ def plan_gemm(
     bias_dtype: torch.dtype | None,
     aligned: bool,
     has_addend: bool = False,
+    gate: str | None = None,
 ) -> Plan:
+    """The plan applies a `gate` only if its kernel can."""
     N = sum(widths)
     if max(M, N) > MAX_ROWS:
         raise ValueError(f"The INT8 GEMM takes at most {MAX_ROWS} rows and columns, not {M} x {N}.")
     tile = choose_tile(gpu, M, N, K, aligned, whole_boxes=all(width % 64 == 0 for width in widths[:-1]))
-    operands = Operands(K, dtype, bias_dtype, len(widths), has_addend, aligned, N % 16 == 0)
+    can_gate = tile.kind is Kind.WARP_SPECIALIZED and tile.n >= 128 and N % 128 == 0
+    operands = Operands(K, dtype, bias_dtype, len(widths), has_addend, aligned, N % 16 == 0, gate if can_gate else None)
     return plan_with_tile(gpu, tile, M, widths, operands)
 
 
@@ -75,10 +79,13 @@ def project(
     parts: Sequence[Part],
     dtype: torch.dtype,
     addend: torch.Tensor | None = None,
+    gate: str | None = None,
 ) -> torch.Tensor:
     """The `matmul`s with up to three parts side by side, plus `addend`, in one launch.
 
     The parts' biases are all None or all of one dtype. `addend` is like the result, and starts on a 16-byte boundary.
+    `gate` names an activation. If the kernel for this shape can, it gives activation(first half) * second half, which
+    the result's width shows.
     """
     address = low_bits = codes.data_ptr()
     widths, addresses = [], []
@@ -87,12 +94,13 @@ def project(
         addresses += [weight.data_ptr(), weight_scale.data_ptr(), address_of(bias)]
         low_bits |= addresses[-3]
     *leading, K = codes.shape
-    out = codes.new_empty((*leading, sum(widths)), dtype=dtype)
-    if out.numel():
-        gpu, bias_dtype = describe_gpu(codes.get_device()), None if bias is None else bias.dtype
-        aligned, has_addend = low_bits % 16 == 0, addend is not None
-        plan = plan_gemm(gpu, scales.numel(), tuple(widths), K, dtype, bias_dtype, aligned, has_addend)
-        plan.run(address, scales.data_ptr(), address_of(addend), out.data_ptr(), *addresses)
+    M, N = scales.numel(), sum(widths)
+    if not (M and N):
+        return codes.new_empty((*leading, N), dtype=dtype)
+    gpu, bias_dtype = describe_gpu(codes.get_device()), None if bias is None else bias.dtype
+    plan = plan_gemm(gpu, M, tuple(widths), K, dtype, bias_dtype, low_bits % 16 == 0, addend is not None, gate)
+    out = codes.new_empty((*leading, N // 2 if plan.gates else N), dtype=dtype)
+    plan.run(address, scales.data_ptr(), address_of(addend), out.data_ptr(), *addresses)
     return out
 
 

@@ -3,6 +3,9 @@
 One block stays on each multiprocessor and works through its share of the tiles. A producer warp fills
 a ring of shared-memory stages by TMA. One to three consumer warp groups multiply 64 rows each and write
 them out, while the producer is already fetching their next tile.
+
+With a GATE, the columns of the gate and of the half that it multiplies take turns in runs of 64, so
+that a tile holds both and writes only their product.
 """
 
 import functools
@@ -16,6 +19,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma, warp
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from triton.language.extra.cuda import gdc_wait
 
+from hf_w8a8_kernels.activation import activate
 from hf_w8a8_kernels.gemm_portable import Operands, gemm_types, of_columns, tile_origin
 from hf_w8a8_kernels.program import Gpu, Program
 from hf_w8a8_kernels.tiles import Tile
@@ -32,8 +36,23 @@ def _first_loaded_row(row: gl.tensor, M: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def _source_of(column: gl.tensor, N: gl.tensor, GATE: gl.constexpr) -> gl.tensor:
+    """Which of the weights' rows a tile's column stands for."""
+    if GATE != "":
+        return (column >> 7 << 6) + (column & 63) + (column >> 6 & 1) * (N // 2)
+    else:
+        return column
+
+
+@gluon.jit
 def _work_through(
-    ring: gl.tuple, operands: gl.tuple, M: gl.tensor, N: gl.tensor, K: gl.constexpr, ME: gl.constexpr
+    ring: gl.tuple,
+    operands: gl.tuple,
+    M: gl.tensor,
+    N: gl.tensor,
+    K: gl.constexpr,
+    GATE: gl.constexpr,
+    ME: gl.constexpr,
 ) -> None:
     """The order of this block's work, which the producer and the consumers all follow."""
     left, right, _, _ = ring
@@ -43,17 +62,19 @@ def _work_through(
     tiles = gl.cdiv(M, BLOCK_M) * gl.cdiv(N, BLOCK_N)
     whole = tiles
     if BLOCK_N == 256:
-        # A last round that would leave half the multiprocessors idle is cut into four times as many strips.
+        # A last round that would leave half the multiprocessors idle is cut into narrower strips.
         whole -= tiles % blocks * (tiles % blocks * 2 <= blocks).to(gl.int32)
 
     step = gl.to_tensor(0)
     for tile in range(block, whole, blocks):
         row, column = tile_origin(tile, M, N, BLOCK_M, BLOCK_N)
-        step = _do_tile(ring, operands, step, row, column, M, N, K, BLOCK_N, ME)
+        step = _do_tile(ring, operands, step, row, column, M, N, K, GATE, BLOCK_N, ME)
     if BLOCK_N == 256:
-        for strip in range(block, 4 * (tiles - whole), blocks):
-            row, column = tile_origin(whole + strip // 4, M, N, BLOCK_M, BLOCK_N)
-            step = _do_tile(ring, operands, step, row, column + strip % 4 * 64, M, N, K, 64, ME)
+        STRIPS: gl.constexpr = 2 if GATE != "" else 4
+        for strip in range(block, STRIPS * (tiles - whole), blocks):
+            row, column = tile_origin(whole + strip // STRIPS, M, N, BLOCK_M, BLOCK_N)
+            column += strip % STRIPS * (256 // STRIPS)
+            step = _do_tile(ring, operands, step, row, column, M, N, K, GATE, 256 // STRIPS, ME)
 
 
 @gluon.jit
@@ -66,14 +87,15 @@ def _do_tile(
     M: gl.tensor,
     N: gl.tensor,
     K: gl.constexpr,
+    GATE: gl.constexpr,
     WIDTH: gl.constexpr,
     ME: gl.constexpr,
 ) -> gl.tensor:
     """`step` counts the stages that have gone round the ring."""
     if ME == _PRODUCER:
-        return _load_tile(ring, operands, step, row, column, M, K, WIDTH)
+        return _load_tile(ring, operands, step, row, column, M, N, K, GATE, WIDTH)
     else:
-        return _multiply_tile(ring, operands, step, row, column, M, N, K, WIDTH, ME)
+        return _multiply_tile(ring, operands, step, row, column, M, N, K, GATE, WIDTH, ME)
 
 
 @gluon.jit
@@ -97,7 +119,9 @@ def _load_tile(
     first_row: gl.tensor,
     first_column: gl.tensor,
     M: gl.tensor,
+    N: gl.tensor,
     K: gl.constexpr,
+    GATE: gl.constexpr,
     WIDTH: gl.constexpr,
 ) -> gl.tensor:
     left, right, filled, drained = ring
@@ -111,7 +135,8 @@ def _load_tile(
         mbarrier.wait(drained.index(stage), (step // STAGES & 1) ^ 1)
         mbarrier.expect(arrived, (64 * CONSUMERS + WIDTH) * BLOCK_K)
         for box in gl.static_range(WIDTH // 64):
-            _load_weights(weights, starts, first_column + 64 * box, k, arrived, right.index(stage).slice(64 * box, 64))
+            column = _source_of(first_column + 64 * box, N, GATE)
+            _load_weights(weights, starts, column, k, arrived, right.index(stage).slice(64 * box, 64))
         for consumer in gl.static_range(CONSUMERS):
             row = _first_loaded_row(first_row + 64 * consumer, M)
             _start_load(codes, [row, k], arrived, left.index(stage * CONSUMERS + consumer))
@@ -145,6 +170,7 @@ def _multiply_tile(
     M: gl.tensor,
     N: gl.tensor,
     K: gl.constexpr,
+    GATE: gl.constexpr,
     WIDTH: gl.constexpr,
     ME: gl.constexpr,
 ) -> gl.tensor:
@@ -167,11 +193,14 @@ def _multiply_tile(
     # Asked for now and used after the main loop, which hides their latency.
     row_scale = gl.load(scales + loaded_row + gl.arange(0, 64, gl.SliceLayout(1, PART)))
     tile_columns = first_column + gl.arange(0, WIDTH, VECTOR)
-    column_scale = gl.load(of_columns(weight_scales, starts, tile_columns, 1), tile_columns < N)
+    sources = _source_of(tile_columns, N, GATE)
+    column_scale = gl.load(of_columns(weight_scales, starts, sources, 1), tile_columns < N)
     if HAS_BIAS:
-        column_bias = gl.load(of_columns(biases, starts, tile_columns, 1), tile_columns < N)
+        column_bias = gl.load(of_columns(biases, starts, sources, 1), tile_columns < N)
     rows = loaded_row + gl.arange(0, 64, gl.SliceLayout(1, STORED))[:, None]
-    columns = first_column + gl.arange(0, 64, gl.SliceLayout(0, STORED))[None, :]
+    PAIRED: gl.constexpr = 2 if GATE != "" else 1
+    out_width = gl.multiple_of(N // 2, 64) if GATE != "" else N
+    columns = gl.multiple_of(first_column // PAIRED, 64) + gl.arange(0, 64, gl.SliceLayout(0, STORED))[None, :]
     added: gl.tuple = ()
     for part in gl.static_range(WIDTH // 64 * len(addends)):
         added += (gl.load(addends[0] + rows.to(gl.int64) * N + (columns + 64 * part), columns + 64 * part < N),)
@@ -200,11 +229,16 @@ def _multiply_tile(
         result = result * row_scale[:, None]
         if HAS_BIAS:
             result += shared_bias.slice(64 * part, 64).load(gl.SliceLayout(0, PART))[None, :]
-        stored = gl.convert_layout(result.to(out.dtype.element_ty), STORED)
-        if len(addends) > 0:
-            stored = (stored.to(gl.float32) + added[part].to(gl.float32)).to(stored.dtype)
-        inside = (rows >= first_row) & (columns + 64 * part < N)
-        gl.store(out + rows.to(gl.int64) * N + (columns + 64 * part), stored, inside)
+        if GATE != "" and part % 2 == 0:
+            gate = activate(result, GATE)
+        else:
+            if GATE != "":
+                result *= gate
+            stored = gl.convert_layout(result.to(out.dtype.element_ty), STORED)
+            if len(addends) > 0:
+                stored = (stored.to(gl.float32) + added[part].to(gl.float32)).to(stored.dtype)
+            at = columns + part // PAIRED * 64
+            gl.store(out + rows.to(gl.int64) * out_width + at, stored, (rows >= first_row) & (at < out_width))
     return step
 
 
@@ -229,6 +263,7 @@ def _hopper_gemm_kernel(
     N: gl.tensor,
     K: gl.constexpr,
     PARTS: gl.constexpr,
+    GATE: gl.constexpr,
     CONSUMERS: gl.constexpr,
     BLOCK_N: gl.constexpr,
     STAGES: gl.constexpr,
@@ -252,8 +287,8 @@ def _hopper_gemm_kernel(
     if CONSUMERS == 1:
         gl.warp_specialize(
             [
-                (_work_through, (ring, epilogue, M, N, K, 0)),
-                (_work_through, (ring, matrices, M, N, K, _PRODUCER)),
+                (_work_through, (ring, epilogue, M, N, K, GATE, 0)),
+                (_work_through, (ring, matrices, M, N, K, GATE, _PRODUCER)),
             ],
             worker_num_warps=[1],
             worker_num_regs=[40],
@@ -261,9 +296,9 @@ def _hopper_gemm_kernel(
     elif CONSUMERS == 2:
         gl.warp_specialize(
             [
-                (_work_through, (ring, epilogue, M, N, K, 0)),
-                (_work_through, (ring, epilogue, M, N, K, 1)),
-                (_work_through, (ring, matrices, M, N, K, _PRODUCER)),
+                (_work_through, (ring, epilogue, M, N, K, GATE, 0)),
+                (_work_through, (ring, epilogue, M, N, K, GATE, 1)),
+                (_work_through, (ring, matrices, M, N, K, GATE, _PRODUCER)),
             ],
             worker_num_warps=[4, 1],
             worker_num_regs=[232, 40],
@@ -271,10 +306,10 @@ def _hopper_gemm_kernel(
     else:
         gl.warp_specialize(
             [
-                (_work_through, (ring, epilogue, M, N, K, 0)),
-                (_work_through, (ring, epilogue, M, N, K, 1)),
-                (_work_through, (ring, epilogue, M, N, K, 2)),
-                (_work_through, (ring, matrices, M, N, K, _PRODUCER)),
+                (_work_through, (ring, epilogue, M, N, K, GATE, 0)),
+                (_work_through, (ring, epilogue, M, N, K, GATE, 1)),
+                (_work_through, (ring, epilogue, M, N, K, GATE, 2)),
+                (_work_through, (ring, matrices, M, N, K, GATE, _PRODUCER)),
             ],
             worker_num_warps=[4, 4, 1],
             worker_num_regs=[152, 152, 40],
@@ -288,6 +323,7 @@ def hopper_program(gpu: Gpu, tile: Tile, operands: Operands) -> Program:
     constants = {
         "K": operands.K,
         "PARTS": operands.parts,
+        "GATE": operands.gate or "",
         "CONSUMERS": tile.m // 64,
         "BLOCK_N": tile.n,
         "STAGES": tile.stages,

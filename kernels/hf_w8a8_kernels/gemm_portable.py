@@ -24,6 +24,7 @@ class Operands(NamedTuple):
     has_addend: bool
     aligned: bool  # the codes and weights start on 16-byte boundaries
     even_n: bool  # N is a multiple of 16
+    gate: str | None = None  # an activation: the first half of the columns goes through it and multiplies the second
 
 
 @triton.jit
@@ -73,6 +74,7 @@ def _portable_gemm_kernel(
     N: tl.tensor,
     K: tl.constexpr,
     PARTS: tl.constexpr,
+    ALIGNED: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
@@ -84,6 +86,8 @@ def _portable_gemm_kernel(
     depth = tl.arange(0, BLOCK_K)
     starts = (start_1, start_2)[: PARTS - 1]
     weight_rows = of_columns((weight_0, weight_1, weight_2), starts, tl.minimum(columns, N - 1).to(tl.int64), K)
+    if ALIGNED and PARTS > 1:
+        weight_rows = tl.multiple_of(weight_rows, 16)  # Triton 3.9 forgets it in a `where`
 
     if OVERLAP:
         if K >= 512:
@@ -147,6 +151,7 @@ def portable_program(gpu: Gpu, tile: Tile, operands: Operands) -> Program:
     constants = {
         "K": operands.K,
         "PARTS": operands.parts,
+        "ALIGNED": operands.aligned and operands.K % 16 == 0,
         "BLOCK_M": tile.m,
         "BLOCK_N": tile.n,
         "BLOCK_K": tile.k,

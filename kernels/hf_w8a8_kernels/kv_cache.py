@@ -2,6 +2,7 @@
 
 Keys and values are [batch, heads, capacity, size]. An INT8 cache also has float32 `scales` [batch, heads, 2, capacity],
 keys' then values', and a float32 `center` [batch, heads, 2, size]: what keys are shifted by, then divided by.
+Its capacity is a multiple of 128.
 """
 
 import functools

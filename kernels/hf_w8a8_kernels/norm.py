@@ -141,8 +141,7 @@ def norm_quantize_program(
     gpu: Gpu, K: int, dtype: torch.dtype, kind: str, has_bias: bool, rotate: bool, keep_floats: bool
 ) -> Program:
     inputs, options = _input_types(dtype, has_bias), {"KIND": kind}
-    warps = 4 if K <= 4096 else 8
-    return producer_program(_norm_quantize_kernel, gpu, inputs, options, K, dtype, rotate, True, keep_floats, warps)
+    return producer_program(_norm_quantize_kernel, gpu, inputs, options, K, dtype, rotate, True, keep_floats, True)
 
 
 @functools.cache

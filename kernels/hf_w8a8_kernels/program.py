@@ -77,6 +77,7 @@ class Program:
     warps: int
     stages: int = 1
     source_type: type[ASTSource] = ASTSource
+    max_registers: int | None = None
 
     def compile(self) -> CompiledKernel:
         """Build the binary. Needs no GPU."""
@@ -88,6 +89,7 @@ class Program:
         options = {
             "num_warps": self.warps,
             "num_stages": self.stages,
+            "maxnreg": self.max_registers,
             "launch_pdl": self.gpu.overlaps_launches,
             # A fused multiply-add rounds once where the torch definitions round twice.
             "enable_fp_fusion": False,

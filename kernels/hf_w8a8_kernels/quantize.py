@@ -161,15 +161,18 @@ def producer_program(
     rotate: bool,
     aligned: bool = True,
     keep_floats: bool = False,
-    warps: int = 4,
+    computes: bool = False,
 ) -> Program:
-    """For a kernel whose parameters are `inputs`, those of `_quantize_kernel` after its `x`, and `options`."""
+    """For a kernel whose parameters are `inputs`, those of `_quantize_kernel` after its `x`, and `options`.
+
+    One that `computes` much on each value gets more warps for a wide row, and so holds a wider one.
+    """
     span = max(triton.next_power_of_2(padded_width(K, rotate)), 64)
     # What the warps hold without spilling. Float32's three products and narrow loads need more registers.
     if dtype.itemsize == 4:
         fitting_span = 2048
     else:
-        fitting_span = 16384 if aligned and K % 4 == 0 else 4096
+        fitting_span = (32768 if computes else 16384) if aligned and K % 4 == 0 else 4096
     if span > fitting_span:
         span = min(fitting_span, 8192)
     rows = max(min(4096, fitting_span) // span, 1)
@@ -180,8 +183,10 @@ def producer_program(
         "M": "i32",
     }
     constants = {"K": K, "ROTATE": rotate, "ROWS": rows, "SPAN": span, "OVERLAP": gpu.overlaps_launches}
-    # Each warp takes 16 blocks of 64 at a time.
-    return Program(kernel, gpu, inputs | outputs, constants | options, warps=min(warps, max(rows * span // 1024, 4)))
+    if computes and span > 4096:
+        # With more registers, a multiprocessor would hold one row and could not load the next meanwhile.
+        return Program(kernel, gpu, inputs | outputs, constants | options, max(span // 2048, 8), max_registers=128)
+    return Program(kernel, gpu, inputs | outputs, constants | options, warps=4)
 
 
 def producer_blocks(program: Program, M: int) -> int:

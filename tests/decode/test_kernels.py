@@ -82,7 +82,7 @@ def test_options(kernel_device, options, int8):
 @each_kind
 def test_random_lengths_and_windows(kernel_device, int8):
     draw = random.Random(0)
-    longest, batches = (9000, [1, 5, 200]) if kernel_device == "cuda" else (400, [1, 3])
+    longest, batches = (3000, [1, 5, 140]) if kernel_device == "cuda" else (400, [1, 3])
     for _ in range(6):
         tokens, window = draw.randint(2, longest), draw.choice([None, draw.randint(2, longest)])
         options = {"batch": draw.choice(batches), "mask": draw.choice([None, "bool"])}

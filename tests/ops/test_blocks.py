@@ -112,6 +112,31 @@ def test_merged_products_equal_separate_ones_bit_for_bit(ops, any_device, M, wid
     assert torch.equal(ops.project(codes, scales, parts, dtype, addend), expected + addend if has_addend else expected)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("function", "M", "widths", "has_bias"),
+    [
+        ("silu", 2300, (1088, 1088), True),
+        ("silu", 2300, (2176,), True),
+        ("gelu_tanh", 4100, (2880, 2880), False),
+        ("gelu", 130, (2112, 2112), False),
+        ("silu", 1100, (1344, 1344), False),
+    ],
+)
+def test_the_hopper_gemm_applies_a_gate(function, M, widths, has_bias):
+    from hf_w8a8_kernels.gemm import project
+
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs a Hopper GPU")
+    codes, scales, _ = random_part(M, 320, False, torch.bfloat16, "cuda")
+    parts = [random_part(N, 320, has_bias, torch.bfloat16, "cuda") for N in widths]
+    gate, up = (
+        torch.cat([reference.matmul(codes, scales, *part, torch.float64) for part in parts], -1).cpu().chunk(2, -1)
+    )
+    out = project(codes, scales, parts, torch.bfloat16, gate=function)
+    assert_close(out, EXACT_ACTIVATIONS[function](gate) * up, roundings=1)
+
+
 def test_a_low_rank_branch_fits_beside_a_projection(ops, any_device):
     x, norm = rows(7, 128, torch.float32, any_device), random_norm("rms", 128, torch.float32, any_device)
     weight, down, up = torch.randn(96, 128), torch.randn(4, 128), torch.randn(96, 4)
