@@ -41,10 +41,10 @@ def photos():
 
 
 @torch.no_grad()
-def divergence(name, text, dtype=torch.float32, rotate=True):
+def divergence(name, text, dtype=torch.float32, **options):
     """KL(float32 || quantized) for a token in 1e-3 nats, and the share of tokens with the same top choice."""
     original = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, quantization_config=W8A8Config(rotate=rotate))
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, quantization_config=W8A8Config(**options))
     results = []
     for window in windows(name, text):
         expected, actual = (each(window).logits[0].double().log_softmax(-1) for each in (original, model))

@@ -81,7 +81,9 @@ class W8A8Quantizer(HfQuantizer):
             raise ValueError("A quantized model must be loaded from its folder or repository, not from `state_dict=`.")
         layers = selection.linear_layers(model)
         stored = contents.read_contents(model, files)
-        int8 = contents.stored_int8_layers(stored, {name: layer.bias is not None for name, layer in layers.items()})
+        tied = model.all_tied_weights_keys
+        has_bias = {name: layer.bias is not None and f"{name}.bias" not in tied for name, layer in layers.items()}
+        int8 = contents.stored_int8_layers(stored, has_bias)
 
         reasons = selection.float_reasons(model, self.quantization_config)
         for name in layers.keys() - int8 - reasons.keys():

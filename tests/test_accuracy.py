@@ -4,8 +4,8 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from benchmarks import quality
-from hf_w8a8 import W8A8Config
+from benchmarks import cache_quality, quality
+from hf_w8a8 import Int8Cache, W8A8Config
 from tests.support.processes import ROOT
 
 pytestmark = pytest.mark.real_weights
@@ -25,6 +25,26 @@ def text():
 )
 def test_language_models(name, dtype, bar, text):
     assert 0 < quality.divergence(name, text, dtype)[0] <= bar
+
+
+@pytest.mark.parametrize("name", [quality.SMOLLM2, quality.GPT2])
+def test_the_int8_cache_with_a_key_bias(name, text):
+    """On the first two windows; benchmarks/accuracy_cache.py takes all eight."""
+    model, ids = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32), quality.windows(name, text)[:2, 0]
+    expected = cache_quality.log_probabilities(model, ids)
+    for cache, bar in (
+        (Int8Cache(), 0.4),
+        (cache_quality.biased(cache_quality.key_bias(cache_quality.SPREAD).expand(512, 64)), 0.5),
+    ):
+        assert 0 < cache_quality.kl(expected, cache_quality.log_probabilities(model, ids, cache)) <= bar
+
+
+def test_the_int8_cache_with_a_bias_that_turns(text):
+    model = AutoModelForCausalLM.from_pretrained(quality.SMOLLM2, dtype=torch.float32)
+    ids = quality.windows(quality.SMOLLM2, text).view(1, 4096)
+    cache_quality.plant_in_projections(model, cache_quality.key_bias(cache_quality.SLOWEST))
+    expected, actual = (cache_quality.log_probabilities(model, ids, cache) for cache in (None, Int8Cache()))
+    assert 0 < cache_quality.kl(expected, actual) <= 1.0
 
 
 def test_text_encoder(text):

@@ -1,6 +1,7 @@
 """The KV caches that `generate` uses on a quantized model."""
 
 import functools
+from typing import Any, NoReturn
 
 from transformers import Cache, DynamicCache, PreTrainedConfig
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
@@ -31,6 +32,13 @@ class GrowingCache(DynamicCache):
     def nbytes(self) -> int:
         """The memory that the cache holds."""
         return sum(layer.nbytes for layer in self.layers)
+
+    def _refuse_state(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise ValueError(f"{type(self).__name__} cannot serve this model: its cache holds more than keys and values.")
+
+    # What a hybrid model calls. Made without a config, the cache learns of it no sooner.
+    has_previous_state = get_conv_state = update_conv_state = _refuse_state
+    get_recurrent_state = update_recurrent_state = _refuse_state
 
 
 class Int8Cache(GrowingCache):

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import DynamicCache, GenerationConfig, PreTrainedModel
+from transformers import Cache, DynamicCache, GenerationConfig, PreTrainedModel
 
 from hf_w8a8.decode import graphs
 from hf_w8a8.decode.cache import GrowingCache, Int8Cache, why_unsupported
@@ -37,7 +37,7 @@ class FastGeneration:
     def prepare_inputs_for_generation(self: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
         inputs = super().prepare_inputs_for_generation(*args, **kwargs)  # type: ignore[misc]
         # Phi-3 drops the cache when its rotary embedding changes, and would go on with a float one of transformers'.
-        if isinstance(cache := kwargs.get(CACHE), GrowingCache) and inputs.get(CACHE) is None:
+        if isinstance(cache := kwargs.get(CACHE), GrowingCache) and not any(map(_is_cache, inputs.values())):
             cache.reset()
             inputs[CACHE] = cache
         return inputs
@@ -108,6 +108,10 @@ def is_enabled(model: nn.Module) -> bool:
 def why_no_cache(model: PreTrainedModel) -> str | None:
     """Why our caches cannot serve the model."""
     return why_unsupported(model.config) if model._supports_default_dynamic_cache() else "it has a cache of its own"
+
+
+def _is_cache(value: object) -> bool:
+    return isinstance(value, Cache)
 
 
 def _cache_in_place_of(model: PreTrainedModel, stock: Any) -> GrowingCache | None:

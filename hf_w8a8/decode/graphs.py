@@ -38,13 +38,14 @@ class GraphPool:
 
     def drop_if_changed(self, model: PreTrainedModel) -> None:
         """A graph holds addresses and Python's decisions, so it ends when a tensor moves or a setting changes."""
-        state: list[Any] = [model.config.get_text_config(decoder=True)._attn_implementation]
+        config = model.config.get_text_config(decoder=True)
+        state = [config._attn_implementation, *_settings(config)]
         for module in model.modules():
             state += id(module), type(module).forward
             if not isinstance(module, LiftedRotary):
                 tensors = chain(module._parameters.values(), module._buffers.values())
                 state += [(tensor.data_ptr(), tensor.shape, tensor.dtype) for tensor in tensors if tensor is not None]
-                state += [value for name, value in vars(module).items() if type(value) in _PLAIN and name[0] != "_"]
+                state += _settings(module)
         with _turn:
             if state != self._state:
                 self.steps, self.refusals, self._state = OrderedDict(), {}, state
@@ -158,6 +159,10 @@ def why_not_now(model: PreTrainedModel) -> str | None:
         if reason := "is compiled" if module._compiled_call_impl else intercepted(module):
             return f"{name or 'the model'} {reason}"
     return None
+
+
+def _settings(holder: object) -> list[Any]:
+    return [value for name, value in vars(holder).items() if type(value) in _PLAIN and name[0] != "_"]
 
 
 def _key(cache: GrowingCache, mask: Any, inputs: dict[str, Any]) -> Hashable:

@@ -92,13 +92,13 @@ def _collect(module: nn.Module, prefix: str, homes: tuple[str, ...], found: dict
             continue
         found[path := prefix + name] = child
         kind = type(child)
-        if child.training:
-            raise Unfusable("the model is in training mode")
         if reason := intercepted(child):
             raise Unfusable(f"{path} {reason}")
         if kind is not W8A8Linear:
             if not (kind.__module__.startswith(homes) and is_defined_in(kind.forward, homes)):
                 raise Unfusable(f"{path} was replaced or patched ({kind.__module__}.{kind.__name__})")
+            if child.training and (child._modules or kind is nn.Dropout):
+                raise Unfusable("the model is in training mode")
             _collect(child, f"{path}.", homes, found)
 
 

@@ -32,7 +32,7 @@ def vision_language(kind, **vision):
 TOWER = {"hidden_size": 32, "intermediate_size": 32, "out_hidden_size": 64}
 FUSED = {
     "llama": lambda **more: t.LlamaConfig(**SMALL | more),
-    "mistral": lambda: t.MistralConfig(**SMALL, sliding_window=5),
+    "mistral": lambda **more: t.MistralConfig(**SMALL | more, sliding_window=5),
     "qwen2": lambda: t.Qwen2Config(**SMALL, **MIXED, use_sliding_window=True),
     "qwen3": lambda: t.Qwen3Config(**SMALL, head_dim=48),
     "phi3": lambda **more: t.Phi3Config(**SMALL | {"partial_rotary_factor": 0.75} | more),
@@ -54,7 +54,7 @@ LOOK_ALIKES = {
 }
 OTHERS = {
     "gpt2": lambda: t.GPT2Config(n_embd=64, n_layer=2, n_head=2, initializer_range=0.12, **models.TOKENS),
-    "gpt_oss": lambda: t.GptOssConfig(**SMALL, **MIXED, head_dim=32, num_local_experts=2, num_experts_per_tok=1),
+    "gpt_oss": lambda **more: t.GptOssConfig(**SMALL | more, head_dim=32, num_local_experts=2, num_experts_per_tok=1),
     "bloom": models.FAMILIES["bloom"].config,
     "hybrid": lambda: t.Lfm2Config(**SMALL, layer_types=["conv", "full_attention"]),
 }

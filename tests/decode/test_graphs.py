@@ -1,0 +1,184 @@
+"""When graphs serve, and that they never carry one call's state into another. The interpreter stands in for a GPU."""
+
+import copy
+import gc
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+import hf_w8a8
+from hf_w8a8.decode import graphs
+from hf_w8a8.decode.attention import Uncapturable
+from hf_w8a8.decode.capture import Rehearsal
+from hf_w8a8.versions import CACHE
+from tests.support import decoders, models
+from tests.support.decoders import assert_same, generate
+from tests.support.routes import rerun_interpreted
+
+test_interpreted = rerun_interpreted(__file__)
+
+
+def prompt(model, length, batch=1):
+    return {"input_ids": models.ids(batch, length).to(model.device)}
+
+
+def small_pair(device, family="llama", **options):
+    return decoders.pair(model=decoders.build(family, num_hidden_layers=1), device=device, **options)
+
+
+def assert_identical(actual, expected):
+    assert torch.equal(torch.cat(actual.logits), torch.cat(expected.logits))
+
+
+@pytest.mark.parametrize("kv_cache", [None, "int8"])
+def test_one_graph_serves_every_length_and_a_growing_cache_bit_for_bit(kernel_device, kv_cache):
+    ours, _ = small_pair(kernel_device, kv_cache=kv_cache)
+    for length in (126, 1):
+        inputs = prompt(ours, length)
+        assert_identical(generate(ours, inputs), generate(ours, inputs, disable_compile=True))
+    assert len(graphs.pool_of(ours).steps) == 1
+
+
+def test_an_unfused_model_reads_a_sliding_int8_cache_from_its_graph(kernel_device):
+    ours, plain = small_pair(kernel_device, "mistral", kv_cache="int8", fuse=False)
+    assert_same(generate(ours, tokens=3), generate(plain, tokens=3, cache=hf_w8a8.Int8Cache()))
+    assert hf_w8a8.summary(ours).graphs == "1 captured"
+
+
+def test_the_pool_is_bounded(kernel_device, monkeypatch):
+    monkeypatch.setattr(graphs, "MAX_GRAPHS", 1)
+    ours, _ = small_pair(kernel_device)
+    for batch in (1, 2):
+        generate(ours, prompt(ours, 2, batch), tokens=2)
+    assert [layers[0][0].batch for layers, _ in graphs.pool_of(ours).steps] == [2]
+
+
+def test_a_changed_model_gets_a_new_graph_and_a_hooked_one_none(kernel_device):
+    ours, _ = small_pair(kernel_device)
+    layer, inputs, calls = ours.model.layers[0], prompt(ours, 3), []
+    generate(ours, inputs, 2)
+    layer.input_layernorm.weight.data = -layer.input_layernorm.weight.data
+    assert_identical(generate(ours, inputs, 2), generate(ours, inputs, 2, disable_compile=True))
+    layer.self_attn.scaling *= 2
+    assert_identical(generate(ours, inputs, 2), generate(ours, inputs, 2, disable_compile=True))
+
+    with layer.register_forward_hook(lambda *arguments: calls.append(1)):
+        generate(ours, inputs, 3)
+        assert len(calls) == 3
+        assert hf_w8a8.summary(ours).graphs == "none (model.layers.0 has a hook)"
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt, torch.OutOfMemoryError])
+def test_a_call_after_a_failed_one(kernel_device, monkeypatch, error):
+    ours, _ = small_pair(kernel_device, kv_cache="int8")
+    inputs, forward, calls = prompt(ours, 3), type(ours.model.norm).forward, []
+
+    def failing(self, x):
+        calls.append(1)
+        if len(calls) == 3:  # the prompt, the rehearsal, the capture
+            raise error("on purpose")
+        return forward(self, x)
+
+    class Norm(type(ours.model.norm)):
+        forward = failing
+
+    ours.model.norm.__class__ = Norm
+    with pytest.raises(error, match="on purpose"):
+        generate(ours, prompt(ours, 5))
+    assert_identical(generate(ours, inputs, 2), generate(ours, inputs, 2, disable_compile=True))
+    assert len(graphs.pool_of(ours).steps) == 1
+
+
+def test_a_step_that_cannot_be_replayed_runs_without_a_graph(kernel_device):
+    ours, plain = small_pair(kernel_device, "gpt_oss")  # its attention has sinks
+    assert_same(generate(ours, prompt(ours, 3), 3), generate(plain, prompt(ours, 3), 3))
+    assert hf_w8a8.summary(ours).graphs.startswith("none")
+
+
+@pytest.mark.parametrize(
+    ("step", "cause"),
+    [
+        (lambda x, other: x * x.sum().item(), "reads values on the host"),
+        (lambda x, other: x[x > 0], "reads values on the host"),
+        (lambda x, other: x + torch.rand_like(x), "draws random numbers"),
+        (lambda x, other: x + other, "no parameter, buffer or input"),
+    ],
+)
+def test_what_a_rehearsal_stops_at(step, cause):
+    x, other = torch.randn(3), torch.randn(3)
+    with Rehearsal([x], x.device):
+        assert (x * 2)[torch.arange(2)].shape == (2,)
+        with pytest.raises(Uncapturable, match=cause):
+            step(x, other)
+
+
+def test_a_copy_takes_no_graph_along_and_deleting_needs_no_collector(kernel_device):
+    ours, _ = small_pair(kernel_device)
+    result = generate(ours, prompt(ours, 2), 2)
+    assert not graphs.pool_of(copy.deepcopy(ours)).steps
+    (step,) = map(weakref.ref, graphs.pool_of(ours).steps.values())
+    gc.collect()  # Triton's compiler leaves cycles that hold the frames which called it
+    generate(ours, prompt(ours, 2), 2)
+    model = weakref.ref(ours)
+    gc.disable()
+    try:
+        del ours
+        assert model() is None and step() is None and result[CACHE].get_seq_length() == 3
+    finally:
+        gc.enable()
+
+
+@pytest.mark.gpu
+def test_deleting_the_model_frees_its_gpu_memory():
+    def allocated_after_a_life():
+        model, _ = decoders.pair(device="cuda", kv_cache="int8")
+        generate(model)
+        del model, _
+        gc.collect()
+        return torch.cuda.memory_allocated()
+
+    assert allocated_after_a_life() == allocated_after_a_life()  # the first also allocates cuBLAS's workspaces
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("own_streams", [False, True])
+def test_threads_share_a_model_while_it_captures(own_streams):
+    ours, _ = decoders.pair(device="cuda", kv_cache="int8")
+    prompts = [prompt(ours, 5 + index, 1 + index % 3) for index in range(12)]
+    options = {"max_new_tokens": 30, "do_sample": True, "top_k": 1}  # uses the random state, to one result
+    expected = [ours.generate(**inputs, **options, disable_compile=True).tolist() for inputs in prompts]
+
+    def run(inputs):
+        with torch.cuda.stream(torch.cuda.Stream() if own_streams else None):
+            return ours.generate(**inputs, **options).tolist()
+
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(run, prompts)) == expected
+    assert len(graphs.pool_of(ours).steps) == 3
+
+
+@pytest.mark.gpu
+def test_a_long_sliding_generation_matches_the_ungraphed_one():
+    ours, _ = decoders.pair("gemma3", "cuda", dtype=torch.bfloat16, kv_cache="int8")
+    assert_identical(generate(ours, tokens=300), generate(ours, tokens=300, disable_compile=True))
+
+
+@pytest.mark.gpu
+def test_offloaded_layers_run_without_a_graph(load):
+    places = {"model.layers.1": "cpu"} | dict.fromkeys(["model.embed_tokens", "model.layers.0", "model.norm"], 0)
+    model = load(device_map=places | {"model.rotary_emb": 0, "lm_head": 0})
+    assert_same(generate(model), generate(load(device_map="cuda")))
+    result = hf_w8a8.summary(model)
+    assert result.graphs == "none (layers are offloaded)" and result.fusion.startswith("1 of 2")
+
+
+@pytest.mark.gpu
+def test_a_static_cache_still_goes_to_the_compiler():
+    from transformers import CompileConfig
+
+    ours, plain = decoders.pair(device="cuda")
+    options = {"cache_implementation": "static", "compile_config": CompileConfig(backend="eager", mode=None)}
+    assert_same(generate(ours, **options), generate(plain))
+    assert hasattr(ours, "_compiled_call")

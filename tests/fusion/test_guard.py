@@ -1,0 +1,129 @@
+"""Whatever a user does to a layer still takes effect, and the fall-back is visible."""
+
+import copy
+import io
+
+import pytest
+import torch
+import transformers as t
+from torch import nn
+from transformers.models.llama import modeling_llama
+
+import hf_w8a8
+from hf_w8a8.logs import log_once
+from tests.support import decoders, models, oracle
+
+
+def hook(layer, monkeypatch):
+    layer.mlp.up_proj.register_forward_hook(lambda module, inputs, output: 2 * output)
+
+
+def pre_hook(layer, monkeypatch):
+    layer.self_attn.o_proj.register_forward_pre_hook(lambda module, inputs: (-inputs[0],))
+
+
+def own_forward(layer, monkeypatch):
+    layer.mlp.forward = lambda x: x
+
+
+def patched_class(layer, monkeypatch):
+    monkeypatch.setattr(modeling_llama.LlamaMLP, "forward", lambda self, x: x)
+
+
+def patched_layer_class(layer, monkeypatch):
+    monkeypatch.setattr(modeling_llama.LlamaDecoderLayer, "forward", lambda self, x, **unused: -x)
+
+
+def other_norm(layer, monkeypatch):
+    layer.input_layernorm = nn.Identity()
+
+
+def removed_mlp(layer, monkeypatch):
+    layer.mlp = nn.Identity()
+
+
+def other_activation(layer, monkeypatch):
+    layer.mlp.act_fn = nn.Tanh()
+
+
+def one_bias(layer, monkeypatch):
+    layer.self_attn.k_proj.bias = nn.Parameter(torch.ones_like(layer.self_attn.k_proj.weight_scale[:, 0]))
+
+
+CHANGES = {
+    hook: "mlp.up_proj has a hook",
+    pre_hook: "self_attn.o_proj has a hook",
+    own_forward: "mlp has a replaced forward",
+    patched_class: "mlp was replaced or patched",
+    patched_layer_class: "its forward was patched",
+    other_norm: "input_layernorm is no LlamaRMSNorm",
+    removed_mlp: "it has no mlp.gate_proj",
+    other_activation: "there is no kernel for Tanh",
+    one_bias: "differ in width, rotation or bias",
+}
+
+
+@pytest.mark.parametrize("change", CHANGES, ids=lambda change: change.__name__)
+def test_a_change_takes_effect_and_is_reported_once(change, device, monkeypatch, caplog):
+    ours, plain = decoders.pair(device=device)
+    before = models.run(ours)
+    for layer in (*ours.model.layers, *plain.model.layers):
+        change(layer, monkeypatch)
+    log_once.cache_clear()
+    assert torch.equal(models.run(ours), models.run(plain))
+    assert not torch.equal(models.run(ours), before)
+    assert caplog.text.count(CHANGES[change]) == 1
+    assert CHANGES[change] in hf_w8a8.summary(ours).fusion
+
+
+def test_recorded_outputs_and_hub_kernels_and_device_hooks_do_not_end_fusion():
+    from accelerate.hooks import attach_execution_device_hook
+
+    ours, plain = decoders.pair()
+    with torch.no_grad():
+        actual, expected = (model(**models.text(), output_hidden_states=True).hidden_states for model in (ours, plain))
+    assert len(actual) == 3 and all(map(torch.equal, actual, expected))
+    norm = ours.model.layers[0].input_layernorm
+    vars(norm).update(forward=lambda x: x, _kernel_repo="as the kernels library marks it")
+    attach_execution_device_hook(ours.model.layers[1], "cpu")
+    assert hf_w8a8.summary(ours).fusion == "2 of 2"
+
+
+def test_gradients_reach_the_input_and_the_norms():
+    gradients = []
+    for model in decoders.pair():
+        model(**models.text()).logits.square().sum().backward()
+        gradients.append([model.model.layers[0].input_layernorm.weight.grad, model.model.embed_tokens.weight.grad])
+    assert all(map(torch.equal, *gradients))
+
+
+def test_a_float_layer_unfuses_its_own_block_only():
+    ours, _ = decoders.pair(modules_to_not_convert="layers.1.mlp.down_proj")
+    assert hf_w8a8.summary(ours).fusion == "1 of 2 (1 x mlp.down_proj is not INT8)"
+
+
+def test_fuse_false_and_dequantize_leave_the_original_classes():
+    unfused, _ = decoders.pair(fuse=False)
+    restored = decoders.pair()[0].dequantize()
+    assert {type(model.model.layers[0]) for model in (unfused, restored)} == {modeling_llama.LlamaDecoderLayer}
+    assert type(restored) is t.LlamaForCausalLM
+    assert "fuse=False" in hf_w8a8.summary(unfused).fusion
+
+
+def test_a_model_survives_pickling_and_copying(device):
+    ours, _ = decoders.pair(device=device, kv_cache="int8")
+    expected = decoders.generate(ours)
+    torch.save(ours, file := io.BytesIO())
+    file.seek(0)
+    for twin in (torch.load(file, weights_only=False), copy.deepcopy(ours)):
+        assert type(twin) is type(ours) and hf_w8a8.summary(twin).fusion == "2 of 2"
+        assert torch.equal(torch.cat(decoders.generate(twin).logits), torch.cat(expected.logits))
+
+
+def test_a_custom_4d_mask_and_a_strided_input(device):
+    ours, plain = decoders.pair(device=device)
+    embeds = torch.randn(6, 2, 64, device=device).transpose(0, 1)
+    with torch.no_grad():
+        mask = torch.randn(2, 1, 6, 6, device=device)
+        actual, expected = (model(inputs_embeds=embeds, attention_mask=mask).logits for model in (ours, plain))
+    assert oracle.relative_error(actual, expected) < 0.015
