@@ -30,7 +30,7 @@ def remove_mixins(module: nn.Module) -> None:
         change_class(module, original_class(module))
 
 
-def original_class(module: nn.Module) -> type[nn.Module]:
+def original_class(module: nn.Module) -> Any:
     return _origin(module)[0]
 
 

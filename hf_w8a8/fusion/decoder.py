@@ -131,7 +131,7 @@ def _attention(
 ) -> torch.Tensor:
     """[batch, tokens, q + k + v] to [batch, tokens, q]."""
     module, heads, (batch, count, _) = block.attention, block.query_heads, qkv.shape
-    options = kwargs | family.attention_options(module) | {"scaling": module.scaling, "dropout": 0.0}
+    options: dict[str, Any] = kwargs | family.attention_options(module) | {"scaling": module.scaling, "dropout": 0.0}
     cache, mask = options.pop(CACHE, None), options.pop("attention_mask", None)
     cos, sin = map(_dense, options.pop("position_embeddings"))
     implementation = module.config._attn_implementation

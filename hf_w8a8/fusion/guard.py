@@ -114,9 +114,11 @@ class _Parts(NamedTuple):
         return self.children[name]
 
     def projection(self, *names: str) -> Projection:
-        parts, widths, kinds = [], [], set()
+        parts: list[Any] = []
+        widths, kinds = [], set()
         for name in names:
-            if type(layer := self.child(name)) is not W8A8Linear:
+            layer = self.child(name)
+            if layer.__class__ is not W8A8Linear:
                 raise Unfusable(f"{name} is not INT8")
             weight, bias, scale = layer._parameters["weight"], layer._parameters["bias"], layer._buffers["weight_scale"]
             N, K = layer.out_features, layer.in_features

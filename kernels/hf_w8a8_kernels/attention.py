@@ -139,8 +139,8 @@ def _attention_kernel(
     inside = (group[:, None] < GROUP) & (channels < SIZE)
     query_heads = head * GROUP + group
     # Each share is its mean of the values, then the base-2 logarithm of its weight.
-    records = None if shares is None else shares + (query_heads * splits + split) * (SIZE + 16)
     if shares is not None:
+        records = shares + (query_heads * splits + split) * (SIZE + 16)
         if begin >= end:
             tl.store(records + SIZE, float("-inf"), group < GROUP)
             return

@@ -230,7 +230,7 @@ def _multiply_tile(
         if HAS_BIAS:
             result += shared_bias.slice(64 * part, 64).load(gl.SliceLayout(0, PART))[None, :]
         if GATE != "" and part % 2 == 0:
-            gate = activate(result, GATE)
+            gate = activate(result, GATE, ROUGH=out.dtype.element_ty == gl.bfloat16)
         else:
             if GATE != "":
                 result *= gate

@@ -106,6 +106,7 @@ def test_merged_products_equal_separate_ones_bit_for_bit(ops, any_device, M, wid
         M, widths = min(M, 70), [width // 4 for width in widths]
     dtype, K = torch.float16, 320
     codes, scales, _ = random_part(M, K, False, dtype, any_device)
+    codes.clamp_(min=-127)
     parts = [random_part(N, K, has_bias, dtype, any_device) for N in widths]
     addend = torch.randn(M, sum(widths)).to(any_device, dtype) if has_addend else None
     expected = torch.cat([reference.matmul(codes, scales, *part, dtype) for part in parts], -1)

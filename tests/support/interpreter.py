@@ -5,8 +5,10 @@ import os
 import sys
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode
 
 from hf_w8a8.ops import dispatch
+from tests.support.replay import Recorder
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 DTYPES = {"i8": torch.int8, "fp16": torch.float16, "fp32": torch.float32}
@@ -38,8 +40,9 @@ def install(monkeypatch):
 
 
 def launch(self, blocks, *arguments):
-    from torch.utils._python_dispatch import _disable_current_modes
-
+    if isinstance(recorder := _get_current_dispatch_mode(), Recorder):
+        recorder.steps.append(lambda: launch(self, blocks, *arguments))
+        return
     assert list(self.types) + list(self.constants) == self.kernel.arg_names
     with _disable_current_modes():  # a real launch is invisible to torch
         typed = [as_argument(kind, value) for kind, value in zip(self.types.values(), arguments, strict=True)]

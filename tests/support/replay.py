@@ -27,13 +27,10 @@ class Recorder(TorchDispatchMode):
 
 def install(monkeypatch):
     from hf_w8a8.decode import capture
-    from hf_w8a8_kernels.program import Program
 
     def record(rehearse, call, device):
         rehearse()
-        launch, recorder = Program.launch, Recorder()
-        with monkeypatch.context() as patch, recorder:
-            patch.setattr(Program, "launch", lambda *args: recorder.steps.append(functools.partial(launch, *args)))
+        with Recorder() as recorder:
             result = call()
         return lambda: [step() for step in recorder.steps], result
 
