@@ -10,7 +10,7 @@ from transformers import Cache
 from transformers.cache_utils import CacheLayerMixin
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from hf_w8a8.decode.layer import Form, GrowingLayer
+from hf_w8a8.decode.layer import MAX_GROUP, Form, GrowingLayer
 from hf_w8a8.ops.dispatch import CacheKernels, route_for
 from hf_w8a8.ops.linear import FLOAT_TYPES
 
@@ -59,6 +59,10 @@ class _Handle(NamedTuple):
     layer: TableLayer
     place: tuple[int, ...]
 
+    @property
+    def shape(self) -> NoReturn:
+        raise Uncapturable("its attention works on the keys itself")
+
 
 def table_row(layer: GrowingLayer, mask: torch.Tensor | None) -> list[int]:
     """Makes room for one token. `mask` is bool [batch, tokens], and ends with that token."""
@@ -73,8 +77,8 @@ def is_standard(implementation: str | None) -> bool:
 
 
 def kernel_layer(cache: Cache | None, index: int) -> GrowingLayer | TableLayer | None:
-    """The cache's layer, if kernels can write into it."""
-    if cache is None or index >= len(getattr(cache, "layers", ())) or cache.offloading:
+    """The cache's layer, if kernels may write into it. A subclass with its own `update` must see every token."""
+    if cache is None or type(cache).update is not Cache.update or index >= len(cache.layers):
         return None
     layer = cache.layers[index]
     return layer if type(layer) in (GrowingLayer, TableLayer) else None
@@ -133,7 +137,7 @@ def serving_handles(implementation: str) -> Iterator[None]:
             raise Uncapturable("its attention has another window than its cache")
         form = layer.form
         if Form.of(query)._replace(heads=form.heads) != form or not form.has_kernels(query.shape[1]):
-            raise Uncapturable("its queries do not fit the attention kernel")
+            raise Uncapturable(f"its queries differ from its keys, or more than {MAX_GROUP} heads share those")
         out = attend(query.squeeze(2), layer, key.place, form, None, implementation, options)
         return out.unflatten(-1, (query.shape[1], -1)), None
 

@@ -1,5 +1,6 @@
 """Captures a call in a CUDA graph, after a rehearsal that shows whether a replay would do the same."""
 
+import contextlib
 import functools
 import gc
 from collections.abc import Callable, Iterable
@@ -81,16 +82,28 @@ def capture(
             # A capture bars all threads from the random state that it finds, so it gets a spare one.
             state = generator.graphsafe_get_state()
             generator.graphsafe_set_state(generator.clone_state())
+            pool = torch.cuda.graph_pool_handle()
             try:
-                graph.capture_begin(capture_error_mode="thread_local")
+                graph.capture_begin(pool, capture_error_mode="thread_local")
             finally:
                 generator.graphsafe_set_state(state)
             try:
                 result = call()
             finally:
-                graph.capture_end()
+                _end(graph, pool, device)
     finally:
         outer.wait_stream(stream)
         if collects:
             gc.enable()
     return graph.replay, result
+
+
+def _end(graph: torch.cuda.CUDAGraph, pool: Any, device: torch.device) -> None:
+    try:
+        graph.capture_end()
+    except RuntimeError:
+        # torch may leave its allocator believing in the broken capture, and then never frees cached memory again.
+        with contextlib.suppress(RuntimeError):
+            torch._C._cuda_endAllocateToPool(device.index, pool)
+            torch._C._cuda_releasePool(device.index, pool)
+        raise

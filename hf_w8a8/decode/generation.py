@@ -133,7 +133,7 @@ def _graphs_can_serve(model: PreTrainedModel, cache: Any, options: GenerationCon
         return False
     pool = graphs.pool_of(model)
     if options.disable_compile or not options.use_cache or getattr(cache, "is_compileable", False):
-        pool.last_obstacle = "it was turned off, or left to torch.compile"
+        pool.last_obstacle = "it set disable_compile, or used a static cache or none"
         return False
     pool.report(obstacle := _why_not_this_call(model, cache, options))
     return obstacle is None
@@ -144,6 +144,6 @@ def _why_not_this_call(model: PreTrainedModel, cache: Any, options: GenerationCo
         return "output_attentions is set"
     if torch.is_autocast_enabled(model.device.type):
         return "autocast is on"
-    if not isinstance(cache, GrowingCache):
+    if not isinstance(cache, GrowingCache) or type(cache).update is not Cache.update:
         return graphs.why_never(model) or f"the cache is a {type(cache).__name__}"
     return None

@@ -11,6 +11,8 @@ from hf_w8a8.ops.dispatch import route_for
 
 # The kernels count slots in 32 bits.
 MAX_TOKENS = 2**30
+# Query heads for one KV head. The attention kernel keeps them all in registers.
+MAX_GROUP = 16
 
 
 class Form(NamedTuple):
@@ -27,7 +29,7 @@ class Form(NamedTuple):
         return cls(states.shape[0], states.shape[1], states.shape[3], states.dtype, states.device)
 
     def has_kernels(self, query_heads: int = 0) -> bool:
-        fits = self.size % 16 == 0 and self.size <= 256 and query_heads <= 64 * self.heads
+        fits = self.size % 16 == 0 and self.size <= 256 and query_heads <= MAX_GROUP * self.heads
         return fits and self.dtype.itemsize <= 4 and route_for(self.device).cache is not None
 
 

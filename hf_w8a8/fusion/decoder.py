@@ -1,24 +1,21 @@
 """The fused decoder layer: four GEMMs, each fed by a kernel that also does the work before it."""
 
-import sys
 from typing import Any
 
 import torch
 from torch import nn
 from transformers import Cache
-from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from hf_w8a8.decode import attention as decode_attention
-from hf_w8a8.decode.layer import Form, GrowingLayer
+from hf_w8a8.fusion.attention import attention
 from hf_w8a8.fusion.family import DecoderFamily
 from hf_w8a8.fusion.guard import Block, Projection, Unfusable, gather
 from hf_w8a8.interception import is_defined_in
 from hf_w8a8.logs import log_once
-from hf_w8a8.ops.blocks import BlockOps, Norm, Rows
+from hf_w8a8.ops.blocks import BlockOps, Norm, Rows, dense
 from hf_w8a8.ops.dispatch import route_for
 from hf_w8a8.ops.linear import FLOAT_TYPES
 from hf_w8a8.subclassing import mix_in, original_class
-from hf_w8a8.versions import CACHE, update_cache
+from hf_w8a8.versions import CACHE
 
 _FAMILY = "_w8a8_family"
 
@@ -94,13 +91,13 @@ def _admit(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> B
 
 
 def _run(block: Block, family: DecoderFamily, x: torch.Tensor, kwargs: dict[str, Any]) -> torch.Tensor:
-    ops, x = route_for(x.device).blocks, _dense(x)
+    ops, x = route_for(x.device).blocks, dense(x)
     after_attention, after_mlp = block.output_norms or (None, None)
 
     # One name for each step's result, so that a long prompt holds two of them at a time.
     h: Any = ops.norm_quantize(x, block.attention_norm, block.qkv.rotate)
     h = _project(ops, h, block.qkv, x.dtype)
-    h = _attention(ops, block, family, h, kwargs)
+    h = attention(ops, block, family, h, kwargs)
     h = ops.quantize_rows(h, block.out.rotate)
     x = _project_onto(ops, h, block.out, after_attention, x)
 
@@ -124,43 +121,3 @@ def _project_onto(
     if norm is None:
         return _project(ops, rows, projection, residual.dtype, addend=residual)
     return ops.norm_add(_project(ops, rows, projection, residual.dtype), norm, residual)
-
-
-def _attention(
-    ops: BlockOps, block: Block, family: DecoderFamily, qkv: torch.Tensor, kwargs: dict[str, Any]
-) -> torch.Tensor:
-    """[batch, tokens, q + k + v] to [batch, tokens, q]."""
-    module, heads, (batch, count, _) = block.attention, block.query_heads, qkv.shape
-    options: dict[str, Any] = kwargs | family.attention_options(module) | {"scaling": module.scaling, "dropout": 0.0}
-    cache, mask = options.pop(CACHE, None), options.pop("attention_mask", None)
-    cos, sin = map(_dense, options.pop("position_embeddings"))
-    implementation = module.config._attn_implementation
-    form = Form(batch, block.kv_heads, module.head_dim, qkv.dtype, qkv.device)
-
-    layer, place, by_kernel = decode_attention.kernel_layer(cache, module.layer_idx), None, False
-    if layer is not None and form.has_kernels(heads):
-        by_kernel = count == 1 and decode_attention.is_standard(implementation)
-        by_kernel = by_kernel and decode_attention.can_read_mask(layer, mask, form)
-        is_first = isinstance(layer, GrowingLayer) and not layer.cumulative_length
-        place = layer.claim(form, count) if by_kernel or isinstance(layer, GrowingLayer) else None
-    arguments = qkv, cos, sin, heads, block.kv_heads, block.head_norms or None
-    turned = ops.rotary(*arguments, place, layer.int8) if layer and place else ops.rotary(*arguments)
-    if layer and place and by_kernel:
-        return decode_attention.attend(turned[:, 0, :heads], layer, place, form, mask, implementation, options)
-
-    queries, keys = turned.transpose(1, 2).split([heads, block.kv_heads], 1)
-    values = qkv.view(batch, count, -1, form.size)[:, :, -block.kv_heads :].transpose(1, 2)
-    if layer and place:
-        keys, values = (keys, values) if is_first else layer.visible_to(count)
-    elif cache is not None:
-        keys, values = update_cache(cache, keys, values, module.layer_idx, options)
-    eager = sys.modules[type(module).__module__].eager_attention_forward
-    out, _ = ALL_ATTENTION_FUNCTIONS.get_interface(implementation, eager)(
-        module, queries, keys, values, mask, **options
-    )
-    return out.reshape(batch, count, -1)
-
-
-def _dense(tensor: torch.Tensor) -> torch.Tensor:
-    is_dense = tensor.is_contiguous() and tensor.data_ptr() % 16 == 0
-    return tensor if is_dense else tensor.clone(memory_format=torch.contiguous_format)

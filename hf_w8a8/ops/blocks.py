@@ -41,6 +41,12 @@ class BlockOps(NamedTuple):
     rotary: Callable[..., torch.Tensor]
 
 
+def dense(tensor: torch.Tensor) -> torch.Tensor:
+    """As the operations need it."""
+    is_dense = tensor.is_contiguous() and tensor.data_ptr() % 16 == 0
+    return tensor if is_dense else tensor.clone(memory_format=torch.contiguous_format)
+
+
 def normalize(x: torch.Tensor, norm: Norm) -> torch.Tensor:
     if norm.kind == "layer":
         return F.layer_norm(x, x.shape[-1:], norm.weight, norm.bias, norm.eps)

@@ -5,7 +5,6 @@ the shares are worked out on the GPU, so a captured launch serves every length. 
 """
 
 import functools
-from typing import NamedTuple
 
 import torch
 import triton
@@ -26,12 +25,6 @@ _TO_FLOAT16 = tl.constexpr("mov.b32 b, 0x64806480; lop3.b32 a, a, 0x00FF00FF, b,
 _TO_BFLOAT16 = tl.constexpr(
     "lop3.b32 b, a, 0x00800080, 0x43004300, 0xEA; lop3.b32 a, a, 0x007F007F, 0x43004300, 0xEA; sub.bf16x2 $0, a, b;}"
 )
-
-
-class Tuning(NamedTuple):
-    tokens: int
-    warps: int
-    stages: int
 
 
 @triton.jit
@@ -237,18 +230,13 @@ def _join_kernel(
     tl.store(out + head * SIZE + channels, total / tl.where(weight_sum == 0, 1.0, weight_sum), channels < SIZE)
 
 
-def choose_tuning(gpu: Gpu, heads: Heads) -> Tuning:
-    row_bytes = triton.next_power_of_2(heads.size) * (1 if heads.int8 else heads.dtype.itemsize)
-    tokens = min(max(16384 // row_bytes, 16), 128)
-    if heads.dtype.itemsize == 4:
-        tokens = min(tokens, 32)
-    return Tuning(tokens, 4, 3 if gpu.capability in (90, 100) else 2)
-
-
 @functools.cache
 def attention_program(
-    gpu: Gpu, heads: Heads, group: int, is_split: bool, is_capped: bool, mask_dtype: torch.dtype, tuning: Tuning
+    gpu: Gpu, heads: Heads, group: int, is_split: bool, is_capped: bool, mask_dtype: torch.dtype
 ) -> Program:
+    row_bytes = triton.next_power_of_2(heads.size) * (1 if heads.int8 else heads.dtype.itemsize)
+    tokens = min(16384 // row_bytes, 32 if heads.dtype.itemsize == 4 else 128)
+    stages = 3 if gpu.capability in (90, 100) else 2  # the others have less shared memory
     tensor = multiple_of_16(pointer_to(heads.dtype))
     types = {
         "queries": tensor,
@@ -264,12 +252,12 @@ def attention_program(
         "GROUP": group,
         "ROWS": max(triton.next_power_of_2(group), 8),
         "MASK": element_type(mask_dtype),
-        "TOKENS": tuning.tokens,
-        "STAGES": tuning.stages,
+        "TOKENS": tokens,
+        "STAGES": stages,
         "PACKED": gpu.capability >= 90,
     }
     types |= PLACE_TYPES | {"mask": "i64", "mask_stride": "i64"}
-    return Program(_attention_kernel, gpu, types, constants, tuning.warps, tuning.stages)
+    return Program(_attention_kernel, gpu, types, constants, warps=4, stages=stages)
 
 
 @functools.cache
@@ -288,13 +276,13 @@ def join_program(gpu: Gpu, size: int, dtype: torch.dtype, max_splits: int) -> Pr
 def _plan(
     gpu: Gpu, heads: Heads, batch: int, group: int, is_capped: bool, mask_dtype: torch.dtype
 ) -> tuple[Program, int]:
-    tuning, all_heads = choose_tuning(gpu, heads), batch * heads.kv_heads
+    all_heads = batch * heads.kv_heads
     # One block on each multiprocessor is fastest, unless that leaves many idle. Two fit.
     splits = gpu.multiprocessors // all_heads
     if splits * all_heads < 0.9 * gpu.multiprocessors:
         splits = 2 * gpu.multiprocessors // all_heads
     splits = min(max(splits, 1), _MAX_SPLITS)
-    return attention_program(gpu, heads, group, splits > 1, is_capped, mask_dtype, tuning), splits
+    return attention_program(gpu, heads, group, splits > 1, is_capped, mask_dtype), splits
 
 
 def attend(

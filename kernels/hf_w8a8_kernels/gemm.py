@@ -67,7 +67,8 @@ def plan_gemm(
     N = sum(widths)
     if max(M, N) > MAX_ROWS:
         raise ValueError(f"The INT8 GEMM takes at most {MAX_ROWS} rows and columns, not {M} x {N}.")
-    tile = choose_tile(gpu, M, N, K, aligned, whole_boxes=all(width % 64 == 0 for width in widths[:-1]))
+    whole_boxes = all(width % 64 == 0 for width in widths[:-1])
+    tile = choose_tile(gpu, M, N, K, aligned, whole_boxes)
     can_gate = tile.kind is Kind.WARP_SPECIALIZED and tile.n >= 128 and N % 128 == 0
     operands = Operands(K, dtype, bias_dtype, len(widths), has_addend, aligned, N % 16 == 0, gate if can_gate else None)
     return plan_with_tile(gpu, tile, M, widths, operands)

@@ -1,10 +1,13 @@
 """Compiles the kernels for each supported GPU, exactly as a launch would. No GPU is needed."""
 
+import re
+
 import pytest
 import torch
 
 pytest.importorskip("triton")
 
+from hf_w8a8_kernels import activation, attention, kv_cache, norm, rotary
 from hf_w8a8_kernels.gemm import plan_gemm
 from hf_w8a8_kernels.program import Gpu
 from hf_w8a8_kernels.quantize import quantize_program
@@ -58,3 +61,36 @@ def test_quantize_rotates_on_tensor_cores(sm, K, dtype):
 @each_target
 def test_all_sequence_lengths_share_a_few_programs(sm):
     assert len(programs_for(sm, 4096, 4096, range(1, 20000))) <= 7
+
+
+@pytest.mark.parametrize("sm", [80, 90])
+@pytest.mark.parametrize("M", [1, 4096])
+def test_merged_gemms_keep_wide_loads(sm, M):
+    gpu, dtype = Gpu(0, sm, 132), torch.bfloat16
+    qkv = plan_gemm(gpu, M, (4096, 1024, 1024), 4096, dtype, dtype, True, True)
+    gated = plan_gemm(gpu, M, (14336, 14336), 4096, dtype, None, True, False, "silu")
+    assert gated.gates == (sm == 90 and M > 64 and knows_this_gluon())
+    for plan in (qkv, gated):
+        assert not re.search(r"ld\.global\S*\.[bus]8\b", assembly(plan.program))
+
+
+@each_target
+def test_the_fused_producers_compile(sm):
+    gpu, dtype = Gpu(0, sm, 132), torch.bfloat16
+    programs = [
+        norm.norm_quantize_program(gpu, 8192, dtype, "layer", True, True, False),
+        activation.activation_program(gpu, 28672, dtype, "gelu_tanh", True, True, False),
+        rotary.rotary_program(gpu, kv_cache.Heads(8, 256, dtype, True), 16, 256, dtype, "rms"),
+    ]
+    assert all("mma" in assembly(program) for program in programs)
+
+
+@each_target
+@pytest.mark.parametrize(
+    ("size", "group", "dtype", "int8"),
+    [(128, 4, torch.bfloat16, True), (256, 16, torch.float16, True), (256, 16, torch.float32, False)],
+)
+def test_attention_fits_and_multiplies_keys_as_int8(sm, size, group, dtype, int8):
+    gpu, heads = Gpu(0, sm, 132), kv_cache.Heads(2, size, dtype, int8)
+    ptx = assembly(attention.attention_program(gpu, heads, group, True, True, torch.bool))
+    assert ("s32.s8.s8" in ptx or "kind::i8" in ptx) == int8

@@ -3,7 +3,10 @@
 import inspect
 
 import pytest
-from transformers import PreTrainedModel, conversion_mapping, core_model_loading, modeling_utils
+from transformers import GenerationMixin, PreTrainedModel, conversion_mapping, core_model_loading, modeling_utils
+from transformers.generation import utils
+
+import hf_w8a8  # noqa: F401
 
 
 @pytest.mark.parametrize(
@@ -18,6 +21,10 @@ from transformers import PreTrainedModel, conversion_mapping, core_model_loading
         (conversion_mapping.get_model_conversion_mapping, ["model", "key_mapping", "hf_quantizer", "add_legacy"]),
         (modeling_utils.load_state_dict, ["checkpoint_file", "map_location"]),
         (PreTrainedModel._get_dtype_plan, ["self", "dtype"]),
+        (GenerationMixin._prepare_cache_for_generation, ["self", "generation_config", "model_kwargs"]),
+        (GenerationMixin._sample, ["self", "input_ids", "logits_processor", "stopping_criteria", "generation_config"]),
+        (GenerationMixin._valid_auto_compile_criteria, ["self", "model_kwargs", "generation_config"]),
+        (PreTrainedModel.get_compiled_call, ["self", "compile_config"]),
     ],
 )
 def test_signatures(function, leading_parameters):
@@ -29,3 +36,11 @@ def test_the_function_that_we_wrap():
 
     assert "def merge_quantization_configs(\n        cls,\n        quantization_config" in inspect.getsource(auto)
     assert "AutoHfQuantizer.merge_quantization_configs(" in inspect.getsource(auto.get_hf_quantizer)
+
+
+def test_how_the_loop_reaches_our_step_and_our_stop_check():
+    source = inspect.getsource(GenerationMixin._sample)
+    calls = "self._valid_auto_compile_criteria(", "self.get_compiled_call(", "DeferredStopCheck.is_supported("
+    assert all(call in source for call in calls)
+    stock = inspect.getclosurevars(utils.DeferredStopCheck.is_supported).nonlocals["for_others"]
+    assert list(inspect.signature(stock).parameters)[:4] == ["device", "cache", "cache_is_returned", "is_assistant"]

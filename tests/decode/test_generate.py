@@ -37,8 +37,6 @@ def single(model):
     "options",
     [
         {},
-        {"do_sample": True, "top_k": 5, "temperature": 0.8},
-        {"do_sample": True, "top_k": 3, "num_return_sequences": 3},
         {"repetition_penalty": 1.5, "no_repeat_ngram_size": 2, "bad_words_ids": [[5]]},
         {"num_beams": 3, "num_return_sequences": 2},
         {"prefill_chunk_size": 4},
@@ -52,6 +50,21 @@ def single(model):
 def test_options(both, options):
     ours, plain = (generate(model, tokens=8, **options) for model in both)
     assert_same(ours, plain)
+
+
+@pytest.mark.parametrize("sequences", [1, 3])
+def test_sampling(both, sequences):
+    """The twin is made to follow our draws, since a last digit can decide a draw."""
+    options = {"tokens": 8, "do_sample": True, "top_k": 3, "num_return_sequences": sequences}
+    ours = generate(both[0], **options)
+
+    def follow(ids, scores):
+        return torch.full_like(scores, -torch.inf).scatter_(1, ours.sequences[:, ids.shape[1], None], 0)
+
+    assert_same(ours, generate(both[1], logits_processor=[follow], **options))
+    ranks = (torch.stack(ours.logits, 1).topk(3).indices == ours.sequences[:, -8:, None]).nonzero()[:, 2]
+    assert len(ranks) == 2 * sequences * 8 and ranks.max() > 0
+    assert torch.equal(generate(both[0], **options).sequences, ours.sequences)
 
 
 def test_plain_generate_uses_the_cache_that_the_config_names(both, device):

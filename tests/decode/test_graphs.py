@@ -47,6 +47,18 @@ def test_an_unfused_model_reads_a_sliding_int8_cache_from_its_graph(kernel_devic
     assert hf_w8a8.summary(ours).graphs == "1 captured"
 
 
+def test_a_cache_with_its_own_update_sees_every_token(kernel_device):
+    class Watched(hf_w8a8.Int8Cache):
+        def update(self, keys, *args, **kwargs):
+            counts.append(keys.shape[2])
+            return super().update(keys, *args, **kwargs)
+
+    ours, _ = small_pair(kernel_device)
+    counts = []
+    generate(ours, prompt(ours, 2), 2, Watched())
+    assert counts == [2, 1] and "the cache is a Watched" in hf_w8a8.summary(ours).graphs
+
+
 def test_the_pool_is_bounded(kernel_device, monkeypatch):
     monkeypatch.setattr(graphs, "MAX_GRAPHS", 1)
     ours, _ = small_pair(kernel_device)
@@ -94,7 +106,7 @@ def test_a_call_after_a_failed_one(kernel_device, monkeypatch, error):
 def test_a_step_that_cannot_be_replayed_runs_without_a_graph(kernel_device):
     ours, plain = small_pair(kernel_device, "gpt_oss")  # its attention has sinks
     assert_same(generate(ours, prompt(ours, 3), 3), generate(plain, prompt(ours, 3), 3))
-    assert hf_w8a8.summary(ours).graphs.startswith("none")
+    assert hf_w8a8.summary(ours).graphs.startswith("none in the last call (its attention")
 
 
 @pytest.mark.parametrize(
@@ -157,6 +169,39 @@ def test_threads_share_a_model_while_it_captures(own_streams):
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(run, prompts)) == expected
     assert len(graphs.pool_of(ours).steps) == 3
+
+
+@torch.library.custom_op("tests::waits_for_the_gpu", mutates_args=())
+def waits_for_the_gpu(x: torch.Tensor) -> torch.Tensor:
+    return x * x.isfinite().all().item()
+
+
+@pytest.mark.gpu
+def test_a_capture_that_fails_in_the_driver_leaves_the_process_usable():
+    ours, plain = decoders.pair(device="cuda")
+
+    class Norm(type(ours.model.norm)):
+        def forward(self, x):
+            return waits_for_the_gpu(super().forward(x))
+
+    ours.model.norm.__class__ = Norm
+    assert_same(generate(ours), generate(plain))
+    assert "cannot be captured" in hf_w8a8.summary(ours).graphs
+    large = torch.empty(2**28, device="cuda")
+    reserved = torch.cuda.memory_reserved()
+    del large
+    torch.cuda.empty_cache()
+    assert torch.cuda.memory_reserved() <= reserved - 2**30
+    other, _ = decoders.pair(device="cuda")
+    generate(other, do_sample=True)
+    assert hf_w8a8.summary(other).graphs == "1 captured"
+
+
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("ignore:Stacked expert")
+def test_a_mixture_of_experts():
+    ours, plain = decoders.pair(model=models.build("mixtral"), device="cuda")
+    assert_same(generate(ours), generate(plain))
 
 
 @pytest.mark.gpu

@@ -68,7 +68,7 @@ def test_head_sizes(kernel_device, size, int8, dtype):
     "options",
     [
         {"tokens": 2},
-        {"batch": 1, "heads": 1, "group": 20, "tokens": 700},
+        {"batch": 1, "heads": 1, "group": 13, "tokens": 700},
         {"window": 40, "tokens": 600, "mask": "bool"},
         {"softcap": 3.0, "mask": "float"},
         {"batch": 3, "heads": 3, "group": 1, "mask": "bool", "tokens": 257},

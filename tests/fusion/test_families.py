@@ -6,7 +6,7 @@ import torch
 import hf_w8a8
 from hf_w8a8.decode.cache import GrowingCache
 from hf_w8a8.decode.graphs import pool_of
-from tests.support import decoders, oracle
+from tests.support import decoders, interpreter, oracle
 from tests.support.interpreter import INTERPRETED
 from tests.support.routes import each_dtype, rerun_interpreted
 
@@ -32,7 +32,9 @@ def test_on_the_cpu_fusing_changes_no_bit(family, dtype, fused_only):
 
 
 @pytest.mark.parametrize("family", decoders.FUSED)
-def test_generating_on_the_kernels(family, kernel_device, fused_only):
+def test_generating_on_the_kernels(family, kernel_device, fused_only, monkeypatch):
+    if INTERPRETED and family == "gemma3":
+        interpreter.install(monkeypatch, everything=True)
     ours, plain = decoders.pair(family, kernel_device)
     decoders.assert_same(decoders.generate(ours, tokens=3), decoders.generate(plain, tokens=3))
     assert hf_w8a8.summary(ours).graphs == "1 captured"

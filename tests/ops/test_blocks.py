@@ -9,6 +9,7 @@ import torch
 from hf_w8a8.ops import dispatch, reference
 from hf_w8a8.ops.blocks import Norm
 from tests.support import oracle
+from tests.support.interpreter import INTERPRETED
 from tests.support.routes import each_dtype, rerun_interpreted
 
 test_interpreted = rerun_interpreted(__file__)
@@ -16,6 +17,8 @@ test_interpreted = rerun_interpreted(__file__)
 
 @pytest.fixture
 def ops(any_device):
+    if INTERPRETED:
+        return dispatch.kernel_route("interpreted").blocks
     return dispatch.route_for(torch.device(any_device, 0 if any_device == "cuda" else None)).blocks
 
 

@@ -14,13 +14,16 @@ INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 DTYPES = {"i8": torch.int8, "fp16": torch.float16, "fp32": torch.float32}
 
 
-def install(monkeypatch):
-    """From now on the CPU's route is the kernels'."""
+def install(monkeypatch, everything=False):
+    """From now on the CPU's route has the kernels that touch a cache or, much slower, all of them."""
     from triton.runtime import interpreter
 
     from hf_w8a8_kernels import program
 
     route, gpu = dispatch.kernel_route("interpreted"), program.Gpu(device_index=-1, capability=80, multiprocessors=4)
+    if not everything:
+        by_torch = dispatch._torch_route("")
+        route = route._replace(linear=by_torch.linear, blocks=by_torch.blocks._replace(rotary=route.blocks.rotary))
     for name, module in list(sys.modules.items()):
         if name.startswith("hf_w8a8_kernels.") and hasattr(module, "describe_gpu"):
             monkeypatch.setattr(module, "describe_gpu", lambda index: gpu)
@@ -36,7 +39,6 @@ def install(monkeypatch):
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
     monkeypatch.setattr(interpreter, "_patch_lang_tensor", patch_with_item)
-    return route
 
 
 def launch(self, blocks, *arguments):

@@ -1,0 +1,49 @@
+"""The attention of a fused decoder layer: our kernel for one new token, and the model's own function for more."""
+
+import functools
+import sys
+from typing import Any
+
+import torch
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+from hf_w8a8.decode.attention import attend, can_read_mask, is_standard, kernel_layer
+from hf_w8a8.decode.layer import Form, GrowingLayer
+from hf_w8a8.fusion.family import DecoderFamily
+from hf_w8a8.fusion.guard import Block
+from hf_w8a8.ops.blocks import BlockOps, dense
+from hf_w8a8.versions import CACHE, update_cache
+
+
+def attention(
+    ops: BlockOps, block: Block, family: DecoderFamily, qkv: torch.Tensor, kwargs: dict[str, Any]
+) -> torch.Tensor:
+    """[batch, tokens, q + k + v] to [batch, tokens, q]. `kwargs` are the layer's."""
+    module, heads, (batch, count, _) = block.attention, block.query_heads, qkv.shape
+    options: dict[str, Any] = kwargs | family.attention_options(module) | {"scaling": module.scaling, "dropout": 0.0}
+    cache, mask = options.pop(CACHE, None), options.pop("attention_mask", None)
+    cos, sin = map(dense, options.pop("position_embeddings"))
+    rotary = functools.partial(ops.rotary, qkv, cos, sin, heads, block.kv_heads, block.head_norms or None)
+    implementation = module.config._attn_implementation
+    form = Form(batch, block.kv_heads, module.head_dim, qkv.dtype, qkv.device)
+    layer = kernel_layer(cache, module.layer_idx) if form.has_kernels(heads) else None
+
+    is_step = layer is not None and count == 1 and is_standard(implementation) and can_read_mask(layer, mask, form)
+    if layer is not None and is_step and (place := layer.claim(form, 1)):
+        return attend(rotary(place, layer.int8)[:, 0, :heads], layer, place, form, mask, implementation, options)
+
+    def heads_of(turned: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        values = qkv.view(batch, count, -1, form.size)[:, :, -block.kv_heads :]
+        return *turned.transpose(1, 2).split([heads, block.kv_heads], 1), values.transpose(1, 2)
+
+    if isinstance(layer, GrowingLayer) and (place := layer.claim(form, count)):
+        queries, keys, values = heads_of(rotary(place, layer.int8))
+        if layer.cumulative_length > count:
+            keys, values = layer.visible_to(count)
+    else:
+        queries, keys, values = heads_of(rotary())
+        if cache is not None:
+            keys, values = update_cache(cache, keys, values, module.layer_idx, options)
+    eager = sys.modules[type(module).__module__].eager_attention_forward
+    function = ALL_ATTENTION_FUNCTIONS.get_interface(implementation, eager)
+    return function(module, queries, keys, values, mask, **options)[0].reshape(batch, count, -1)
