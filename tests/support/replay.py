@@ -6,6 +6,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from hf_w8a8.decode import capture
+from hf_w8a8.ops.reference import hadamard_matrix
+
 
 class Recorder(TorchDispatchMode):
     def __init__(self):
@@ -26,12 +29,13 @@ class Recorder(TorchDispatchMode):
 
 
 def install(monkeypatch):
-    from hf_w8a8.decode import capture
-
     def record(rehearse, call, device):
         rehearse()
         with Recorder() as recorder:
             result = call()
         return lambda: [step() for step in recorder.steps], result
 
+    # The torch definitions, which stand in for some kernels here, keep their matrix between calls.
+    rehearsal, kept = capture.Rehearsal, hadamard_matrix(torch.device("cpu"))
+    monkeypatch.setattr(capture, "Rehearsal", lambda lasting, device: rehearsal([*lasting, kept], device))
     monkeypatch.setattr(capture, "capture", record)
