@@ -17,10 +17,9 @@ BACKENDS = {"cuDNN": SDPBackend.CUDNN_ATTENTION, "flash": SDPBackend.FLASH_ATTEN
 
 def filled(keys, values, int8):
     layer = GrowingLayer(int8)
-    layer.update(keys[:, :, :-1], values[:, :, :-1])
-    place = layer.make_room(1)
-    layer.update(keys[:, :, -1:], values[:, :, -1:])
-    return layer, place, Form.of(keys)
+    layer.update(keys, values)
+    layer.crop(-1)  # the last token stays in its slot
+    return layer, layer.claim(Form.of(keys), 1), Form.of(keys)
 
 
 def timers(batch, tokens):

@@ -14,9 +14,10 @@ from pathlib import Path
 
 import torch
 from common import header, in_turns, llama_3_8b, row, start, wall_timer
-from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig, StaticCache
 
 import hf_w8a8
+from hf_w8a8.versions import CACHE
 
 OURS, EAGER, COMPILED, BNB, FP8 = "hf_w8a8", "bf16", "bf16, compiled", "bitsandbytes INT8", "torchao FP8, compiled"
 SECTIONS = ("prefill", "eager", "decode")
@@ -24,7 +25,13 @@ SECTIONS = ("prefill", "eager", "decode")
 
 def generator(model, batch, length, tokens, **options):
     prompt = torch.randint(1, 128000, (batch, length), device="cuda")
-    return lambda: model.generate(prompt, min_new_tokens=tokens, max_new_tokens=tokens, **options)
+
+    def call():
+        if CACHE in options:
+            options[CACHE].reset()
+        model.generate(prompt, min_new_tokens=tokens, max_new_tokens=tokens, **options)
+
+    return call
 
 
 def rate_timer(model, batch, length, tokens, **options):
@@ -75,7 +82,8 @@ def eager(results, ours, bf16, others):
 
 def decode(results, ours, bf16, others):
     def peers(batch, length):
-        static = {"cache_implementation": "static", "max_cache_len": length + 68}
+        # One static cache for all calls, so that the compiled step's graphs are recorded once.
+        static = {CACHE: StaticCache(bf16.config, max_cache_len=length + 68)}
         measures = {COMPILED: rate_timer(bf16, batch, length, 64, **static), EAGER: rate_timer(bf16, batch, length, 32)}
         return measures | {name: rate_timer(model, batch, length, 8) for name, model in others.items()}
 

@@ -43,8 +43,8 @@ def load(float_folder):
     """`load("llama", rotate=False, dtype=...)` quantizes a tiny checkpoint on load."""
     from hf_w8a8 import W8A8Config
 
-    def quantized(family="llama", rotate=True, modules_to_not_convert=None, **kwargs):
-        config = W8A8Config(modules_to_not_convert, rotate=rotate)
+    def quantized(family="llama", rotate=True, modules_to_not_convert=None, fuse=True, **kwargs):
+        config = W8A8Config(modules_to_not_convert, rotate=rotate, fuse=fuse)
         return models.FAMILIES[family].auto.from_pretrained(float_folder(family), quantization_config=config, **kwargs)
 
     return quantized

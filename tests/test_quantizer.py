@@ -153,8 +153,8 @@ def test_disk_offload_while_quantizing_is_refused(load, tmp_path):
 @pytest.mark.gpu
 def test_cpu_offload_while_quantizing(load):
     placement = dict.fromkeys(["model.embed_tokens", "model.layers.0", "model.norm", "model.rotary_emb", "lm_head"], 0)
-    model = load(device_map=placement | {"model.layers.1": "cpu"})
-    assert torch.equal(models.run(model), models.run(load(device_map="cuda")))
+    model = load(device_map=placement | {"model.layers.1": "cpu"}, fuse=False)
+    assert torch.equal(models.run(model), models.run(load(device_map="cuda", fuse=False)))
     assert "Triton" in hf_w8a8.summary(model).layers[8].path
 
 

@@ -116,7 +116,7 @@ def test_saved_options_win_over_passed_ones(load, tmp_path, recwarn):
 
 @pytest.mark.parametrize(("family", "offloaded"), [("llama", "model.layers.1"), ("gpt2", "transformer.h.1")])
 def test_a_saved_model_can_be_offloaded_to_disk(family, offloaded, load, device, tmp_path):
-    model = load(family, device_map=device)
+    model = load(family, device_map=device, fuse=False)  # an offloaded layer runs unfused, which rounds otherwise
     model.save_pretrained(tmp_path / "saved")
     base, stack, _ = offloaded.split(".")
     resident = [f"{base}.{name}" for name, _ in model.base_model.named_children() if name != stack]
