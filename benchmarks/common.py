@@ -19,6 +19,13 @@ def llama_3_8b():
     )
 
 
+def random_llama():
+    with torch.device("cuda"):
+        model = transformers.AutoModelForCausalLM.from_config(llama_3_8b(), dtype=torch.bfloat16).eval()
+    model.generation_config.update(eos_token_id=128001, pad_token_id=0)
+    return model
+
+
 def loading_bound(model):
     """Bytes that loading may peak at: the model + 10% + twice its largest INT8 tensor in float32."""
     largest = max(tensor.numel() for tensor in model.parameters() if tensor.dtype == torch.int8)

@@ -1,8 +1,6 @@
-"""Plain `generate` on the Llama-3-8B shape with random weights, beside its peers.
+"""Plain `generate` where no CUDA graph serves: the first token, and beams. The Llama-3-8B shape, with random weights.
 
-    python benchmarks/generate.py [--sections ...] [--json FILE]
-
-Needs bitsandbytes, torchao, 16 GB of temporary disk and an 80 GB GPU. Compiling the peers takes minutes.
+Needs bitsandbytes, torchao, 16 GB of temporary disk and an 80 GB GPU.
 """
 
 import argparse
@@ -13,25 +11,18 @@ import tempfile
 from pathlib import Path
 
 import torch
-from common import header, in_turns, llama_3_8b, row, start, wall_timer
-from transformers import AutoModelForCausalLM, BitsAndBytesConfig, StaticCache
+from common import header, in_turns, random_llama, row, start, wall_timer
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 import hf_w8a8
-from hf_w8a8.versions import CACHE
 
 OURS, EAGER, COMPILED, BNB, FP8 = "hf_w8a8", "bf16", "bf16, compiled", "bitsandbytes INT8", "torchao FP8, compiled"
-SECTIONS = ("prefill", "eager", "decode")
+SECTIONS = ("prefill", "eager")
 
 
 def generator(model, batch, length, tokens, **options):
     prompt = torch.randint(1, 128000, (batch, length), device="cuda")
-
-    def call():
-        if CACHE in options:
-            options[CACHE].reset()
-        model.generate(prompt, min_new_tokens=tokens, max_new_tokens=tokens, **options)
-
-    return call
+    return lambda: model.generate(prompt, min_new_tokens=tokens, max_new_tokens=tokens, **options)
 
 
 def rate_timer(model, batch, length, tokens, **options):
@@ -46,10 +37,6 @@ def report(results, title, unit, measures, rounds):
     for name, figure in figures.items():
         row(name, figure.shown(), figure / figures[OURS] if unit == "ms" else figures[OURS] / figure)
     results[title] = {"unit": unit, "figures": figures}
-
-
-def quantized(model, **options):
-    return hf_w8a8.quantize(copy.deepcopy(model), hf_w8a8.W8A8Config(**options))
 
 
 def with_compiled_layers(model):
@@ -80,27 +67,6 @@ def eager(results, ours, bf16, others):
         report(results, f"Decoding with {title}, prompt 512", "tokens/s", measures, rounds=3)
 
 
-def decode(results, ours, bf16, others):
-    def peers(batch, length):
-        # One static cache for all calls, so that the compiled step's graphs are recorded once.
-        static = {CACHE: StaticCache(bf16.config, max_cache_len=length + 68)}
-        measures = {COMPILED: rate_timer(bf16, batch, length, 64, **static), EAGER: rate_timer(bf16, batch, length, 32)}
-        return measures | {name: rate_timer(model, batch, length, 8) for name, model in others.items()}
-
-    int8_cache = quantized(bf16, kv_cache="int8")
-    measures = {
-        OURS: rate_timer(ours, 1, 512, 256),
-        "hf_w8a8, sampling": rate_timer(ours, 1, 512, 256, do_sample=True),
-        "hf_w8a8, INT8 cache": rate_timer(int8_cache, 1, 512, 256),
-        "hf_w8a8, INT8 head": rate_timer(quantized(bf16, quantize_lm_head=True), 1, 512, 256),
-    }
-    report(results, "Decoding, batch 1, prompt 512", "tokens/s", measures | peers(1, 512), rounds=3)
-    del measures
-    torch.compiler.reset()  # a second shape would otherwise be compiled as a dynamic one
-    measures = {OURS: rate_timer(int8_cache, 32, 2048, 128), "hf_w8a8, float cache": rate_timer(ours, 32, 2048, 128)}
-    report(results, "Decoding, batch 32, prompt 2048", "tokens/s", measures | peers(32, 2048), rounds=3)
-
-
 def with_bitsandbytes(model):
     with tempfile.TemporaryDirectory() as folder:
         model.save_pretrained(folder, max_shard_size="5GB")
@@ -116,10 +82,8 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
 
     start("cuda")
-    with torch.device("cuda"):
-        bf16 = AutoModelForCausalLM.from_config(llama_3_8b(), dtype=torch.bfloat16).eval()
-    bf16.generation_config.update(eos_token_id=128001, pad_token_id=0)
-    ours, results = quantized(bf16), {}
+    bf16 = random_llama()
+    ours, results = hf_w8a8.quantize(copy.deepcopy(bf16)), {}
     others = {} if arguments.without_bitsandbytes else {BNB: with_bitsandbytes(bf16)}
     for section in arguments.sections:
         globals()[section](results, ours, bf16, others)

@@ -8,7 +8,7 @@ import tempfile
 import time
 
 import torch
-from common import header, llama_3_8b, loading_bound, row, start
+from common import header, loading_bound, random_llama, row, start
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from hf_w8a8 import W8A8Config
@@ -32,10 +32,7 @@ if __name__ == "__main__":
     start("cuda")
     configs = {"hf_w8a8": W8A8Config(), "bf16": None, "bitsandbytes INT8": BitsAndBytesConfig(load_in_8bit=True)}
     with tempfile.TemporaryDirectory() as folder:
-        with torch.device("cuda"):
-            original = AutoModelForCausalLM.from_config(llama_3_8b(), dtype=torch.bfloat16)
-        original.save_pretrained(folder, max_shard_size="5GB")
-        del original
+        random_llama().save_pretrained(folder, max_shard_size="5GB")
         header("Loading; sizes in GiB", "", "seconds", "model", "peak allocated", "peak reserved")
         models = {name: load(folder, name, config) for name, config in configs.items()}
 

@@ -8,21 +8,18 @@ import tempfile
 import time
 
 import torch
-from common import header, llama_3_8b, row, start
-from transformers import AutoModelForCausalLM
+from common import header, random_llama, row, start
 
 import hf_w8a8
 
 
 def two_calls(kv_cache):
-    with torch.device("cuda"):
-        model = AutoModelForCausalLM.from_config(llama_3_8b(), dtype=torch.bfloat16).eval()
-    hf_w8a8.quantize(model, hf_w8a8.W8A8Config(kv_cache=kv_cache or None))
+    model = hf_w8a8.quantize(random_llama(), hf_w8a8.W8A8Config(kv_cache=kv_cache or None))
     prompt = torch.randint(1, 128000, (1, 512), device="cuda")
     for _ in range(2):
         torch.cuda.synchronize()
         begin = time.perf_counter()
-        model.generate(prompt, min_new_tokens=16, max_new_tokens=16, pad_token_id=0).cpu()
+        model.generate(prompt, min_new_tokens=16, max_new_tokens=16).cpu()
         print(time.perf_counter() - begin)
 
 

@@ -63,7 +63,7 @@ def _reads_values(func: Any, inputs: list[torch.Tensor]) -> bool:
 
 @functools.cache
 def _capture_stream(device: torch.device) -> torch.cuda.Stream:
-    """One for all graphs, since cuBLAS keeps a workspace for each stream that it has seen."""
+    """One for all graphs, since the allocator keeps freed memory for each stream that it has seen."""
     return torch.cuda.Stream(device)
 
 
@@ -79,6 +79,8 @@ def capture(
         with torch.cuda.stream(stream):
             rehearse()
             gc.disable()  # freeing an old graph would break the capture
+            # The graph must get a cuBLAS workspace in its own pool. torch frees the shared ones when it compiles.
+            torch._C._cuda_clearCublasWorkspaces()
             # A capture bars all threads from the random state that it finds, so it gets a spare one.
             state = generator.graphsafe_get_state()
             generator.graphsafe_set_state(generator.clone_state())
@@ -92,6 +94,7 @@ def capture(
             finally:
                 _end(graph, pool, device)
     finally:
+        torch._C._cuda_clearCublasWorkspaces()
         outer.wait_stream(stream)
         if collects:
             gc.enable()

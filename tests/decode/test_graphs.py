@@ -205,6 +205,22 @@ def test_a_mixture_of_experts():
 
 
 @pytest.mark.gpu
+def test_a_graph_outlives_other_graphs_and_the_compilers_clean_up():
+    """Both free cuBLAS's shared workspace, which a head of this size uses."""
+    with torch.device("cuda"):
+        model = decoders.build(hidden_size=4096, num_attention_heads=32, num_key_value_heads=8, vocab_size=128256)
+    ours = hf_w8a8.quantize(model.bfloat16())
+    expected = generate(ours, prompt(ours, 5))
+    generate(decoders.pair(device="cuda")[0])
+    compiled = torch.compile(lambda x: x @ x, mode="reduce-overhead")
+    for _ in range(3):
+        compiled(torch.ones(8, 8, device="cuda"))
+    gc.collect()
+    torch.cuda.empty_cache()
+    assert_identical(generate(ours, prompt(ours, 5)), expected)
+
+
+@pytest.mark.gpu
 def test_a_long_sliding_generation_matches_the_ungraphed_one():
     ours, _ = decoders.pair("gemma3", "cuda", dtype=torch.bfloat16, kv_cache="int8")
     assert_identical(generate(ours, tokens=300), generate(ours, tokens=300, disable_compile=True))
