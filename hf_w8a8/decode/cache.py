@@ -17,16 +17,18 @@ class GrowingCache(DynamicCache):
     uses_graphs = defers_stop_check = False
 
     def __init__(self, config: PreTrainedConfig | None = None) -> None:
-        if config is None:
-            Cache.__init__(self, layer_class_to_replicate=functools.partial(GrowingLayer, self._int8))
-            return
+        Cache.__init__(self, layer_class_to_replicate=functools.partial(GrowingLayer, self._int8))
+        if config is not None:
+            self._fit_to(config)
+
+    def _fit_to(self, config: PreTrainedConfig) -> None:
         if not isinstance(config, PreTrainedConfig):
             raise TypeError(f"{type(self).__name__} takes a model's config, not {type(config).__name__}.")
         if reason := why_unsupported(config):
             raise ValueError(f"{type(self).__name__} cannot serve this model: {reason}.")
-        Cache.__init__(
-            self, layers=[GrowingLayer(self._int8, window) for window in windows_of(DynamicCache(config=config))]
-        )
+        self.layers: list[Any] = [
+            GrowingLayer(self._int8, window) for window in windows_of(DynamicCache(config=config))
+        ]
 
     @property
     def nbytes(self) -> int:

@@ -28,7 +28,7 @@ class FastGeneration:
         passed = model_kwargs.get(CACHE)
         super()._prepare_cache_for_generation(generation_config, model_kwargs, *args, **kwargs)  # type: ignore[misc]
         if isinstance(passed, GrowingCache) and not passed.layers:
-            passed.layers = type(passed)(self.config).layers
+            passed._fit_to(self.config)
         elif passed is None and (ours := _cache_in_place_of(self, model_kwargs.get(CACHE))) is not None:
             model_kwargs[CACHE] = ours
             if generation_config.is_assistant:

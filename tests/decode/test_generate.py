@@ -75,6 +75,14 @@ def test_plain_generate_uses_the_cache_that_the_config_names(both, device):
     assert (hf_w8a8.summary(ours).graphs == "1 captured") == (device == "cuda")
 
 
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_a_cache_made_without_a_config_learns_the_windows(device):
+    ours, _ = decoders.pair("qwen2", device)
+    cache = hf_w8a8.Int8Cache()
+    ours.generate(**single(ours), max_new_tokens=2, past_key_values=cache)
+    assert cache.is_sliding == [True, False] and cache.get_seq_length() == 13
+
+
 def test_a_padded_sequence_gets_what_it_gets_alone(both):
     ours, _ = both
     inputs = decoders.prompt(ours)
