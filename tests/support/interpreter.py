@@ -57,6 +57,8 @@ def as_argument(kind, value):
     assert not kind.endswith(":16") or value % 16 == 0, "a false promise of alignment"
     if kind.startswith("*"):
         dtype = DTYPES[kind.removeprefix("*").removesuffix(":16")]
+        if value == 0:  # an empty tensor's address
+            return torch.empty(0, dtype=dtype)
         return torch.frombuffer((ctypes.c_char * 4).from_address(value), dtype=dtype)
 
     import numpy as np
