@@ -69,6 +69,16 @@ class Timing(float):
         return f"{self:.1f} ± {self.spread:.1f}"
 
 
+class Clock(list):
+    """A streamer that notes when the prompt and each token reach the host."""
+
+    def put(self, tokens):
+        self.append(time.perf_counter())
+
+    def end(self):
+        pass
+
+
 def in_turns(measures, rounds):
     """Each contender once a round, starting further on each time, so that all meet the same clocks and heat."""
     names = list(measures)

@@ -10,11 +10,10 @@ import gc
 import json
 import multiprocessing
 import tempfile
-import time
 from pathlib import Path
 
 import torch
-from common import header, in_turns, random_llama, row, start
+from common import Clock, header, in_turns, random_llama, row, start
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig, StaticCache
 
 from hf_w8a8 import Int8Cache, W8A8Config
@@ -22,16 +21,6 @@ from hf_w8a8.versions import CACHE
 
 ONE, MANY = (1, 512), (32, 2048)  # batch and prompt
 SKIPPED = 4
-
-
-class Clock(list):
-    """A streamer that notes when the prompt and each token reach the host."""
-
-    def put(self, tokens):
-        self.append(time.perf_counter())
-
-    def end(self):
-        pass
 
 
 def rate(model, shape, tokens, new_cache=None, **options):

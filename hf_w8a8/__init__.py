@@ -4,8 +4,9 @@ from hf_w8a8 import registration as _registration
 from hf_w8a8.config import W8A8Config
 from hf_w8a8.decode.cache import Int8Cache
 from hf_w8a8.in_memory import quantize
+from hf_w8a8.registration import set_stand_ins
 from hf_w8a8.report import summary
 
-__all__ = ["Int8Cache", "W8A8Config", "quantize", "summary"]
+__all__ = ["Int8Cache", "W8A8Config", "quantize", "set_stand_ins", "summary"]
 
 _registration.register()

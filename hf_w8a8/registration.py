@@ -6,7 +6,9 @@ from typing import Any
 
 import torch
 from torch.nn.modules.module import register_module_module_registration_hook
+from transformers import CONFIG_MAPPING, AutoConfig, AutoModel, AutoModelForCausalLM
 from transformers.generation.utils import DeferredStopCheck
+from transformers.models.auto.tokenization_auto import REGISTERED_TOKENIZER_CLASSES
 from transformers.quantizers.auto import (
     AUTO_QUANTIZER_MAPPING,
     AutoHfQuantizer,
@@ -19,6 +21,7 @@ from hf_w8a8.checkpoint.format import is_ours
 from hf_w8a8.config import METHOD, W8A8Config
 from hf_w8a8.decode.cache import GrowingCache
 from hf_w8a8.integrations.peft import guard_adapter
+from hf_w8a8.models import internlm
 from hf_w8a8.quantizer import W8A8Quantizer
 
 
@@ -30,6 +33,31 @@ def register() -> None:
     register_module_module_registration_hook(guard_adapter)
     _claim_our_checkpoints()
     _defer_stop_checks()
+    set_stand_ins(True)
+
+
+def set_stand_ins(enabled: bool) -> None:
+    """Whether InternLM, InternLM2 and XComposer2 load on this package's classes, as they do once it is imported.
+
+    With False, `trust_remote_code=True` runs a checkpoint's own code again. Models that are loaded stay as they are.
+    """
+    if not isinstance(enabled, bool):
+        raise TypeError(f"set_stand_ins() takes True or False, not {enabled!r}.")
+    for model in internlm.MODELS:
+        config = model.config_class
+        if enabled:
+            if config.model_type not in CONFIG_MAPPING:  # a class that someone else registered stays
+                AutoConfig.register(config.model_type, config)
+            for auto in (AutoModel, AutoModelForCausalLM):
+                auto.register(config, model)
+        elif CONFIG_MAPPING._extra_content.get(config.model_type) is config:
+            del CONFIG_MAPPING._extra_content[config.model_type]
+    # `AutoTokenizer.register` would lose to remote code. A name in this table alone wins.
+    for name, tokenizer in internlm.TOKENIZERS.items():
+        if enabled:
+            REGISTERED_TOKENIZER_CLASSES.setdefault(name, tokenizer)
+        elif REGISTERED_TOKENIZER_CLASSES.get(name) is tokenizer:
+            del REGISTERED_TOKENIZER_CLASSES[name]
 
 
 def _defer_stop_checks() -> None:

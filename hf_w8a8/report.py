@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from hf_w8a8.acceleration import describe
-from hf_w8a8.layers.linear import W8A8Linear, features
+from hf_w8a8.layers.linear import W8A8Linear, features, is_linear
 from hf_w8a8.ops.dispatch import route_for
 from hf_w8a8.selection import linear_layers, stacked_experts
 
@@ -88,7 +88,7 @@ def record_reasons(model: nn.Module, reasons: dict[str, str]) -> None:
 
 
 def _summarize(name: str, layer: nn.Module, float_size: int) -> LayerSummary:
-    size = _bytes(layer)
+    size = _bytes(layer) - sum(map(_bytes, filter(is_linear, layer.children())))  # those have entries of their own
     if not isinstance(layer, W8A8Linear):
         return LayerSummary(name, False, getattr(layer, _FLOAT_REASON, "not quantized"), None, size, size)
 

@@ -14,6 +14,7 @@ from hf_w8a8.checkpoint.conversions import layers_that_cannot_be_saved
 from hf_w8a8.config import W8A8Config
 from hf_w8a8.head import output_heads
 from hf_w8a8.layers.linear import features, is_linear
+from hf_w8a8.layers.partial_lora import PartialLora, PartialLoraLinear
 from hf_w8a8.ops.reference import MAX_WIDTH
 from hf_w8a8.weight_readers import directly_read_layers
 
@@ -64,8 +65,11 @@ def _all_reasons(model: nn.Module, layers: dict[str, nn.Module], config: W8A8Con
     in_fp32 = _kept_in_fp32(model)
     routers, asked_for = _routers(model), output_heads(model) if config.quantize_lm_head else set()
     unsavable = layers_that_cannot_be_saved(model, list(layers)) if isinstance(model, PreTrainedModel) else set()
+    low_rank = {half for layer in layers.values() if isinstance(layer, PartialLora) for half in layer.children()}
 
     for name, layer in layers.items():
+        if layer in low_rank:
+            yield name, "low-rank branch"
         if layer in heads and layer not in asked_for:
             yield name, "output head"
         if f"{name}.weight" in tied and layer not in asked_for:
@@ -78,7 +82,7 @@ def _all_reasons(model: nn.Module, layers: dict[str, nn.Module], config: W8A8Con
             yield name, "router of a mixture of experts"
         if layer in readers:
             yield name, f"{readers[layer]} reads its weight directly"
-        if not _is_plain(layer):
+        if not (_is_plain(layer) or type(layer) is PartialLoraLinear):
             yield name, f"{type(layer).__name__} is more than a plain product"
         elif 0 in features(layer) or features(layer)[1] > MAX_WIDTH:
             yield name, f"empty, or wider than {MAX_WIDTH} inputs"

@@ -11,7 +11,7 @@ from hf_w8a8.decode.attention import attend, can_read_mask, is_standard, kernel_
 from hf_w8a8.decode.layer import Form, GrowingLayer
 from hf_w8a8.fusion.family import DecoderFamily
 from hf_w8a8.fusion.guard import Block
-from hf_w8a8.ops.blocks import BlockOps, dense
+from hf_w8a8.ops.blocks import BlockOps, dense, values_of
 from hf_w8a8.versions import CACHE, update_cache
 
 
@@ -23,7 +23,8 @@ def attention(
     options: dict[str, Any] = kwargs | family.attention_options(module) | {"scaling": module.scaling, "dropout": 0.0}
     cache, mask = options.pop(CACHE, None), options.pop("attention_mask", None)
     cos, sin = map(dense, options.pop("position_embeddings"))
-    rotary = functools.partial(ops.rotary, qkv, cos, sin, heads, block.kv_heads, block.head_norms or None)
+    layout = heads, block.kv_heads, block.head_norms or None
+    rotary = functools.partial(ops.rotary, qkv, cos, sin, *layout, interleaved=family.interleaved)
     implementation = module.config._attn_implementation
     form = Form(batch, block.kv_heads, module.head_dim, qkv.dtype, qkv.device)
     layer = kernel_layer(cache, module.layer_idx) if form.has_kernels(heads) else None
@@ -33,7 +34,7 @@ def attention(
         return attend(rotary(place, layer.int8)[:, 0, :heads], layer, place, form, mask, implementation, options)
 
     def heads_of(turned: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        values = qkv.view(batch, count, -1, form.size)[:, :, -block.kv_heads :]
+        values = values_of(qkv, heads, block.kv_heads, family.interleaved)
         return *turned.transpose(1, 2).split([heads, block.kv_heads], 1), values.transpose(1, 2)
 
     if isinstance(layer, GrowingLayer) and (place := layer.claim(form, count)):

@@ -1,8 +1,10 @@
 """The fused decoder layer: four GEMMs, each fed by a kernel that also does the work before it."""
 
+import functools
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import nn
 from transformers import Cache
 
@@ -10,6 +12,7 @@ from hf_w8a8.fusion.attention import attention
 from hf_w8a8.fusion.family import DecoderFamily
 from hf_w8a8.fusion.guard import Block, Projection, Unfusable, gather
 from hf_w8a8.interception import is_defined_in
+from hf_w8a8.layers.partial_lora import IMAGE_TOKENS, ImageTokens
 from hf_w8a8.logs import log_once
 from hf_w8a8.ops.blocks import BlockOps, Norm, Rows, dense
 from hf_w8a8.ops.dispatch import route_for
@@ -57,11 +60,11 @@ def why_unfused(layer: nn.Module) -> str | None:
     return None
 
 
-def _gather(layer: nn.Module, dtype: torch.dtype, device: torch.device) -> Block:
+def _gather(layer: nn.Module, dtype: torch.dtype, device: torch.device, has_images: bool = False) -> Block:
     own = original_class(layer)
     if not is_defined_in(own.forward, (own.__module__,)):
         raise Unfusable("its forward was patched")
-    return gather(layer, vars(layer)[_FAMILY], dtype, device)
+    return gather(layer, vars(layer)[_FAMILY], dtype, device, has_images)
 
 
 def _admit(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Block:
@@ -76,7 +79,7 @@ def _admit(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> B
         raise Unfusable("gradients are on (use torch.no_grad)")
     if torch.is_autocast_enabled(x.device.type):
         raise Unfusable("autocast is on")
-    block = _gather(layer, x.dtype, x.device)
+    block = _gather(layer, x.dtype, x.device, kwargs.get(IMAGE_TOKENS) is not None)
     if kwargs.get("output_attentions") or block.attention.config.output_attentions:
         raise Unfusable("output_attentions is set")
     if (
@@ -91,33 +94,39 @@ def _admit(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> B
 
 
 def _run(block: Block, family: DecoderFamily, x: torch.Tensor, kwargs: dict[str, Any]) -> torch.Tensor:
-    ops, x = route_for(x.device).blocks, dense(x)
+    ops, x, images = route_for(x.device).blocks, dense(x), kwargs.pop(IMAGE_TOKENS, None)
     after_attention, after_mlp = block.output_norms or (None, None)
+    project, keep_floats = functools.partial(_project, ops, x.dtype, images), images is not None
+
+    def project_onto(rows: Rows, projection: Projection, norm: Norm | None, residual: torch.Tensor) -> torch.Tensor:
+        if norm is None:
+            return project(rows, projection, addend=residual)
+        return ops.norm_add(project(rows, projection), norm, residual)
 
     # One name for each step's result, so that a long prompt holds two of them at a time.
-    h: Any = ops.norm_quantize(x, block.attention_norm, block.qkv.rotate)
-    h = _project(ops, h, block.qkv, x.dtype)
+    h: Any = ops.norm_quantize(x, block.attention_norm, block.qkv.rotate, keep_floats)
+    h = project(h, block.qkv)
     h = attention(ops, block, family, h, kwargs)
-    h = ops.quantize_rows(h, block.out.rotate)
-    x = _project_onto(ops, h, block.out, after_attention, x)
+    h = *ops.quantize_rows(h, block.out.rotate), h if keep_floats else None
+    x = project_onto(h, block.out, after_attention, x)
 
-    h = ops.norm_quantize(x, block.mlp_norm, block.up.rotate)
-    h = _project(ops, h, block.up, x.dtype, gate=block.activation if family.gated else None)
+    h = ops.norm_quantize(x, block.mlp_norm, block.up.rotate, keep_floats)
+    # A branch adds to the gate before its activation.
+    h = project(h, block.up, gate=block.activation if family.gated and images is None else None)
     if h.shape[-1] < sum(block.up.widths):  # the GEMM has applied the gate
         h = ops.quantize_rows(h, block.down.rotate)
     else:
-        h = ops.activate_quantize(h, block.activation, family.gated, block.down.rotate)
-    return _project_onto(ops, h, block.down, after_mlp, x)
+        h = ops.activate_quantize(h, block.activation, family.gated, block.down.rotate, keep_floats)
+    return project_onto(h, block.down, after_mlp, x)
 
 
-def _project(ops: BlockOps, rows: Rows, projection: Projection, dtype: torch.dtype, **epilogue: Any) -> torch.Tensor:
-    """Every GEMM of the block. A low-rank branch belongs here: from the producer's float rows into the `addend`."""
-    return ops.project(rows[0], rows[1], projection.parts, dtype, **epilogue)
-
-
-def _project_onto(
-    ops: BlockOps, rows: Rows, projection: Projection, norm: Norm | None, residual: torch.Tensor
+def _project(
+    ops: BlockOps, dtype: torch.dtype, images: ImageTokens | None, rows: Rows, projection: Projection, **epilogue: Any
 ) -> torch.Tensor:
-    if norm is None:
-        return _project(ops, rows, projection, residual.dtype, addend=residual)
-    return ops.norm_add(_project(ops, rows, projection, residual.dtype), norm, residual)
+    """Every GEMM of the block. Low-rank branches read the producer's float rows, and add to the result in place."""
+    out = ops.project(rows[0], rows[1], projection.parts, dtype, **epilogue)
+    if images is not None:
+        floats, targets = images.rows(rows[2]), images.rows(out).split_with_sizes(projection.widths, 1)
+        for (down, up, scaling), target in zip(projection.branches, targets, strict=True):
+            target.addmm_(images.without_text(F.linear(floats, down)), up.t(), alpha=scaling)
+    return out

@@ -30,9 +30,13 @@ class DecoderFamily:
     # What the attention module passes to the attention function, besides its scaling.
     attention_options: Callable[[Any], dict[str, Any]] = no_options
 
+    # Modules besides the layer's own whose classes may be its children.
+    borrows_from: tuple[str, ...] = ()
+
     attention: str = "self_attn"
     attention_norm: str = "input_layernorm"
     qkv: tuple[str, ...] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
+    interleaved: bool = False  # each key-value head follows its own query heads in one merged projection
     head_norms: tuple[str, ...] = ()
     out: str = "self_attn.o_proj"
 

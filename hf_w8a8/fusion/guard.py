@@ -12,6 +12,7 @@ from torch import nn
 from hf_w8a8.fusion.family import DecoderFamily
 from hf_w8a8.interception import has_global_hooks, intercepted, is_defined_in
 from hf_w8a8.layers.linear import W8A8Linear
+from hf_w8a8.layers.partial_lora import W8A8PartialLoraLinear
 from hf_w8a8.ops.blocks import Norm, Part
 from hf_w8a8.ops.reference import stored_width
 
@@ -23,19 +24,27 @@ _ACTIVATIONS = {
     "NewGELUActivation": "gelu_tanh",
 }
 _PLAIN_HOMES = ("torch.nn.", "transformers.activations", "transformers.integrations.", "kernels.", "hf_w8a8.")
+_INT8_CLASSES = (W8A8Linear, W8A8PartialLoraLinear)
 
 
 class Unfusable(Exception):
     """The message says why."""
 
 
+class Branch(NamedTuple):
+    down: torch.Tensor
+    up: torch.Tensor
+    scaling: float
+
+
 class Projection(NamedTuple):
-    """Linear layers that read the same rows."""
+    """Linear layers that read the same rows. `branches` has one entry for each, or none in a call without images."""
 
     parts: list[Part]
     inputs: int
     widths: list[int]
     rotate: bool
+    branches: list[Branch]
 
 
 class Block(NamedTuple):
@@ -53,13 +62,15 @@ class Block(NamedTuple):
     output_norms: tuple[Norm, ...]
 
 
-def gather(layer: nn.Module, family: DecoderFamily, dtype: torch.dtype, device: torch.device) -> Block:
+def gather(
+    layer: nn.Module, family: DecoderFamily, dtype: torch.dtype, device: torch.device, has_images: bool = False
+) -> Block:
     """Raises `Unfusable` unless the layer's children are what the family describes, and nothing watches them."""
     if has_global_hooks():
         raise Unfusable("there is a hook on all modules")
     children: dict[str, Any] = {}
-    _collect(layer, "", (type(layer).__module__, *_PLAIN_HOMES), children)
-    parts = _Parts(children, family, dtype, device)
+    _collect(layer, "", (type(layer).__module__, *family.borrows_from, *_PLAIN_HOMES), children)
+    parts = _Parts(children, family, dtype, device, has_images)
 
     qkv, out = parts.projection(*family.qkv), parts.projection(family.out)
     up, down = parts.projection(*family.up), parts.projection(family.down)
@@ -94,7 +105,7 @@ def _collect(module: nn.Module, prefix: str, homes: tuple[str, ...], found: dict
         kind = type(child)
         if reason := intercepted(child):
             raise Unfusable(f"{path} {reason}")
-        if kind is not W8A8Linear:
+        if kind not in _INT8_CLASSES:
             if not (kind.__module__.startswith(homes) and is_defined_in(kind.forward, homes)):
                 raise Unfusable(f"{path} was replaced or patched ({kind.__module__}.{kind.__name__})")
             if child.training and (child._modules or kind is nn.Dropout):
@@ -107,6 +118,7 @@ class _Parts(NamedTuple):
     family: DecoderFamily
     dtype: torch.dtype
     device: torch.device
+    has_images: bool
 
     def child(self, name: str) -> Any:
         if name not in self.children:
@@ -118,7 +130,7 @@ class _Parts(NamedTuple):
         widths, kinds = [], set()
         for name in names:
             layer = self.child(name)
-            if layer.__class__ is not W8A8Linear:
+            if layer.__class__ not in _INT8_CLASSES:
                 raise Unfusable(f"{name} is not INT8")
             weight, bias, scale = layer._parameters["weight"], layer._parameters["bias"], layer._buffers["weight_scale"]
             N, K = layer.out_features, layer.in_features
@@ -131,7 +143,19 @@ class _Parts(NamedTuple):
             kinds.add((K, layer.rotate, bias is None))
         if len(kinds) > 1:
             raise Unfusable(f"{' and '.join(names)} differ in width, rotation or bias")
-        return Projection(parts, K, widths, layer.rotate)
+        branches = [self._branch(name) for name in names] if self.has_images else []
+        return Projection(parts, K, widths, layer.rotate, branches)
+
+    def _branch(self, name: str) -> Branch:
+        layer = self.children[name]
+        halves = layer._modules.get("Plora_A"), layer._modules.get("Plora_B")
+        for half in halves:
+            if type(half) is not nn.Linear or half._parameters["bias"] is not None or intercepted(half):
+                raise Unfusable(f"the low-rank branch of {name} was replaced, or has a hook")
+        down, up = (half._parameters["weight"] for half in halves)
+        self._check(name, down, self.dtype, (down.shape[0], layer.in_features))
+        self._check(name, up, self.dtype, (layer.out_features, down.shape[0]))
+        return Branch(down, up, layer.lora_scaling)
 
     def norm(self, name: str, width: int) -> Norm:
         if type(module := self.child(name)).__name__ != self.family.norm_class:

@@ -76,7 +76,7 @@ def convert(layer: nn.Module, float_weight: torch.Tensor, rotate: bool) -> W8A8L
 
     converted = cast(W8A8Linear, layer)
     converted.float_class = type(layer)
-    change_class(layer, W8A8Linear)
+    change_class(layer, getattr(layer, "int8_class", W8A8Linear))
     converted.out_features, converted.in_features, converted.rotate = N, K, rotate
     converted.weight = nn.Parameter(codes, requires_grad=False)
     # A buffer, because transformers takes a model's dtype from its first float parameter.

@@ -3,11 +3,13 @@
 from torch import nn
 
 from hf_w8a8.fusion.family import DecoderFamily
-from hf_w8a8.models import gemma, llama, phi3, qwen, starcoder2
+from hf_w8a8.models import gemma, internlm, llama, phi3, qwen, starcoder2
 from hf_w8a8.subclassing import original_class
 
 _DECODERS = {
-    family.layer_class: family for module in (gemma, llama, phi3, qwen, starcoder2) for family in module.DECODERS
+    family.layer_class: family
+    for module in (gemma, internlm, llama, phi3, qwen, starcoder2)
+    for family in module.DECODERS
 }
 
 

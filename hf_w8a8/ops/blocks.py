@@ -58,6 +58,12 @@ def norm_add(x: torch.Tensor, norm: Norm, residual: torch.Tensor) -> torch.Tenso
     return residual + normalize(x, norm)
 
 
+def values_of(qkv: torch.Tensor, query_heads: int, kv_heads: int, interleaved: bool) -> torch.Tensor:
+    """A view [batch, tokens, kv_heads, size]. If `interleaved`, each group has its queries, a key and a value."""
+    heads, step = qkv.unflatten(-1, (query_heads + 2 * kv_heads, -1)), query_heads // kv_heads + 2
+    return heads[:, :, step - 1 :: step] if interleaved else heads[:, :, -kv_heads:]
+
+
 def rotary(
     qkv: torch.Tensor,
     cos: torch.Tensor,
@@ -65,12 +71,19 @@ def rotary(
     query_heads: int,
     kv_heads: int,
     norms: tuple[Norm, Norm] | None,
+    *,
+    interleaved: bool = False,
 ) -> torch.Tensor:
     """[batch, tokens, width] to queries and keys [batch, tokens, query_heads + kv_heads, size].
 
     The first `cos.shape[-1]` channels of a head turn, those of the first half together with those of the second.
     """
-    heads = qkv.unflatten(-1, (query_heads + 2 * kv_heads, -1))[:, :, :-kv_heads]
+    heads = qkv.unflatten(-1, (query_heads + 2 * kv_heads, -1))
+    if interleaved:
+        groups = heads.unflatten(2, (kv_heads, -1))
+        heads = torch.cat([groups[:, :, :, :-2].flatten(2, 3), groups[:, :, :, -2]], 2)
+    else:
+        heads = heads[:, :, :-kv_heads]
     if norms:
         heads = torch.cat(list(map(normalize, heads.split([query_heads, kv_heads], 2), norms)), 2)
     count = cos.shape[-1]

@@ -24,6 +24,16 @@ def _partners(row: tl.tensor, channels: tl.tensor, is_row: tl.tensor, TURNED: tl
 
 
 @triton.jit
+def _interleaved(head: tl.tensor, HEADS: tl.constexpr, KV_HEADS: tl.constexpr) -> tl.tensor:
+    """Where a head of the order queries, keys, values is, if each group has its queries, a key and a value."""
+    GROUP: tl.constexpr = HEADS // KV_HEADS
+    if head < HEADS:
+        return head + head // GROUP * 2
+    else:
+        return (head - HEADS) % KV_HEADS * (GROUP + 2) + GROUP + (head - HEADS) // KV_HEADS
+
+
+@triton.jit
 def _rotary_kernel(
     qkv: tl.tensor,
     out: tl.tensor,
@@ -50,6 +60,7 @@ def _rotary_kernel(
     TURNED: tl.constexpr,
     NORM: tl.constexpr,
     TOKENS: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
 ) -> None:
     """Each block takes one head of TOKENS tokens. `angle_rows` is T, or 0 if the batch shares its angles."""
     ALL_HEADS: tl.constexpr = HEADS + 2 * KV_HEADS
@@ -67,7 +78,8 @@ def _rotary_kernel(
     is_row = tokens[:, None] < T
     inside = is_row & (channels < SIZE)
     rows = batch * T + tokens[:, None]
-    source = qkv + (rows * ALL_HEADS + head) * SIZE
+    stored = _interleaved(head, HEADS, KV_HEADS) if INTERLEAVED else head
+    source = qkv + (rows * ALL_HEADS + stored) * SIZE
     if head >= HEADS + KV_HEADS:
         if has_cache:
             store_rows(tl.load(source + channels, inside, 0.0), located, tokens, tokens < T, False, SIZE, ROTATION)
@@ -90,13 +102,19 @@ def _rotary_kernel(
 
 @functools.cache
 def rotary_program(
-    gpu: Gpu, heads: Heads, query_heads: int, turned: int, angle_dtype: torch.dtype, norm: str | None
+    gpu: Gpu,
+    heads: Heads,
+    query_heads: int,
+    turned: int,
+    angle_dtype: torch.dtype,
+    norm: str | None,
+    interleaved: bool = False,
 ) -> Program:
     tensor, angles = multiple_of_16(pointer_to(heads.dtype)), multiple_of_16(pointer_to(angle_dtype))
     types: dict[str, str | None] = {"qkv": tensor, "out": tensor, "cos": angles, "sin": angles, "angle_rows": "i32"}
     types |= dict.fromkeys(("query_gain", "key_gain"), tensor if norm else None) | {"eps": "fp32", "T": "i32"}
     constants = heads.constants(gpu) | {"HEADS": query_heads, "TURNED": turned, "NORM": norm, "TOKENS": _TOKENS}
-    return Program(_rotary_kernel, gpu, types | PLACE_TYPES, constants, warps=4)
+    return Program(_rotary_kernel, gpu, types | PLACE_TYPES, constants | {"INTERLEAVED": interleaved}, warps=4)
 
 
 def rotary(
@@ -108,6 +126,8 @@ def rotary(
     norms: tuple[Norm, Norm] | None,
     place: tuple[int, ...] | None = None,
     int8: bool = False,
+    *,
+    interleaved: bool = False,
 ) -> torch.Tensor:
     """`qkv` [batch, tokens, width] to queries and keys [batch, tokens, query_heads + kv_heads, size].
 
@@ -120,7 +140,8 @@ def rotary(
     if norms:
         kind, gains, eps = norms[0][0], (norms[0][1].data_ptr(), norms[1][1].data_ptr()), norms[0][3]
     heads = Heads(kv_heads, size, qkv.dtype, int8)
-    program = rotary_program(describe_gpu(qkv.get_device()), heads, query_heads, cos.shape[-1], cos.dtype, kind)
+    gpu = describe_gpu(qkv.get_device())
+    program = rotary_program(gpu, heads, query_heads, cos.shape[-1], cos.dtype, kind, interleaved)
     out = qkv.new_empty((batch, T, query_heads + kv_heads, size))
     blocks = batch * -(-T // _TOKENS) * (query_heads + 2 * kv_heads)
     angles = cos.data_ptr(), sin.data_ptr(), T if cos.shape[0] > 1 else 0

@@ -1,0 +1,105 @@
+"""`chat` about one 490-pixel image, on the XComposer2-VL-7B shape with random weights. Needs an 80 GB GPU.
+
+The peers are the same class in bf16, since the authors' code does not run on transformers 5.
+"""
+
+import argparse
+import copy
+import functools
+
+import torch
+from common import Clock, header, in_turns, row, start, wall_timer
+from PIL import Image
+from transformers import AutoConfig, AutoModel, AutoTokenizer, StaticCache
+
+import hf_w8a8
+from hf_w8a8.versions import CACHE
+
+OURS, EAGER, COMPILED = "hf_w8a8, INT8 cache", "bf16", "bf16, compiled"
+QUERY, SKIPPED = "<ImageHere>Please describe this image in detail.", 4
+
+
+def random_xcomposer2():
+    sizes = {"vocab_size": 92544, "intermediate_size": 14336, "num_key_value_heads": 8, "img_size": 490}
+    rope = {"max_position_embeddings": 32768, "rope_theta": 1e6, "rope_scaling": {"type": "dynamic", "factor": 1.0}}
+    config = AutoConfig.for_model("internlmxcomposer2", **sizes, **rope, bias=False, pad_token_id=2)
+    with torch.device("cuda"):
+        return AutoModel.from_config(config, dtype=torch.bfloat16).eval()
+
+
+def chat_of(model, tokenizer):
+    image = Image.effect_noise((490, 490), 64).convert("RGB")
+    return functools.partial(model.chat, tokenizer, QUERY, image)
+
+
+def rate(chat, tokens, new_cache=None, **options):
+    """Over `tokens` tokens, after the prompt and the first few."""
+    clock, count = Clock(), SKIPPED + tokens + 1
+    options |= {CACHE: new_cache()} if new_cache else {}
+    chat(min_new_tokens=count, max_new_tokens=count, streamer=clock, **options)
+    return tokens / (clock[SKIPPED + tokens] - clock[SKIPPED])
+
+
+def report(title, measures, rounds, is_time):
+    figures = in_turns(measures, rounds)
+    header(title, "", "figure", "ours is faster by")
+    for name, figure in figures.items():
+        row(name, figure.shown(), figure / figures[OURS] if is_time else figures[OURS] / figure)
+
+
+def with_compiled_layers(model):
+    """Each layer's index would be compiled into it, so the cache is left out of the compiled parts."""
+    for layer in model.model.layers:
+        for part in (
+            layer.attention_norm,
+            layer.attention.wqkv,
+            layer.attention.wo,
+            layer.ffn_norm,
+            layer.feed_forward,
+        ):
+            part.compile(dynamic=False)
+    model.vit.compile(dynamic=False, mode="reduce-overhead")
+    return model
+
+
+def emptied(cache):
+    cache.reset()
+    return cache
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tokenizer", default="internlm/internlm-xcomposer2-vl-7b")
+    parser.add_argument("--without-compiled", action="store_true", help="that peer takes minutes to get ready")
+    arguments = parser.parse_args()
+
+    start("cuda")
+    tokenizer, bf16 = AutoTokenizer.from_pretrained(arguments.tokenizer), random_xcomposer2()
+    models = {
+        OURS: hf_w8a8.quantize(copy.deepcopy(bf16), hf_w8a8.W8A8Config(kv_cache="int8")),
+        "hf_w8a8": hf_w8a8.quantize(copy.deepcopy(bf16)),
+        EAGER: bf16,
+    }
+    header("Weights", "", "GiB", "of bf16")
+    for name in (OURS, EAGER):
+        size = models[name].get_memory_footprint()
+        row(name, size / 2**30, f"{size / bf16.get_memory_footprint():.3f}")
+
+    chats = {name: chat_of(model, tokenizer) for name, model in models.items()}
+    first = chats | (
+        {} if arguments.without_compiled else {COMPILED: chat_of(with_compiled_layers(copy.deepcopy(bf16)), tokenizer)}
+    )
+    timers = {name: wall_timer(functools.partial(chat, max_new_tokens=1), "cuda") for name, chat in first.items()}
+    for timer in (*timers.values(), *timers.values()):  # graphs are recorded on a later call
+        timer()
+    report("First token, from the PIL image (ms)", timers, rounds=21, is_time=True)
+
+    rates = {name: functools.partial(rate, chat, 32 if name == EAGER else 256) for name, chat in chats.items()}
+    rates[f"{OURS}, greedy"] = functools.partial(rates[OURS], do_sample=False)
+    if not arguments.without_compiled:
+        static = functools.partial(emptied, StaticCache(bf16.config, max_cache_len=1536))
+        rates[COMPILED] = functools.partial(rate, chats[EAGER], 64, static)
+    for measure in rates.values():
+        measure()
+    report("Decoding with chat's default sampling (tokens/s)", rates, rounds=3, is_time=False)
+    print(hf_w8a8.summary(models[OURS]))

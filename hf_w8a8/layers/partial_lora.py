@@ -1,0 +1,67 @@
+"""Partial LoRA: a low-rank branch that acts on image tokens alone, and so cannot be merged into the weight."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from hf_w8a8.layers.linear import W8A8Linear
+
+# The keyword under which a model hands its `ImageTokens` to its layers.
+IMAGE_TOKENS = "image_tokens"
+
+
+class ImageTokens(NamedTuple):
+    """Rows of the flattened batch: `span` runs from the first image token to the last, and `gaps` marks text in it.
+
+    Zeroing the gaps in the narrow middle of the branch costs less than gathering and scattering whole rows.
+    """
+
+    span: slice
+    gaps: torch.Tensor | None
+
+    @classmethod
+    def of(cls, mask: torch.Tensor, device: torch.device) -> "ImageTokens | None":
+        """The one look at the mask's values that a forward pass takes."""
+        is_image = mask.detach().flatten().cpu().bool()
+        rows = is_image.nonzero()
+        if not len(rows):
+            return None
+        span = slice(int(rows[0]), int(rows[-1]) + 1)
+        return cls(span, None if len(rows) == span.stop - span.start else (~is_image[span, None]).to(device))
+
+    def rows(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.flatten(0, -2)[self.span]
+
+    def without_text(self, rows: torch.Tensor) -> torch.Tensor:
+        return rows if self.gaps is None else rows.masked_fill(self.gaps.to(rows.device), 0)
+
+
+class PartialLora:
+    """A mixin for linear layers. Its two matrices stay float."""
+
+    Plora_A: nn.Linear
+    Plora_B: nn.Linear
+    lora_scaling: float
+
+    def forward(self, input: torch.Tensor, image_tokens: ImageTokens | None = None) -> torch.Tensor:
+        out = super().forward(input)  # type: ignore[misc]
+        if image_tokens is not None:
+            out = out.contiguous()
+            narrow = image_tokens.without_text(self.Plora_A(image_tokens.rows(input)))
+            image_tokens.rows(out).add_(self.Plora_B(narrow), alpha=self.lora_scaling)
+        return out
+
+
+class W8A8PartialLoraLinear(PartialLora, W8A8Linear):
+    pass
+
+
+class PartialLoraLinear(PartialLora, nn.Linear):
+    int8_class = W8A8PartialLoraLinear
+
+    def __init__(self, in_features: int, out_features: int, rank: int, alpha: float, **options: Any) -> None:
+        super().__init__(in_features, out_features, **options)
+        self.Plora_A = nn.Linear(in_features, rank, bias=False)
+        self.Plora_B = nn.Linear(rank, out_features, bias=False)
+        self.lora_scaling = alpha / rank

@@ -1,0 +1,34 @@
+"""InternLM, InternLM2 and XComposer2. Their own code no longer runs on transformers 5, so these classes stand in."""
+
+from transformers.models.llama import modeling_llama
+
+from hf_w8a8.fusion.family import DecoderFamily
+from hf_w8a8.models.internlm import internlm, internlm2, tokenizer, xcomposer2, xcomposer2_4khd
+
+MODELS = [
+    internlm.InternLMForCausalLM,
+    internlm2.InternLM2ForCausalLM,
+    xcomposer2.InternLMXComposer2ForCausalLM,
+    xcomposer2_4khd.InternLMXComposer2HDForCausalLM,
+]
+TOKENIZERS = {
+    kind.__name__: kind for kind in (tokenizer.InternLMTokenizer, *tokenizer.InternLMTokenizer.__subclasses__())
+}
+
+# The first InternLM has Llama's own layer.
+DECODERS = [
+    DecoderFamily(
+        f"{internlm2.__name__}.InternLM2DecoderLayer",
+        "LlamaRMSNorm",
+        borrows_from=(modeling_llama.__name__,),
+        attention="attention",
+        attention_norm="attention_norm",
+        qkv=("attention.wqkv",),
+        interleaved=True,
+        out="attention.wo",
+        mlp_norm="ffn_norm",
+        up=("feed_forward.w1", "feed_forward.w3"),
+        activation="feed_forward.act_fn",
+        down="feed_forward.w2",
+    )
+]

@@ -1,0 +1,106 @@
+"""XComposer2's `chat`, and how its prompt takes in the images."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from hf_w8a8.models.internlm import images
+from hf_w8a8.models.internlm.chat import Chat, sampling
+from hf_w8a8.models.internlm.prompts import UNUSED_TOKENS, XCOMPOSER2_SYSTEM, History, checked_history
+
+MARKER = "<ImageHere>"
+
+
+class ImageChat(Chat):
+    _turns = UNUSED_TOKENS
+
+    def build_inputs(
+        self, tokenizer: Any, query: str, history: History | None = None, meta_instruction: str = ""
+    ) -> Any:
+        """As in the authors' code, the tokenizer puts a second BOS ahead of this one."""
+        return tokenizer(["<s>" + self._turns.prompt(query, history, meta_instruction)], return_tensors="pt")
+
+    def interleav_wrap_chat(
+        self: Any, tokenizer: Any, query: str, image: Any, history: History | None, meta_instruction: str
+    ) -> tuple[dict[str, torch.Tensor], torch.Tensor]:
+        """`image` is the result of `encode_img`. Gives `{"inputs_embeds": ...}` and its `im_mask`."""
+        width = self.config.hidden_size
+        if not all(torch.is_tensor(item) and item.shape[1:] == (width,) for item in image):
+            raise ValueError(f"`image` must hold embeddings [images, tokens, {width}], as encode_img gives them.")
+        pieces: list[tuple[torch.Tensor, bool]] = []
+        for index, text in enumerate(self._split_prompt(query, history, meta_instruction, len(image))):
+            if index:
+                pieces.append((image[index - 1], True))
+            if text:  # each piece of text gets a BOS of its own
+                pieces.append((self._embed_text(tokenizer, text, True), False))
+        if (length := sum(len(embeds) for embeds, _ in pieces)) > self.max_length:
+            raise ValueError(
+                f"The prompt and its images take {length} tokens, and `model.max_length` is {self.max_length}. "
+                "Shorten the history, pass fewer images or tiles, or raise that limit."
+            )
+        like = pieces[0][0]
+        im_mask = torch.cat([like.new_full((len(embeds),), is_image, dtype=torch.bool) for embeds, is_image in pieces])
+        return {"inputs_embeds": torch.cat([embeds.to(like) for embeds, _ in pieces])[None]}, im_mask[None]
+
+    def chat(  # type: ignore[override]
+        self: Any,
+        tokenizer: Any,
+        query: str,
+        image: Any = None,
+        history: History | None = None,
+        streamer: Any = None,
+        max_new_tokens: int = 1024,
+        do_sample: bool = True,
+        temperature: float = 1.0,
+        top_p: float = 0.8,
+        repetition_penalty: float = 1.005,
+        meta_instruction: str = XCOMPOSER2_SYSTEM,
+        **generate_kwargs: Any,
+    ) -> tuple[str, History]:
+        """The response, and a new history that ends with this turn.
+
+        `image` is a path, a PIL image, a tensor or a list of them: one for each `<ImageHere>`, the history's included.
+        """
+        options = {"streamer": streamer, "max_new_tokens": max_new_tokens, "repetition_penalty": repetition_penalty}
+        options |= sampling(do_sample, temperature, top_p) | generate_kwargs
+        return self._chat(tokenizer, query, image, history, meta_instruction, self._encode, options)
+
+    @torch.no_grad()
+    def _chat(
+        self: Any,
+        tokenizer: Any,
+        query: str,
+        image: Any,
+        history: History | None,
+        system: str,
+        encode: Callable[[list[Any]], Sequence[torch.Tensor]],
+        options: dict[str, Any],
+    ) -> tuple[str, History]:
+        listed = images.listed(image)
+        self._split_prompt(query, history, system, len(listed))  # fails before any image is read
+        if not listed:
+            inputs = self.build_inputs(tokenizer, query, history, system)
+        elif options.get("prefill_chunk_size") or self.generation_config.prefill_chunk_size:
+            raise ValueError("transformers cannot split a prompt with images, so leave `prefill_chunk_size` unset.")
+        else:
+            with self._in_own_dtype():
+                inputs, im_mask = self.interleav_wrap_chat(tokenizer, query, encode(listed), history, system)
+            # The authors' repetition penalty starts from a lone BOS.
+            start, everything = torch.tensor([[tokenizer.bos_token_id]]), torch.ones_like(im_mask, dtype=torch.long)
+            inputs |= {"im_mask": im_mask, "input_ids": start, "attention_mask": everything}
+        response = self._respond(tokenizer, inputs, options)
+        return response, [*checked_history(history), (query, response)]
+
+    def _split_prompt(self, query: str, history: History | None, system: str, count: int) -> list[str]:
+        texts = self._turns.prompt(query, history, system).split(MARKER)
+        if len(texts) != count + 1:
+            raise ValueError(
+                f"The query and the history hold {len(texts) - 1} x {MARKER}, but {count} image(s) were passed. "
+                "Each image needs one marker, and later turns pass the earlier images again."
+            )
+        return texts
+
+    def _embed_text(self: Any, tokenizer: Any, text: str, add_special_tokens: bool) -> torch.Tensor:
+        ids = tokenizer.encode(text, add_special_tokens=add_special_tokens)
+        return self.get_input_embeddings()(torch.tensor(ids, dtype=torch.long, device=self._input_device))
