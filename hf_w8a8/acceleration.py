@@ -8,10 +8,13 @@ from transformers import PreTrainedModel
 
 from hf_w8a8.config import W8A8Config
 from hf_w8a8.decode import generation, graphs
+from hf_w8a8.decode.pool import pool_of
+from hf_w8a8.decode.tower import GraphedTower
 from hf_w8a8.fusion import decoder
 from hf_w8a8.layers.linear import W8A8Linear
-from hf_w8a8.models import decoder_family
-from hf_w8a8.subclassing import remove_mixins
+from hf_w8a8.models import decoder_family, is_graphable_tower
+from hf_w8a8.ops.dispatch import route_for
+from hf_w8a8.subclassing import mix_in, remove_mixins
 
 
 def switch_on(model: nn.Module, config: W8A8Config) -> None:
@@ -19,6 +22,8 @@ def switch_on(model: nn.Module, config: W8A8Config) -> None:
     for module in model.modules():
         if config.fuse and (family := decoder_family(module)) and _has_int8_layers(module):
             decoder.fuse(module, family)
+        if config.fuse and is_graphable_tower(module):
+            mix_in(module, GraphedTower)
         if isinstance(module, PreTrainedModel) and module.can_generate() and _has_int8_layers(module):
             generators.append(module)
     for generator in generators:
@@ -42,7 +47,12 @@ def describe(model: nn.Module) -> dict[str, str]:
         return {}
     fields = {"fusion": _describe_fusion(model)}
     if (generator := next(filter(generation.is_enabled, model.modules()), None)) is not None:
-        fields |= {"kv_cache": _describe_cache(generator), "graphs": _describe_graphs(generator)}
+        fields |= {
+            "kv_cache": _describe_cache(generator),
+            "graphs": _describe_graphs(generator, graphs.why_not_now(generator)),
+        }
+    if (tower := next(filter(is_graphable_tower, model.modules()), None)) is not None:
+        fields["tower_graphs"] = _describe_graphs(tower, _why_no_tower_graphs(tower))
     return fields
 
 
@@ -62,10 +72,18 @@ def _describe_cache(model: PreTrainedModel) -> str:
     return f"float ({reason})" if (reason := generation.why_no_cache(model)) else "INT8"
 
 
-def _describe_graphs(model: PreTrainedModel) -> str:
-    if reason := graphs.why_not_now(model):
-        return f"none ({reason})"
-    pool = graphs.pool_of(model)
+def _why_no_tower_graphs(tower: PreTrainedModel) -> str | None:
+    if not isinstance(tower, GraphedTower):
+        return "fuse=False"
+    if reason := pool_of(tower).look_over(tower):
+        return reason
+    return None if route_for(tower.device).cache else f"the kernels do not run on {tower.device}"
+
+
+def _describe_graphs(model: PreTrainedModel, obstacle: str | None) -> str:
+    if obstacle:
+        return f"none ({obstacle})"
+    pool = pool_of(model)
     state = f"{len(pool.steps)} captured" if pool.steps else "captured on first use"
     return f"none in the last call ({pool.last_obstacle})" if pool.last_obstacle else state
 

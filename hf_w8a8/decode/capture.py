@@ -61,6 +61,20 @@ def _reads_values(func: Any, inputs: list[torch.Tensor]) -> bool:
     return torch.Tag.data_dependent_output in func.tags or torch.Tag.dynamic_output_shape in func.tags
 
 
+class StreamOrder:
+    """Replays share their buffers, so one on another stream must wait for the one before."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._stream: torch.cuda.Stream | None = None
+
+    def follow(self) -> None:
+        if self._device.type == "cuda":
+            previous, self._stream = self._stream, torch.cuda.current_stream(self._device)
+            if previous is not None and previous != self._stream:
+                self._stream.wait_stream(previous)
+
+
 @functools.cache
 def _capture_stream(device: torch.device) -> torch.cuda.Stream:
     """One for all graphs, since the allocator keeps freed memory for each stream that it has seen."""

@@ -10,6 +10,7 @@ from transformers import Cache, DynamicCache, GenerationConfig, PreTrainedModel
 
 from hf_w8a8.decode import graphs
 from hf_w8a8.decode.cache import GrowingCache, Int8Cache, why_unsupported
+from hf_w8a8.decode.pool import OwnsGraphs, pool_of, pools
 from hf_w8a8.decode.rotary import LiftedRotary, chooses_on_host
 from hf_w8a8.logs import log_once
 from hf_w8a8.ops.dispatch import route_for
@@ -17,7 +18,7 @@ from hf_w8a8.subclassing import mix_in
 from hf_w8a8.versions import CACHE
 
 
-class FastGeneration:
+class FastGeneration(OwnsGraphs):
     """A mixin for models that generate. A float model of such a class behaves as its original class does."""
 
     _w8a8_kv_cache: str | None
@@ -83,10 +84,6 @@ class FastGeneration:
 
         return step
 
-    def _apply(self: Any, *args: Any, **kwargs: Any) -> Any:
-        graphs.pools.pop(self, None)  # `.cpu()` should leave nothing on the GPU
-        return super()._apply(*args, **kwargs)  # type: ignore[misc]
-
 
 def enable(model: PreTrainedModel, kv_cache: str | None) -> None:
     mix_in(model, FastGeneration)
@@ -98,7 +95,7 @@ def enable(model: PreTrainedModel, kv_cache: str | None) -> None:
 
 def disable(model: nn.Module) -> None:
     vars(model).pop("_w8a8_kv_cache", None)
-    graphs.pools.pop(model, None)
+    pools.pop(model, None)
 
 
 def is_enabled(model: nn.Module) -> bool:
@@ -131,11 +128,10 @@ def _cache_in_place_of(model: PreTrainedModel, stock: Any) -> GrowingCache | Non
 def _graphs_can_serve(model: PreTrainedModel, cache: Any, options: GenerationConfig) -> bool:
     if route_for(model.device).cache is None:
         return False
-    pool = graphs.pool_of(model)
     if options.disable_compile or not options.use_cache or getattr(cache, "is_compileable", False):
-        pool.last_obstacle = "it set disable_compile, or used a static cache or none"
+        pool_of(model).last_obstacle = "it set disable_compile, or used a static cache or none"
         return False
-    pool.report(obstacle := _why_not_this_call(model, cache, options))
+    graphs.report(model, obstacle := _why_not_this_call(model, cache, options))
     return obstacle is None
 
 

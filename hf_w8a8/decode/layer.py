@@ -51,16 +51,14 @@ class GrowingLayer(DynamicLayer):
         self._buffers: list[torch.Tensor] = []
         self._dtypes: tuple[torch.dtype, ...] = ()
 
-    def lazy_initialization(self, key_states: torch.Tensor, value_states: torch.Tensor) -> None:
-        states = key_states, value_states
+    def lazy_initialization(self, key_states: torch.Tensor, value_states: torch.Tensor, capacity: int = 0) -> None:
+        states, leading = (key_states, value_states), key_states.shape[:2]
         self._dtypes = key_states.dtype, value_states.dtype
         self.dtype, self.device, self.is_initialized = key_states.dtype, key_states.device, True
         stored = torch.int8 if self.int8 else None
-        self._buffers = [item.new_empty((*item.shape[:2], 0, item.shape[3]), dtype=stored) for item in states]
+        self._buffers = [item.new_empty((*item.shape[:2], capacity, item.shape[3]), dtype=stored) for item in states]
         if self.int8:
-            self._buffers.append(key_states.new_empty((*key_states.shape[:2], 2, 0), dtype=torch.float32))
-            has_tokens = key_states.shape[2] > 0
-            self._buffers.append(kv.center_of(key_states if has_tokens else key_states.sum(2, keepdim=True)))
+            self._buffers += key_states.new_empty((*leading, 2, capacity), dtype=torch.float32), _center_of(key_states)
 
     @property
     def form(self) -> Form | None:
@@ -77,7 +75,7 @@ class GrowingLayer(DynamicLayer):
         if not self.cumulative_length and not self.int8:
             empty = torch.empty((form.batch, form.heads, 0, form.size), dtype=form.dtype, device=form.device)
             self.reset()
-            self.lazy_initialization(empty, empty)
+            self.lazy_initialization(empty, empty, _capacity_for(count))
         elif form != self.form:
             return None
         place = self.make_room(count)
@@ -100,7 +98,7 @@ class GrowingLayer(DynamicLayer):
         is_first, count = self.cumulative_length == 0, key_states.shape[2]
         if is_first:
             self.reset()
-            self.lazy_initialization(key_states, value_states)
+            self.lazy_initialization(key_states, value_states, _capacity_for(count))
         elif key_states.shape[:2] != (held := self._buffers[0].shape[:2]) or key_states.device != self.device:
             raise ValueError(
                 f"The cache holds {held[0]} sequences of {held[1]} heads on {self.device}, and cannot take keys of "
@@ -228,6 +226,13 @@ class GrowingLayer(DynamicLayer):
             values, self._buffers[2][:, :, 1, slots] = kv.encode_values(values)
         self._buffers[0][:, :, slots], self._buffers[1][:, :, slots] = keys, values
         return None
+
+
+def _center_of(keys: torch.Tensor) -> torch.Tensor:
+    kernels = None if torch.compiler.is_compiling() else route_for(keys.device).cache
+    if kernels and keys.numel() and Form.of(keys).has_kernels():
+        return kernels.center_of(keys)
+    return kv.center_of(keys if keys.shape[2] else keys.sum(2, keepdim=True))
 
 
 def _capacity_for(tokens: int) -> int:

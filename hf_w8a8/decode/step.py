@@ -32,7 +32,7 @@ class CapturedStep:
             layers = [TableLayer(layer, row, blank) for layer, row in zip(cache.layers, self._table, strict=True)]
             self._stand_in = Cache(layers=layers)
             self._rotaries: list[tuple[Callable[[], Any], Any]] = []
-            self._stream: Any = None
+            self._streams = capture.StreamOrder(device)
             self._load(cache, mask, inputs)
             self._capture(model, inputs | self._inputs | {CACHE: self._stand_in, "attention_mask": blank})
 
@@ -50,13 +50,9 @@ class CapturedStep:
         return type(self._outputs)(**fields)
 
     def _load(self, cache: GrowingCache, mask: torch.Tensor | None, inputs: dict[str, Any]) -> None:
-        on_gpu = self._device.type == "cuda"
-        if on_gpu:
-            previous, self._stream = self._stream, torch.cuda.current_stream(self._device)
-            if previous is not None and previous != self._stream:
-                self._stream.wait_stream(previous)
+        self._streams.follow()
         rows = [table_row(layer, mask) for layer in cache.layers]
-        self._table.copy_(torch.tensor(rows, device="cpu", pin_memory=on_gpu), non_blocking=True)
+        self._table.copy_(torch.tensor(rows, device="cpu", pin_memory=self._table.is_cuda), non_blocking=True)
         for name, fixed in self._inputs.items():
             fixed.copy_(inputs[name])
 

@@ -1,10 +1,8 @@
 """The fused decoder layer: four GEMMs, each fed by a kernel that also does the work before it."""
 
-import functools
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import nn
 from transformers import Cache
 
@@ -12,9 +10,9 @@ from hf_w8a8.fusion.attention import attention
 from hf_w8a8.fusion.family import DecoderFamily
 from hf_w8a8.fusion.guard import Block, Projection, Unfusable, gather
 from hf_w8a8.interception import is_defined_in
-from hf_w8a8.layers.partial_lora import IMAGE_TOKENS, ImageTokens
+from hf_w8a8.layers.partial_lora import IMAGE_TOKENS
 from hf_w8a8.logs import log_once
-from hf_w8a8.ops.blocks import BlockOps, Norm, Rows, dense
+from hf_w8a8.ops.blocks import Norm, Rows, dense
 from hf_w8a8.ops.dispatch import route_for
 from hf_w8a8.ops.linear import FLOAT_TYPES
 from hf_w8a8.subclassing import mix_in, original_class
@@ -68,7 +66,7 @@ def _gather(layer: nn.Module, dtype: torch.dtype, device: torch.device, has_imag
 
 
 def _admit(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Block:
-    angles, cache = kwargs.get("position_embeddings"), kwargs.get(CACHE)
+    angles, cache, images = kwargs.get("position_embeddings"), kwargs.get(CACHE), kwargs.get(IMAGE_TOKENS)
     uses_old_keyword = CACHE != "past_key_values" and "past_key_values" in kwargs
     if len(args) != 1 or angles is None or uses_old_keyword or not isinstance(cache, Cache | None):
         raise Unfusable("it was not called as its model calls it")
@@ -79,7 +77,9 @@ def _admit(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> B
         raise Unfusable("gradients are on (use torch.no_grad)")
     if torch.is_autocast_enabled(x.device.type):
         raise Unfusable("autocast is on")
-    block = _gather(layer, x.dtype, x.device, kwargs.get(IMAGE_TOKENS) is not None)
+    block = _gather(layer, x.dtype, x.device, images is not None)
+    if images is not None and images.span.stop > x.shape[0] * x.shape[1]:
+        raise Unfusable("its image tokens lie outside its input")
     if kwargs.get("output_attentions") or block.attention.config.output_attentions:
         raise Unfusable("output_attentions is set")
     if (
@@ -96,37 +96,36 @@ def _admit(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> B
 def _run(block: Block, family: DecoderFamily, x: torch.Tensor, kwargs: dict[str, Any]) -> torch.Tensor:
     ops, x, images = route_for(x.device).blocks, dense(x), kwargs.pop(IMAGE_TOKENS, None)
     after_attention, after_mlp = block.output_norms or (None, None)
-    project, keep_floats = functools.partial(_project, ops, x.dtype, images), images is not None
+    keep_floats = images is not None
+
+    def quantize(floats: torch.Tensor, projection: Projection) -> Rows:
+        rows = ops.quantize_rows(floats, projection.rotate)
+        return (*rows, floats) if keep_floats else rows
+
+    def project(
+        rows: Rows, projection: Projection, addend: torch.Tensor | None = None, gate: str | None = None
+    ) -> torch.Tensor:
+        if images is None:
+            return ops.project(rows[0], rows[1], projection.parts, x.dtype, addend, gate)
+        base = ops.project(rows[0], rows[1], projection.parts, x.dtype, addend)
+        return ops.add_low_rank(base, rows[2], projection.branches, images.span, images.gaps_on(x.device), gate)
 
     def project_onto(rows: Rows, projection: Projection, norm: Norm | None, residual: torch.Tensor) -> torch.Tensor:
         if norm is None:
-            return project(rows, projection, addend=residual)
+            return project(rows, projection, residual)
         return ops.norm_add(project(rows, projection), norm, residual)
 
     # One name for each step's result, so that a long prompt holds two of them at a time.
     h: Any = ops.norm_quantize(x, block.attention_norm, block.qkv.rotate, keep_floats)
     h = project(h, block.qkv)
     h = attention(ops, block, family, h, kwargs)
-    h = *ops.quantize_rows(h, block.out.rotate), h if keep_floats else None
+    h = quantize(dense(h) if keep_floats else h, block.out)
     x = project_onto(h, block.out, after_attention, x)
 
     h = ops.norm_quantize(x, block.mlp_norm, block.up.rotate, keep_floats)
-    # A branch adds to the gate before its activation.
-    h = project(h, block.up, gate=block.activation if family.gated and images is None else None)
-    if h.shape[-1] < sum(block.up.widths):  # the GEMM has applied the gate
-        h = ops.quantize_rows(h, block.down.rotate)
+    h = project(h, block.up, gate=block.activation if family.gated else None)
+    if h.shape[-1] < sum(block.up.widths):  # the projection has applied the gate
+        h = quantize(h, block.down)
     else:
         h = ops.activate_quantize(h, block.activation, family.gated, block.down.rotate, keep_floats)
     return project_onto(h, block.down, after_mlp, x)
-
-
-def _project(
-    ops: BlockOps, dtype: torch.dtype, images: ImageTokens | None, rows: Rows, projection: Projection, **epilogue: Any
-) -> torch.Tensor:
-    """Every GEMM of the block. Low-rank branches read the producer's float rows, and add to the result in place."""
-    out = ops.project(rows[0], rows[1], projection.parts, dtype, **epilogue)
-    if images is not None:
-        floats, targets = images.rows(rows[2]), images.rows(out).split_with_sizes(projection.widths, 1)
-        for (down, up, scaling), target in zip(projection.branches, targets, strict=True):
-            target.addmm_(images.without_text(F.linear(floats, down)), up.t(), alpha=scaling)
-    return out

@@ -13,7 +13,7 @@ from hf_w8a8.fusion.family import DecoderFamily
 from hf_w8a8.interception import has_global_hooks, intercepted, is_defined_in
 from hf_w8a8.layers.linear import W8A8Linear
 from hf_w8a8.layers.partial_lora import W8A8PartialLoraLinear
-from hf_w8a8.ops.blocks import Norm, Part
+from hf_w8a8.ops.blocks import Branch, Norm, Part
 from hf_w8a8.ops.reference import stored_width
 
 _ACTIVATIONS = {
@@ -29,12 +29,6 @@ _INT8_CLASSES = (W8A8Linear, W8A8PartialLoraLinear)
 
 class Unfusable(Exception):
     """The message says why."""
-
-
-class Branch(NamedTuple):
-    down: torch.Tensor
-    up: torch.Tensor
-    scaling: float
 
 
 class Projection(NamedTuple):
@@ -144,30 +138,31 @@ class _Parts(NamedTuple):
         if len(kinds) > 1:
             raise Unfusable(f"{' and '.join(names)} differ in width, rotation or bias")
         branches = [self._branch(name) for name in names] if self.has_images else []
+        if len(branches) > 1 and branches[0][0].shape != branches[1][0].shape:
+            raise Unfusable(f"the low-rank branches of {' and '.join(names)} differ in rank")
         return Projection(parts, K, widths, layer.rotate, branches)
 
     def _branch(self, name: str) -> Branch:
-        layer = self.children[name]
-        halves = layer._modules.get("Plora_A"), layer._modules.get("Plora_B")
-        for half in halves:
+        layer, matrices = self.children[name], []
+        for half in map(layer._modules.get, ("Plora_A", "Plora_B")):
             if type(half) is not nn.Linear or half._parameters["bias"] is not None or intercepted(half):
                 raise Unfusable(f"the low-rank branch of {name} was replaced, or has a hook")
-        down, up = (half._parameters["weight"] for half in halves)
-        self._check(name, down, self.dtype, (down.shape[0], layer.in_features))
-        self._check(name, up, self.dtype, (layer.out_features, down.shape[0]))
-        return Branch(down, up, layer.lora_scaling)
+            matrices.append(half._parameters["weight"])
+        down, up = matrices
+        rank = down.shape[0]
+        self._check(name, down, self.dtype, (rank, layer.in_features), aligned=True)
+        self._check(name, up, self.dtype, (layer.out_features, rank), aligned=True)
+        return down, up, layer.lora_scaling
 
     def norm(self, name: str, width: int) -> Norm:
         if type(module := self.child(name)).__name__ != self.family.norm_class:
             raise Unfusable(f"{name} is no {self.family.norm_class}")
         weight, bias, state = module._parameters.get("weight"), module._parameters.get("bias"), vars(module)
         for tensor in (weight,) if bias is None else (weight, bias):
-            self._check(name, tensor, self.dtype, (width,))
-            if tensor.data_ptr() % 16:
-                raise Unfusable(f"{name} is not aligned in memory")
+            self._check(name, tensor, self.dtype, (width,), aligned=True)
         return Norm(self.family.norm_kind, weight, bias, state["eps"] if "eps" in state else state["variance_epsilon"])
 
-    def _check(self, name: str, tensor: Any, dtype: torch.dtype, shape: tuple[int, ...]) -> None:
+    def _check(self, name: str, tensor: Any, dtype: torch.dtype, shape: tuple[int, ...], aligned: bool = False) -> None:
         if (
             type(tensor) not in (nn.Parameter, torch.Tensor)
             or tensor.dtype is not dtype
@@ -176,5 +171,7 @@ class _Parts(NamedTuple):
             or not tensor.is_contiguous()
         ):
             raise Unfusable(f"{name} holds a tensor of another dtype, shape, device or layout than the kernels need")
+        if aligned and tensor.data_ptr() % 16:
+            raise Unfusable(f"{name} is not aligned in memory")
         if tensor.requires_grad and torch.is_grad_enabled():
             raise Unfusable("gradients are on (use torch.no_grad)")

@@ -30,11 +30,8 @@ class ImageTokens(NamedTuple):
         span = slice(int(rows[0]), int(rows[-1]) + 1)
         return cls(span, None if len(rows) == span.stop - span.start else (~is_image[span, None]).to(device))
 
-    def rows(self, tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.flatten(0, -2)[self.span]
-
-    def without_text(self, rows: torch.Tensor) -> torch.Tensor:
-        return rows if self.gaps is None else rows.masked_fill(self.gaps.to(rows.device), 0)
+    def gaps_on(self, device: torch.device) -> torch.Tensor | None:
+        return None if self.gaps is None else self.gaps.to(device)
 
 
 class PartialLora:
@@ -47,9 +44,10 @@ class PartialLora:
     def forward(self, input: torch.Tensor, image_tokens: ImageTokens | None = None) -> torch.Tensor:
         out = super().forward(input)  # type: ignore[misc]
         if image_tokens is not None:
-            out = out.contiguous()
-            narrow = image_tokens.without_text(self.Plora_A(image_tokens.rows(input)))
-            image_tokens.rows(out).add_(self.Plora_B(narrow), alpha=self.lora_scaling)
+            span, gaps, out = image_tokens.span, image_tokens.gaps_on(out.device), out.contiguous()
+            middle = self.Plora_A(input.flatten(0, -2)[span])
+            added = self.Plora_B(middle if gaps is None else middle.masked_fill(gaps, 0))
+            out.flatten(0, -2)[span].add_(added, alpha=self.lora_scaling)
         return out
 
 

@@ -16,3 +16,7 @@ _DECODERS = {
 def decoder_family(module: nn.Module) -> DecoderFamily | None:
     kind = original_class(module)
     return _DECODERS.get(f"{kind.__module__}.{kind.__qualname__}")
+
+
+def is_graphable_tower(module: nn.Module) -> bool:
+    return original_class(module) in internlm.TOWERS

@@ -9,10 +9,12 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 
-# Codes and scales; with `keep_floats`, also the unrotated float rows, which a low-rank branch would read.
+# Codes and scales; with `keep_floats`, also the unrotated float rows, which a low-rank branch reads.
 Rows = tuple[torch.Tensor, ...]
 # weight, weight_scale, bias
 Part = tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]
+# down [rank, inputs], up [outputs, rank], scaling
+Branch = tuple[torch.Tensor, torch.Tensor, float]
 
 ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "silu": F.silu,
@@ -37,6 +39,7 @@ class BlockOps(NamedTuple):
     norm_quantize: Callable[..., Rows]
     activate_quantize: Callable[..., Rows]
     project: Callable[..., torch.Tensor]
+    add_low_rank: Callable[..., torch.Tensor]
     norm_add: Callable[..., torch.Tensor]
     rotary: Callable[..., torch.Tensor]
 
@@ -56,6 +59,30 @@ def normalize(x: torch.Tensor, norm: Norm) -> torch.Tensor:
 
 def norm_add(x: torch.Tensor, norm: Norm, residual: torch.Tensor) -> torch.Tensor:
     return residual + normalize(x, norm)
+
+
+def _gated(x: torch.Tensor, function: str) -> torch.Tensor:
+    gate, up = x.chunk(2, -1)
+    return ACTIVATIONS[function](gate.contiguous()) * up
+
+
+def add_low_rank(
+    base: torch.Tensor,
+    x: torch.Tensor,
+    branches: Sequence[Branch],
+    span: slice,
+    gaps: torch.Tensor | None,
+    gate: str | None = None,
+) -> torch.Tensor:
+    """Adds a branch to `base`, in the flattened rows of `span` less those that `gaps` [rows, 1] marks.
+
+    With a `gate` there are two of one rank, for the halves of `base`, and that gated activation is applied.
+    """
+    rows, targets = x.flatten(0, -2)[span], base.flatten(0, -2)[span].chunk(len(branches), 1)
+    for (down, up, scaling), target in zip(branches, targets, strict=True):
+        middle = F.linear(rows, down)
+        target.add_(F.linear(middle if gaps is None else middle.masked_fill_(gaps, 0), up), alpha=scaling)
+    return base if gate is None else _gated(base, gate)
 
 
 def values_of(qkv: torch.Tensor, query_heads: int, kv_heads: int, interleaved: bool) -> torch.Tensor:
@@ -104,10 +131,7 @@ def from_steps(quantize_rows: Callable[..., Any], matmul: Callable[..., torch.Te
 
     def activate_quantize(x: torch.Tensor, function: str, gated: bool, rotate: bool, keep_floats: bool = False) -> Rows:
         """If `gated`, the first half of `x` is activated and multiplies the second."""
-        if not gated:
-            return rows_of(ACTIVATIONS[function](x), rotate, keep_floats)
-        gate, up = x.chunk(2, -1)
-        return rows_of(ACTIVATIONS[function](gate.contiguous()) * up, rotate, keep_floats)
+        return rows_of(_gated(x, function) if gated else ACTIVATIONS[function](x), rotate, keep_floats)
 
     def project(
         codes: torch.Tensor,
@@ -117,7 +141,7 @@ def from_steps(quantize_rows: Callable[..., Any], matmul: Callable[..., torch.Te
         addend: torch.Tensor | None = None,
         gate: str | None = None,
     ) -> torch.Tensor:
-        """Up to three layers' outputs side by side, plus a residual or the output of a low-rank branch.
+        """Up to three layers' outputs side by side, plus a residual.
 
         `gate`, in place of an addend, offers a kernel to apply that gated activation. The result is then half as wide.
         """
@@ -125,4 +149,4 @@ def from_steps(quantize_rows: Callable[..., Any], matmul: Callable[..., torch.Te
         out = outputs[0] if len(parts) == 1 else torch.cat(outputs, -1)
         return out if addend is None else out.add_(addend)
 
-    return BlockOps(quantize_rows, norm_quantize, activate_quantize, project, norm_add, rotary)
+    return BlockOps(quantize_rows, norm_quantize, activate_quantize, project, add_low_rank, norm_add, rotary)

@@ -14,6 +14,7 @@ from hf_w8a8.ops import blocks, cpu, reference
 class CacheKernels(NamedTuple):
     """They find a KV cache by its addresses. A route that has them also takes those in its `rotary`."""
 
+    center_of: Callable[[torch.Tensor], torch.Tensor]
     write: Callable[..., None]
     attend: Callable[..., torch.Tensor]
 
@@ -57,11 +58,13 @@ def in_two_steps(quantize_rows: Callable[..., Any], matmul: Callable[..., torch.
 
 
 def kernel_route(name: str, why_slower: str | None = None) -> Route:
-    from hf_w8a8_kernels import activation, attention, gemm, kv_cache, linear, norm, quantize, rotary
+    from hf_w8a8_kernels import activation, attention, gemm, kv_cache, linear, low_rank, norm, quantize, rotary
 
     producers = quantize.quantize_rows, norm.norm_quantize, activation.activate_quantize
-    operations = blocks.BlockOps(*producers, gemm.project, norm.norm_add, rotary.rotary)
-    return Route(name, linear.linear, operations, why_slower, CacheKernels(kv_cache.write, attention.attend))
+    operations = blocks.BlockOps(*producers, gemm.project, low_rank.add_low_rank, norm.norm_add, rotary.rotary)
+    return Route(
+        name, linear.linear, operations, why_slower, CacheKernels(kv_cache.center_of, kv_cache.write, attention.attend)
+    )
 
 
 def _stepwise_route(

@@ -164,6 +164,62 @@ def write(keys: torch.Tensor, values: torch.Tensor, place: tuple[int, ...], int8
     program.launch(batch * kv_heads * -(-T // 16), *arguments, T, *place)
 
 
+@triton.jit
+def _finite(values: tl.tensor) -> tl.tensor:
+    values = values.to(tl.float32)
+    return tl.where(tl.abs(values) < float("inf"), values, 0.0)
+
+
+@triton.jit
+def _center_kernel(
+    last_keys: tl.tensor,
+    batch_stride: tl.tensor,
+    head_stride: tl.tensor,
+    center: tl.tensor,
+    KV_HEADS: tl.constexpr,
+    HALF: tl.constexpr,
+    PADDED: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    head = tl.program_id(0).to(tl.int64)
+    pair = tl.arange(0, PADDED)
+    is_pair = pair < HALF
+    key = last_keys + head // KV_HEADS * batch_stride + head % KV_HEADS * head_stride + pair
+    if OVERLAP:
+        gdc_wait()
+        gdc_launch_dependents()
+
+    low, high = _finite(tl.load(key, is_pair, 0.0)), _finite(tl.load(key + HALF, is_pair, 0.0))
+    sizes = tl.where(is_pair, tl.sqrt_rn(low * low + high * high), float("inf"))
+    ranks = tl.sum((sizes[None, :] <= sizes[:, None]).to(tl.int32), 1)
+    threshold = 6 * tl.min(tl.where(ranks > HALF // 2, sizes, float("inf")))
+    divisor = tl.where(sizes > threshold, tl.minimum(tl.sqrt_rn(tl.div_rn(sizes, threshold)), 4.0), 1.0)
+    center += head * 4 * HALF + pair
+    tl.store(center, low, is_pair)
+    tl.store(center + HALF, high, is_pair)
+    tl.store(center + 2 * HALF, divisor, is_pair)
+    tl.store(center + 3 * HALF, divisor, is_pair)
+
+
+@functools.cache
+def center_program(gpu: Gpu, kv_heads: int, size: int, dtype: torch.dtype) -> Program:
+    types: dict[str, str | None] = {"last_keys": pointer_to(dtype), "batch_stride": "i64", "head_stride": "i64"}
+    constants = {"KV_HEADS": kv_heads, "HALF": size // 2, "PADDED": triton.next_power_of_2(size // 2)}
+    types["center"], constants["OVERLAP"] = pointer_to(torch.float32), gpu.overlaps_launches
+    return Program(_center_kernel, gpu, types, constants, warps=4)
+
+
+def center_of(keys: torch.Tensor) -> torch.Tensor:
+    """The `center` for sequences that begin with these keys: the last one, and divisors for its outlying pairs."""
+    keys = keys if keys.stride(-1) == 1 else keys.contiguous()
+    (batch, kv_heads, T, size), strides = keys.shape, keys.stride()
+    center = keys.new_empty((batch, kv_heads, 2, size), dtype=torch.float32)
+    last = keys.data_ptr() + (T - 1) * strides[2] * keys.element_size()
+    program = center_program(describe_gpu(keys.get_device()), kv_heads, size, keys.dtype)
+    program.launch(batch * kv_heads, last, *strides[:2], center.data_ptr())
+    return center
+
+
 def _strides(tensor: torch.Tensor) -> list[int]:
     return [stride if length > 1 else 0 for length, stride in zip(tensor.shape[:-1], tensor.stride(), strict=False)]
 

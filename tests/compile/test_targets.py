@@ -7,7 +7,7 @@ import torch
 
 pytest.importorskip("triton")
 
-from hf_w8a8_kernels import activation, attention, kv_cache, norm, rotary
+from hf_w8a8_kernels import activation, attention, kv_cache, low_rank, norm, rotary
 from hf_w8a8_kernels.gemm import plan_gemm
 from hf_w8a8_kernels.program import Gpu
 from hf_w8a8_kernels.quantize import quantize_program
@@ -81,6 +81,7 @@ def test_the_fused_producers_compile(sm):
         norm.norm_quantize_program(gpu, 8192, dtype, "layer", True, True, False),
         activation.activation_program(gpu, 28672, dtype, "gelu_tanh", True, True, False),
         rotary.rotary_program(gpu, kv_cache.Heads(8, 256, dtype, True), 16, 256, dtype, "rms"),
+        rotary.rotary_program(gpu, kv_cache.Heads(8, 128, dtype, True), 32, 128, dtype, None, interleaved=True),
     ]
     assert all("mma" in assembly(program) for program in programs)
 
@@ -94,3 +95,12 @@ def test_attention_fits_and_multiplies_keys_as_int8(sm, size, group, dtype, int8
     gpu, heads = Gpu(0, sm, 132), kv_cache.Heads(2, size, dtype, int8)
     ptx = assembly(attention.attention_program(gpu, heads, group, True, True, torch.bool))
     assert ("s32.s8.s8" in ptx or "kind::i8" in ptx) == int8
+
+
+@each_target
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_low_rank_branches_fit_and_load_asynchronously(sm, dtype):
+    gpu = Gpu(0, sm, 132)
+    narrow, gated = (low_rank.choose_tile(gpu, dtype, job) for job in ("few rows", "gate"))
+    assert "cp.async" in assembly(low_rank.narrow_program(gpu, narrow, 4096, 256, 2, dtype))
+    assert "cp.async" in assembly(low_rank.widen_program(gpu, gated, 14336, 256, "silu", dtype))

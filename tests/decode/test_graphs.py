@@ -9,10 +9,10 @@ import pytest
 import torch
 
 import hf_w8a8
-from hf_w8a8.decode import graphs
 from hf_w8a8.decode.attention import Uncapturable
 from hf_w8a8.decode.capture import Rehearsal
 from hf_w8a8.versions import CACHE
+from hf_w8a8.decode.pool import pool_of
 from tests.support import decoders, models
 from tests.support.decoders import assert_same, generate
 from tests.support.routes import rerun_interpreted
@@ -38,7 +38,7 @@ def test_one_graph_serves_every_length_and_a_growing_cache_bit_for_bit(kernel_de
     for length in (126, 1):
         inputs = prompt(ours, length)
         assert_identical(generate(ours, inputs), generate(ours, inputs, disable_compile=True))
-    assert len(graphs.pool_of(ours).steps) == 1
+    assert len(pool_of(ours).steps) == 1
 
 
 def test_an_unfused_model_reads_a_sliding_int8_cache_from_its_graph(kernel_device):
@@ -60,11 +60,11 @@ def test_a_cache_with_its_own_update_sees_every_token(kernel_device):
 
 
 def test_the_pool_is_bounded(kernel_device, monkeypatch):
-    monkeypatch.setattr(graphs, "MAX_GRAPHS", 1)
+    monkeypatch.setattr("hf_w8a8.decode.pool.MAX_GRAPHS", 1)
     ours, _ = small_pair(kernel_device)
     for batch in (1, 2):
         generate(ours, prompt(ours, 2, batch), tokens=2)
-    assert [layers[0][0].batch for layers, _ in graphs.pool_of(ours).steps] == [2]
+    assert [layers[0][0].batch for layers, _ in pool_of(ours).steps] == [2]
 
 
 def test_a_changed_model_gets_a_new_graph_and_a_hooked_one_none(kernel_device):
@@ -100,7 +100,7 @@ def test_a_call_after_a_failed_one(kernel_device, monkeypatch, error):
     with pytest.raises(error, match="on purpose"):
         generate(ours, prompt(ours, 5))
     assert_identical(generate(ours, inputs, 2), generate(ours, inputs, 2, disable_compile=True))
-    assert len(graphs.pool_of(ours).steps) == 1
+    assert len(pool_of(ours).steps) == 1
 
 
 def test_a_step_that_cannot_be_replayed_runs_without_a_graph(kernel_device):
@@ -129,8 +129,8 @@ def test_what_a_rehearsal_stops_at(step, cause):
 def test_a_copy_takes_no_graph_along_and_deleting_needs_no_collector(kernel_device):
     ours, _ = small_pair(kernel_device)
     result = generate(ours, prompt(ours, 2), 2)
-    assert not graphs.pool_of(copy.deepcopy(ours)).steps
-    (step,) = map(weakref.ref, graphs.pool_of(ours).steps.values())
+    assert not pool_of(copy.deepcopy(ours)).steps
+    (step,) = map(weakref.ref, pool_of(ours).steps.values())
     gc.collect()  # Triton's compiler leaves cycles that hold the frames which called it
     generate(ours, prompt(ours, 2), 2)
     model = weakref.ref(ours)
@@ -168,7 +168,7 @@ def test_threads_share_a_model_while_it_captures(own_streams):
 
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(run, prompts)) == expected
-    assert len(graphs.pool_of(ours).steps) == 3
+    assert len(pool_of(ours).steps) == 3
 
 
 @torch.library.custom_op("tests::waits_for_the_gpu", mutates_args=())

@@ -122,3 +122,14 @@ def test_a_nan_reaches_its_own_sequence_and_no_other(kernel_device, poisoned, in
     layer.update(keys[:, :, -1:], values[:, :, -1:])
     out = attention.attend(queries[:, :, 0] / 9, layer, place, Form.of(keys), None, "sdpa", {})
     assert out.isnan().any(-1).flatten().tolist() == [False, True]
+
+
+@each_dtype
+@pytest.mark.parametrize("size", [16, 48, 256])
+def test_the_center_is_that_of_the_definition(kernel_device, size, dtype):
+    keys = states(2, 3, 5, size, dtype, kernel_device)[0]
+    keys[0, 0, -1, :3] = torch.tensor([float("nan"), float("inf"), 900.0])
+    keys[1, 1], keys[1, 2, -1, 1:] = 0, 0
+    expected = kv.center_of(keys)
+    assert expected[:, :, 1].unique().numel() > 3
+    torch.testing.assert_close(dispatch.route_for(keys.device).cache.center_of(keys), expected)

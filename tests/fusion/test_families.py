@@ -5,7 +5,7 @@ import torch
 
 import hf_w8a8
 from hf_w8a8.decode.cache import GrowingCache
-from hf_w8a8.decode.graphs import pool_of
+from hf_w8a8.decode.pool import pool_of
 from tests.support import decoders, interpreter, oracle
 from tests.support.interpreter import INTERPRETED
 from tests.support.routes import each_dtype, rerun_interpreted

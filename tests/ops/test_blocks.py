@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from hf_w8a8.ops import dispatch, reference
-from hf_w8a8.ops.blocks import Norm
+from hf_w8a8.ops.blocks import Norm, values_of
 from tests.support import oracle
 from tests.support.interpreter import INTERPRETED
 from tests.support.routes import each_dtype, rerun_interpreted
@@ -141,13 +141,52 @@ def test_the_hopper_gemm_applies_a_gate(function, M, widths, has_bias):
     assert_close(out, EXACT_ACTIVATIONS[function](gate) * up, roundings=1)
 
 
-def test_a_low_rank_branch_fits_beside_a_projection(ops, any_device):
-    x, norm = rows(7, 128, torch.float32, any_device), random_norm("rms", 128, torch.float32, any_device)
-    weight, down, up = torch.randn(96, 128), torch.randn(4, 128), torch.randn(96, 4)
-    part = *(tensor.to(any_device) for tensor in reference.quantize_weight(weight, True)), None
-    codes, scales, floats = ops.norm_quantize(x, norm, True, keep_floats=True)
-    out = ops.project(codes, scales, [part], x.dtype, floats @ (up @ down).T.to(any_device))
-    assert oracle.relative_error(out, exact_norm(x, norm) @ (weight + up @ down).double().T) < 0.01
+def check_low_rank(ops, device, dtype, shape, K, N, rank, span, has_gaps, gate):
+    count = 2 if gate else 1
+    x, base = torch.randn(*shape, K).to(device, dtype), torch.randn(*shape, count * N).to(device, dtype)
+    downs = [(torch.randn(rank, K) / K**0.5).to(device, dtype) for _ in range(count)]
+    ups = [(torch.randn(N, rank) / rank**0.5).to(device, dtype) for _ in range(count)]
+    branches = list(zip(downs, ups, (2.0, 0.5), strict=False))
+    is_image = torch.zeros(math.prod(shape), 1, dtype=torch.bool)
+    is_image[span] = torch.rand(span.stop - span.start, 1) < (0.6 if has_gaps else 2)
+    added = torch.cat([scaling * x.double() @ down.double().T @ up.double().T for down, up, scaling in branches], -1)
+    expected = base.cpu().double() + added.cpu() * is_image.view(*shape, 1)
+    x.view(-1, K)[~is_image[:, 0]] = math.nan  # text rows must not be read into the result
+
+    out = ops.add_low_rank(base.clone(), x, branches, span, ~is_image[span].to(device) if has_gaps else None, gate)
+    if gate:
+        expected = EXACT_ACTIVATIONS[gate](expected[..., :N]) * expected[..., N:]
+    else:
+        assert torch.equal(out.flatten(0, 1)[~is_image[:, 0]], base.flatten(0, 1)[~is_image[:, 0]])
+    assert_close(out, expected, roundings=4)
+
+
+@each_dtype
+@pytest.mark.parametrize("gate", [None, "silu"])
+@pytest.mark.parametrize(
+    ("K", "N", "rank", "span", "has_gaps"),
+    [(64, 96, 256, slice(3, 70), True), (101, 50, 8, slice(69, 70), False), (192, 130, 20, slice(0, 74), False)],
+)
+def test_low_rank_branches_act_on_their_rows_alone(ops, any_device, K, N, rank, span, has_gaps, gate, dtype):
+    check_low_rank(ops, any_device, dtype, (2, 37), K, N, rank, span, has_gaps, gate)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("gate", [None, "silu"])
+@pytest.mark.parametrize(("shape", "span"), [((1, 1379), slice(140, 1365)), ((3, 2100), slice(5, 6290))])
+def test_low_rank_branches_at_full_size(shape, span, gate):
+    ops = dispatch.route_for(torch.device("cuda", 0)).blocks
+    check_low_rank(ops, "cuda", torch.bfloat16, shape, 4096, 1536, 256, span, shape[0] > 1, gate)
+
+
+@pytest.mark.parametrize(("heads", "kv_heads"), [(6, 2), (3, 3), (4, 1)])
+def test_interleaved_heads_turn_as_those_in_blocks_do(ops, any_device, heads, kv_heads):
+    queries, keys, values = (torch.randn(2, 5, kv_heads, count * 16) for count in (heads // kv_heads, 1, 1))
+    in_blocks = torch.cat([part.flatten(2) for part in (queries, keys, values)], 2).to(any_device)
+    in_groups = torch.cat([queries, keys, values], 3).flatten(2).to(any_device)
+    arguments = *(torch.randn(1, 5, 16).to(any_device) for _ in range(2)), heads, kv_heads, None
+    assert torch.equal(ops.rotary(in_groups, *arguments, interleaved=True), ops.rotary(in_blocks, *arguments))
+    assert torch.equal(values_of(in_groups, heads, kv_heads, True).cpu(), values)
 
 
 @each_dtype

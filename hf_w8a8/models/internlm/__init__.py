@@ -3,7 +3,7 @@
 from transformers.models.llama import modeling_llama
 
 from hf_w8a8.fusion.family import DecoderFamily
-from hf_w8a8.models.internlm import internlm, internlm2, tokenizer, xcomposer2, xcomposer2_4khd
+from hf_w8a8.models.internlm import internlm, internlm2, tokenizer, tower, xcomposer2, xcomposer2_4khd
 
 MODELS = [
     internlm.InternLMForCausalLM,
@@ -14,6 +14,7 @@ MODELS = [
 TOKENIZERS = {
     kind.__name__: kind for kind in (tokenizer.InternLMTokenizer, *tokenizer.InternLMTokenizer.__subclasses__())
 }
+TOWERS = [tower.ClipFeatures]
 
 # The first InternLM has Llama's own layer.
 DECODERS = [

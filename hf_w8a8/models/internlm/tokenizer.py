@@ -16,7 +16,7 @@ class InternLMTokenizer(SentencePieceBackend):
 
     def __init__(self, vocab_file: str | None = None, **kwargs: Any) -> None:
         if vocab_file is None:
-            raise FileNotFoundError(f"{kwargs.get('name_or_path', 'The checkpoint')} has no tokenizer.model.")
+            raise ValueError(f"{kwargs.get('name_or_path', 'The checkpoint')} has no tokenizer.model.")
         # transformers does not save the two flags under their own names.
         adds_bos, adds_eos = kwargs.get("adds_bos_and_eos", (True, False))
         self.add_bos_token = kwargs.pop("add_bos_token", adds_bos)

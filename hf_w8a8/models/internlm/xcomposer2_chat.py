@@ -40,8 +40,10 @@ class ImageChat(Chat):
                 "Shorten the history, pass fewer images or tiles, or raise that limit."
             )
         like = pieces[0][0]
-        im_mask = torch.cat([like.new_full((len(embeds),), is_image, dtype=torch.bool) for embeds, is_image in pieces])
-        return {"inputs_embeds": torch.cat([embeds.to(like) for embeds, _ in pieces])[None]}, im_mask[None]
+        im_mask = torch.cat([torch.full((len(embeds),), is_image) for embeds, is_image in pieces])
+        return {"inputs_embeds": torch.cat([embeds.to(like) for embeds, _ in pieces])[None]}, im_mask[None].to(
+            like.device, non_blocking=True
+        )
 
     def chat(  # type: ignore[override]
         self: Any,
@@ -103,4 +105,7 @@ class ImageChat(Chat):
 
     def _embed_text(self: Any, tokenizer: Any, text: str, add_special_tokens: bool) -> torch.Tensor:
         ids = tokenizer.encode(text, add_special_tokens=add_special_tokens)
-        return self.get_input_embeddings()(torch.tensor(ids, dtype=torch.long, device=self._input_device))
+        # A blocking copy would wait for the tower.
+        return self.get_input_embeddings()(
+            torch.tensor(ids, dtype=torch.long).to(self._input_device, non_blocking=True)
+        )

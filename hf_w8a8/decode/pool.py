@@ -1,0 +1,122 @@
+"""The CUDA graphs that belong to a model, and whether the model is still the one that they were captured from."""
+
+import threading
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel
+
+from hf_w8a8.decode.attention import Uncapturable
+from hf_w8a8.decode.rotary import LiftedRotary
+from hf_w8a8.interception import has_global_hooks, intercepted
+
+MAX_GRAPHS = 8
+PLAIN = (bool, int, float, str, type(None))
+_PLAIN_TYPES = frozenset(PLAIN)
+OFFLOADED, SPREAD = "layers are offloaded", "the model is on several devices"
+
+# Held while a graph is queued or captured, never in between. One for all models: only one capture can run at a time.
+_turn = threading.RLock()
+
+
+class GraphPool:
+    """Up to `MAX_GRAPHS` graphs, one for each form of the inputs. The stalest goes first."""
+
+    def __init__(self) -> None:
+        self.steps: OrderedDict[Hashable, Callable[..., Any]] = OrderedDict()
+        self.refusals: dict[Hashable, str] = {}
+        self.last_obstacle: str | None = None  # why the latest call had no graph
+        self._state: list[Any] = []
+        self._verdict: str | None = None
+
+    def look_over(self, model: PreTrainedModel) -> str | None:
+        """What rules out graphs until the model is changed.
+
+        A graph holds addresses and Python's decisions, so all end when a tensor moves or a setting changes.
+        """
+        state = _state_of(model)
+        with _turn:
+            if state != self._state:
+                self.steps, self.refusals, self._state = OrderedDict(), {}, state
+                self._verdict = _why_not(model)
+            return "there is a hook on all modules" if has_global_hooks() else self._verdict
+
+    def replay(self, key: Hashable, capture: Callable[[], Callable[..., Any]], *arguments: Any) -> Any:
+        """Runs the graph for `key`, which `capture` makes if need be. Raises `Uncapturable` where there is none."""
+        with _turn:
+            if key not in self.steps and key not in self.refusals:
+                self._add(key, capture)
+            if key in self.refusals:
+                raise Uncapturable(self.refusals[key])
+            self.steps.move_to_end(key)
+            return self.steps[key](*arguments)
+
+    def _add(self, key: Hashable, capture: Callable[[], Callable[..., Any]]) -> None:
+        try:
+            self.steps[key] = capture()
+        except torch.OutOfMemoryError:
+            raise
+        except Uncapturable as obstacle:
+            self.refusals[key] = str(obstacle)
+        except Exception as error:  # the plain call runs next, and raises whatever is not the graph's fault
+            self.refusals[key] = f"the step cannot be captured ({type(error).__name__}: {str(error)[:120]})"
+        if len(self.steps) > MAX_GRAPHS:
+            self.steps.popitem(last=False)
+
+
+# Kept beside the models, so that copying or saving one takes no graph along, and deleting one frees them.
+pools: weakref.WeakKeyDictionary[PreTrainedModel, GraphPool] = weakref.WeakKeyDictionary()
+
+
+def pool_of(model: PreTrainedModel) -> GraphPool:
+    return pools.get(model) or pools.setdefault(model, GraphPool())
+
+
+class OwnsGraphs:
+    """A base for mixins."""
+
+    def _apply(self: Any, *args: Any, **kwargs: Any) -> Any:
+        pools.pop(self, None)  # `.cpu()` should leave nothing on the GPU
+        return super()._apply(*args, **kwargs)  # type: ignore[misc]
+
+
+def _state_of(model: PreTrainedModel) -> list[Any]:
+    """It delays every first token, so it reads the modules' dictionaries and not torch's iterators."""
+    config = model.config.get_text_config(decoder=True)
+    state, modules = [config._attn_implementation, *_settings(vars(config))], [model]
+    for module in modules:
+        if module is None:
+            continue
+        own = vars(module)
+        modules += own["_modules"].values()
+        state += id(module), type(module).forward, id(own.get("forward")), own.get("_compiled_call_impl") is None
+        state += *own["_forward_hooks"], *own["_forward_pre_hooks"], own["training"]
+        if not isinstance(module, LiftedRotary):
+            state += _settings(own)
+            for tensor in (*own["_parameters"].values(), *own["_buffers"].values()):
+                if tensor is not None:
+                    state += tensor.data_ptr(), tensor.shape, tensor.dtype
+    return state
+
+
+def _settings(attributes: dict[str, Any]) -> list[Any]:
+    return [value for name, value in attributes.items() if type(value) in _PLAIN_TYPES and name[0] != "_"]
+
+
+def _why_not(model: PreTrainedModel) -> str | None:
+    devices = {tensor.device for tensor in model.parameters()}
+    if torch.device("meta") in devices:
+        return OFFLOADED
+    if len(devices) > 1:
+        return SPREAD
+    for name, module in model.named_modules():
+        if module.training:
+            return "the model is in training mode"
+        if type(module).__module__.startswith("peft."):
+            return "the model has PEFT adapters"
+        if reason := "is compiled" if module._compiled_call_impl else intercepted(module):
+            return f"{name or 'the model'} {reason}"
+    return None
