@@ -6,6 +6,7 @@ The peers are the same class in bf16, since the authors' code does not run on tr
 import argparse
 import copy
 import functools
+import time
 
 import torch
 from common import Clock, header, in_turns, row, start, wall_timer
@@ -47,19 +48,22 @@ def report(title, measures, rounds, is_time):
         row(name, figure.shown(), figure / figures[OURS] if is_time else figures[OURS] / figure)
 
 
-def with_compiled_layers(model):
-    """Each layer's index would be compiled into it, so the cache is left out of the compiled parts."""
+def with_compiled_parts(model):
+    """For one token. Without a cache all layers share one compiled graph, and the peer is spared filling one."""
+    compiled = torch.compile(type(model.model.layers[0]).forward, fullgraph=True, dynamic=False)
     for layer in model.model.layers:
-        for part in (
-            layer.attention_norm,
-            layer.attention.wqkv,
-            layer.attention.wo,
-            layer.ffn_norm,
-            layer.feed_forward,
-        ):
-            part.compile(dynamic=False)
+        layer.forward = lambda *args, layer=layer, **kwargs: compiled(layer, *args, **kwargs | {CACHE: None})
     model.vit.compile(dynamic=False, mode="reduce-overhead")
     return model
+
+
+def streamed_first(chat):
+    """Milliseconds until a streamer has the first of several tokens."""
+    clock = Clock()
+    torch.cuda.synchronize()
+    begin = time.perf_counter()
+    chat(min_new_tokens=3, max_new_tokens=3, streamer=clock)
+    return 1000 * (clock[1] - begin)
 
 
 def emptied(cache):
@@ -86,20 +90,16 @@ if __name__ == "__main__":
         row(name, size / 2**30, f"{size / bf16.get_memory_footprint():.3f}")
 
     chats = {name: chat_of(model, tokenizer) for name, model in models.items()}
-    first = chats | (
-        {} if arguments.without_compiled else {COMPILED: chat_of(with_compiled_layers(copy.deepcopy(bf16)), tokenizer)}
-    )
-    timers = {name: wall_timer(functools.partial(chat, max_new_tokens=1), "cuda") for name, chat in first.items()}
-    for timer in (*timers.values(), *timers.values()):  # graphs are recorded on a later call
-        timer()
-    report("First token, from the PIL image (ms)", timers, rounds=21, is_time=True)
-
     rates = {name: functools.partial(rate, chat, 32 if name == EAGER else 256) for name, chat in chats.items()}
     rates[f"{OURS}, greedy"] = functools.partial(rates[OURS], do_sample=False)
     if not arguments.without_compiled:
         static = functools.partial(emptied, StaticCache(bf16.config, max_cache_len=1536))
         rates[COMPILED] = functools.partial(rate, chats[EAGER], 64, static)
-    for measure in rates.values():
+        chats[COMPILED] = chat_of(with_compiled_parts(copy.deepcopy(bf16)), tokenizer)
+    timers = {name: wall_timer(functools.partial(chat, max_new_tokens=1), "cuda") for name, chat in chats.items()}
+    timers[f"{OURS}, at a streamer"] = functools.partial(streamed_first, chats[OURS])
+    for measure in (*timers.values(), *timers.values(), *rates.values()):  # some graphs are recorded on a later call
         measure()
+
+    report("First token, from the PIL image (ms)", timers, rounds=21, is_time=True)
     report("Decoding with chat's default sampling (tokens/s)", rates, rounds=3, is_time=False)
-    print(hf_w8a8.summary(models[OURS]))

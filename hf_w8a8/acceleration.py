@@ -73,11 +73,12 @@ def _describe_cache(model: PreTrainedModel) -> str:
 
 
 def _why_no_tower_graphs(tower: PreTrainedModel) -> str | None:
+    device = tower.device
     if not isinstance(tower, GraphedTower):
         return "fuse=False"
     if reason := pool_of(tower).look_over(tower):
         return reason
-    return None if route_for(tower.device).cache else f"the kernels do not run on {tower.device}"
+    return None if route_for(device).cache else f"the kernels do not run on {device}"
 
 
 def _describe_graphs(model: PreTrainedModel, obstacle: str | None) -> str:

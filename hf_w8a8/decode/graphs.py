@@ -78,9 +78,9 @@ def why_never(model: PreTrainedModel) -> str | None:
 
 def why_not_now(model: PreTrainedModel) -> str | None:
     """`why_never`, and what rules out graphs until the model is changed."""
-    never, for_now = why_never(model), pool_of(model).look_over(model)
+    for_now = pool_of(model).look_over(model)
     # Of a model that is spread or offloaded, `why_never` knows only the first device.
-    return for_now if for_now in (OFFLOADED, SPREAD) else never or for_now
+    return for_now if for_now in (OFFLOADED, SPREAD) else why_never(model) or for_now
 
 
 def report(model: PreTrainedModel, obstacle: str | None) -> None:

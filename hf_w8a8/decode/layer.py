@@ -26,7 +26,8 @@ class Form(NamedTuple):
 
     @classmethod
     def of(cls, states: torch.Tensor) -> "Form":
-        return cls(states.shape[0], states.shape[1], states.shape[3], states.dtype, states.device)
+        batch, heads, _, size = states.shape
+        return cls(batch, heads, size, states.dtype, states.device)
 
     def has_kernels(self, query_heads: int = 0) -> bool:
         fits = self.size % 16 == 0 and self.size <= 256 and query_heads <= MAX_GROUP * self.heads

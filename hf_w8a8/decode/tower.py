@@ -1,4 +1,4 @@
-"""CUDA graphs for an image tower. On a few images, launching its kernels takes several times as long as running them."""
+"""CUDA graphs for an image tower. On a few images, launching its kernels takes far longer than running them."""
 
 import functools
 from collections.abc import Callable

@@ -35,7 +35,7 @@ def attention(
 
     def heads_of(turned: torch.Tensor) -> tuple[torch.Tensor, ...]:
         values = values_of(qkv, heads, block.kv_heads, family.interleaved)
-        return *turned.transpose(1, 2).split([heads, block.kv_heads], 1), values.transpose(1, 2)
+        return *turned.transpose(1, 2).split_with_sizes([heads, block.kv_heads], 1), values
 
     if isinstance(layer, GrowingLayer) and (place := layer.claim(form, count)):
         queries, keys, values = heads_of(rotary(place, layer.int8))

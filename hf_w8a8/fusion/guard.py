@@ -143,7 +143,8 @@ class _Parts(NamedTuple):
         return Projection(parts, K, widths, layer.rotate, branches)
 
     def _branch(self, name: str) -> Branch:
-        layer, matrices = self.children[name], []
+        layer = self.children[name]
+        matrices: list[Any] = []
         for half in map(layer._modules.get, ("Plora_A", "Plora_B")):
             if type(half) is not nn.Linear or half._parameters["bias"] is not None or intercepted(half):
                 raise Unfusable(f"the low-rank branch of {name} was replaced, or has a hook")

@@ -33,12 +33,13 @@ class StandIn:
     _other_variants = ""
 
     @staticmethod
-    def _load_pretrained_model(model: Any, state_dict: Any, files: list[str] | None, *args: Any, **kwargs: Any) -> Any:
-        stored = read_contents(model, files or ()) if state_dict is None else match_to_model(model, state_dict)
-        if cause := _misfit(model, {name: item.tensor for name, item in stored.items()}):
-            refuse(cause + model._other_variants)
+    def _load_pretrained_model(model: Any, state_dict: Any, checkpoint_files: Any, *args: Any, **kwargs: Any) -> Any:
+        if not model._hf_peft_config_loaded:  # adapters come this way too
+            stored = read_contents(model, checkpoint_files) if state_dict is None else match_to_model(model, state_dict)
+            if cause := _misfit(model, {name: item.tensor for name, item in stored.items()}):
+                refuse(cause + model._other_variants)
         stock: Any = super(StandIn, type(model))
-        return stock._load_pretrained_model(model, state_dict, files, *args, **kwargs)
+        return stock._load_pretrained_model(model, state_dict, checkpoint_files, *args, **kwargs)
 
 
 def _misfit(model: Any, stored: Mapping[str, Any]) -> str | None:

@@ -86,9 +86,12 @@ def add_low_rank(
 
 
 def values_of(qkv: torch.Tensor, query_heads: int, kv_heads: int, interleaved: bool) -> torch.Tensor:
-    """A view [batch, tokens, kv_heads, size]. If `interleaved`, each group has its queries, a key and a value."""
-    heads, step = qkv.unflatten(-1, (query_heads + 2 * kv_heads, -1)), query_heads // kv_heads + 2
-    return heads[:, :, step - 1 :: step] if interleaved else heads[:, :, -kv_heads:]
+    """A view [batch, kv_heads, tokens, size]. If `interleaved`, each group has its queries, a key and a value."""
+    batch, tokens, width = qkv.shape
+    size = width // (query_heads + 2 * kv_heads)
+    step = width // kv_heads if interleaved else size
+    first = qkv.storage_offset() + width - size - (kv_heads - 1) * step
+    return qkv.as_strided((batch, kv_heads, tokens, size), (tokens * width, step, width, 1), first)
 
 
 def rotary(

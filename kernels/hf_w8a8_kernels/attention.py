@@ -302,12 +302,12 @@ def attend(
     place's. The result is [batch, 1, heads * size].
     """
     batch, query_heads, size = queries.shape
-    queries = with_aligned_rows(queries if queries.stride(1) == size else queries.contiguous())
+    queries, located = with_aligned_rows(queries if queries.stride(1) == size else queries.contiguous())
     gpu, heads = describe_gpu(queries.get_device()), Heads(kv_heads, size, queries.dtype, int8)
     program, splits = _plan(gpu, heads, batch, query_heads // kv_heads, softcap is not None, mask[0])
     out = queries.new_empty((batch, 1, query_heads * size))
     shares = queries.new_empty((batch * query_heads * splits, size + 16), dtype=torch.float32) if splits > 1 else out
-    tensors = queries.data_ptr(), queries.stride(0) if batch > 1 else 0, out.data_ptr(), shares.data_ptr()
+    tensors = *located[:2], out.data_ptr(), shares.data_ptr()
     options = splits, scaling, softcap, min(window or 2**30, 2**30)
     program.launch(batch * kv_heads * splits, *tensors, *options, *place, *mask[1:])
     if splits > 1:

@@ -158,10 +158,9 @@ def write_program(gpu: Gpu, heads: Heads) -> Program:
 def write(keys: torch.Tensor, values: torch.Tensor, place: tuple[int, ...], int8: bool) -> None:
     """Puts float [batch, heads, tokens, size] into the slots from `place`'s on. `size` is a multiple of 16."""
     batch, kv_heads, T, size = keys.shape
-    sources = [with_aligned_rows(tensor) for tensor in (keys, values)]
-    arguments = [number for tensor in sources for number in (tensor.data_ptr(), *_strides(tensor))]
+    (keys, of_keys), (values, of_values) = with_aligned_rows(keys), with_aligned_rows(values)
     program = write_program(describe_gpu(keys.get_device()), Heads(kv_heads, size, keys.dtype, int8))
-    program.launch(batch * kv_heads * -(-T // 16), *arguments, T, *place)
+    program.launch(batch * kv_heads * -(-T // 16), *of_keys, *of_values, T, *place)
 
 
 @triton.jit
@@ -220,11 +219,13 @@ def center_of(keys: torch.Tensor) -> torch.Tensor:
     return center
 
 
-def _strides(tensor: torch.Tensor) -> list[int]:
-    return [stride if length > 1 else 0 for length, stride in zip(tensor.shape[:-1], tensor.stride(), strict=False)]
-
-
-def with_aligned_rows(tensor: torch.Tensor) -> torch.Tensor:
-    if tensor.stride(-1) == 1 and math.gcd(tensor.data_ptr(), *_strides(tensor)) % 16 == 0:
-        return tensor
-    return tensor.clone(memory_format=torch.contiguous_format)
+def with_aligned_rows(tensor: torch.Tensor) -> tuple[torch.Tensor, list[int]]:
+    """The tensor or a copy, with its address and all strides but the last."""
+    *strides, last = tensor.stride()
+    numbers = [
+        tensor.data_ptr(),
+        *[stride * (length > 1) for stride, length in zip(strides, tensor.shape, strict=False)],
+    ]
+    if last == 1 and math.gcd(*numbers) % 16 == 0:
+        return tensor, numbers
+    return with_aligned_rows(tensor.clone(memory_format=torch.contiguous_format))

@@ -5,7 +5,7 @@ The second can apply an MLP's gate, so that the gate and its other half are not 
 
 import functools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any
 
 import torch
 import triton
@@ -15,17 +15,10 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from hf_w8a8_kernels.activation import activate
 from hf_w8a8_kernels.gemm_portable import tile_origin
 from hf_w8a8_kernels.program import Gpu, Program, address_of, describe_gpu, multiple_of_16, pointer_to
+from hf_w8a8_kernels.tiles import FloatTile, choose_low_rank_tiles, count_tiles
 
 # down [rank, K], up [N, rank], scaling
 Branch = tuple[torch.Tensor, torch.Tensor, float]
-
-
-class FloatTile(NamedTuple):
-    m: int
-    n: int
-    k: int  # for 16-bit values
-    stages: int
-    warps: int
 
 
 @triton.jit
@@ -118,41 +111,46 @@ def _widen_kernel(
 
 
 def _program(
-    kernel: triton.JITFunction, gpu: Gpu, types: dict, constants: dict, tile: FloatTile, depth: int, dtype: torch.dtype
+    kernel: Any, gpu: Gpu, types: dict, constants: dict, tile: FloatTile, depth: int, dtype: torch.dtype
 ) -> Program:
     block_k = min(tile.k * 2 // dtype.itemsize, max(triton.next_power_of_2(depth), 16))
     blocks = {"BLOCK_M": tile.m, "BLOCK_N": tile.n, "BLOCK_K": block_k, "OVERLAP": gpu.overlaps_launches}
     return Program(kernel, gpu, types, constants | blocks, tile.warps, tile.stages)
 
 
+def _rows_of(width: int, dtype: torch.dtype) -> str:
+    """The type of an address that may be that of any row."""
+    return multiple_of_16(pointer_to(dtype), width * dtype.itemsize % 16 == 0)
+
+
 @functools.cache
-def narrow_program(gpu: Gpu, tile: FloatTile, K: int, rank: int, branches: int, dtype: torch.dtype) -> Program:
+def _narrow_program(gpu: Gpu, tile: FloatTile, K: int, rank: int, branches: int, dtype: torch.dtype) -> Program:
     tensor = multiple_of_16(pointer_to(dtype))
-    types = {"x": multiple_of_16(pointer_to(dtype), K * dtype.itemsize % 16 == 0), "down_0": tensor, "down_1": tensor}
-    types |= {"gaps": "i64", "middle": tensor, "M": "i32"}
-    tile = tile._replace(n=min(tile.n, max(triton.next_power_of_2(rank), 16)))
+    types = {"x": _rows_of(K, dtype), "down_0": tensor, "down_1": tensor, "gaps": "i64", "middle": tensor, "M": "i32"}
     return _program(_narrow_kernel, gpu, types, {"K": K, "RANK": rank, "BRANCHES": branches}, tile, K, dtype)
 
 
 @functools.cache
-def widen_program(gpu: Gpu, tile: FloatTile, N: int, rank: int, gate: str | None, dtype: torch.dtype) -> Program:
-    tensor, rows = multiple_of_16(pointer_to(dtype)), multiple_of_16(pointer_to(dtype), N * dtype.itemsize % 16 == 0)
+def _widen_program(gpu: Gpu, tile: FloatTile, N: int, rank: int, gate: str | None, dtype: torch.dtype) -> Program:
+    tensor, rows = multiple_of_16(pointer_to(dtype)), _rows_of(N, dtype)
     types = {"middle": tensor, "up_0": tensor, "scaling_0": "fp32", "up_1": tensor, "scaling_1": "fp32"}
     types |= {"base": rows, "out": rows, "first": "i32", "count": "i32", "M": "i32"}
     return _program(_widen_kernel, gpu, types, {"N": N, "RANK": rank, "GATE": gate}, tile, rank, dtype)
 
 
-_SMALL = FloatTile(64, 64, 64, 4, 4)
-_TILES = {
-    "few rows": FloatTile(64, 64, 128, 5, 4),
-    "many rows": FloatTile(128, 128, 64, 4, 8),
-    "widen": FloatTile(128, 128, 64, 3, 8),
-    "gate": FloatTile(128, 64, 64, 3, 4),
-}
-
-
-def choose_tile(gpu: Gpu, dtype: torch.dtype, job: str) -> FloatTile:
-    return _TILES[job] if gpu.capability == 90 and dtype.itemsize == 2 else _SMALL
+@functools.lru_cache(maxsize=1024)
+def plan_low_rank(
+    gpu: Gpu, count: int, M: int, N: int, K: int, rank: int, gate: str | None, dtype: torch.dtype
+) -> tuple[Program, int, Program, int]:
+    """Each program with its number of blocks, for branches on `count` of the M rows that are written."""
+    branches = 2 if gate else 1
+    narrow, widen = choose_low_rank_tiles(gpu, count, rank, branches, dtype.itemsize)
+    return (
+        _narrow_program(gpu, narrow, K, rank, branches, dtype),
+        count_tiles(narrow, count, rank) * branches,
+        _widen_program(gpu, widen, N, rank, gate, dtype),
+        count_tiles(widen, M, N),
+    )
 
 
 def add_low_rank(
@@ -169,24 +167,19 @@ def add_low_rank(
     activation(first half) * second half. All tensors are contiguous, on one GPU, and start on 16-byte boundaries.
     """
     (down_0, up_0, scaling_0), (down_1, up_1, scaling_1) = branches[0], branches[-1]
-    (rank, K), N, dtype, gpu = down_0.shape, up_0.shape[0], x.dtype, describe_gpu(x.get_device())
-    first, count = span.start, span.stop - span.start
-
-    middle = x.new_empty((count, len(branches) * rank))
-    tile = choose_tile(gpu, dtype, "few rows" if count * len(branches) * rank < 2**20 else "many rows")
-    narrow = narrow_program(gpu, tile, K, rank, len(branches), dtype)
-    blocks = -(-count // tile.m) * -(-rank // narrow.constants["BLOCK_N"]) * len(branches)
-    inputs = x.data_ptr() + first * K * dtype.itemsize, down_0.data_ptr(), down_1.data_ptr(), address_of(gaps)
-    narrow.launch(blocks, *inputs, middle.data_ptr(), count)
-
-    if gate is None:
-        out, start = base, base.data_ptr() + first * N * dtype.itemsize
-        rows = start, start, 0, count, count
+    (rank, K), N, dtype, first = down_0.shape, up_0.shape[0], x.dtype, span.start
+    count, rows = span.stop - first, x.data_ptr() + first * K * dtype.itemsize
+    if gate is None:  # only the span is touched, so it passes for the whole
+        out, source = base, base.data_ptr() + first * N * dtype.itemsize
+        target, first, M = source, 0, count
     else:
         out = base.new_empty((*base.shape[:-1], N))
-        rows = base.data_ptr(), out.data_ptr(), first, count, out.numel() // N
-    tile = choose_tile(gpu, dtype, "gate" if gate else "widen")
+        source, target, M = base.data_ptr(), out.data_ptr(), out.numel() // N
+    narrow, narrow_blocks, widen, widen_blocks = plan_low_rank(
+        describe_gpu(x.get_device()), count, M, N, K, rank, gate, dtype
+    )
+    middle = x.new_empty(count * len(branches) * rank)
+    narrow.launch(narrow_blocks, rows, down_0.data_ptr(), down_1.data_ptr(), address_of(gaps), middle.data_ptr(), count)
     ups = up_0.data_ptr(), scaling_0, up_1.data_ptr(), scaling_1
-    blocks = -(-rows[-1] // tile.m) * -(-N // tile.n)
-    widen_program(gpu, tile, N, rank, gate, dtype).launch(blocks, middle.data_ptr(), *ups, *rows)
+    widen.launch(widen_blocks, middle.data_ptr(), *ups, source, target, first, count, M)
     return out

@@ -107,9 +107,10 @@ class Program:
         function, metadata = binary.function, binary.packed_metadata
         current_device, current_stream = torch.cuda.current_device, triton.runtime.driver.active.get_current_stream
         placeholders = (None,) * len(self.constants)
+        has_others = torch.cuda.device_count() != 1
 
         def launch(blocks: int, *arguments: object) -> None:
-            if current_device() != index:
+            if has_others and current_device() != index:
                 with torch.cuda.device(index):
                     return launch(blocks, *arguments)
             run(blocks, 1, 1, current_stream(index), function, metadata, None, None, None, *arguments, *placeholders)

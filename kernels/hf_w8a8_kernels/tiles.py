@@ -1,6 +1,6 @@
 """Which GEMM kernel and tile serve a shape: a pure function, so nothing is tuned at run time.
 
-The Hopper numbers were measured on an H100 (`benchmarks/tiles.py`). The others are sized to fit the
+The Hopper numbers were measured on an H100 (`benchmarks/tiles.py`, for the INT8 GEMM). The others are sized to fit the
 99 KB of shared memory of the smallest supported GPUs.
 """
 
@@ -31,12 +31,20 @@ class Tile(NamedTuple):
     stages: int
 
 
+class FloatTile(NamedTuple):
+    m: int
+    n: int
+    k: int  # of 16-bit values
+    stages: int
+    warps: int
+
+
 def knows_this_gluon() -> bool:
     return _TRITON <= NEWEST_CHECKED_TRITON
 
 
-def count_tiles(tile: Tile, M: int, N: int) -> int:
-    return triton.cdiv(M, tile.m) * triton.cdiv(N, tile.n)
+def count_tiles(tile: Tile | FloatTile, M: int, N: int) -> int:
+    return -(-M // tile.m) * -(-N // tile.n)
 
 
 def choose_tile(gpu: Gpu, M: int, N: int, K: int, aligned: bool, whole_boxes: bool = True) -> Tile:
@@ -68,3 +76,14 @@ def _warp_specialized_tile(gpu: Gpu, M: int, N: int) -> Tile:
         if count_tiles(tile, M, N) <= gpu.multiprocessors:
             return tile
     return Tile(Kind.WARP_SPECIALIZED, 128, 256, 128, 4)
+
+
+def choose_low_rank_tiles(gpu: Gpu, rows: int, rank: int, branches: int, itemsize: int) -> tuple[FloatTile, FloatTile]:
+    """Into the narrow middle, the smallest tile that covers it in one round; and the tile for the way out."""
+    narrow = widen = FloatTile(64, 64, 64, 4, 4)
+    if gpu.capability == 90 and itemsize == 2:
+        widen = FloatTile(64, 128, 64, 3, 4) if branches == 1 else FloatTile(128, 64, 64, 4, 8)
+        for narrow in (FloatTile(64, 64, 256, 3, 4), FloatTile(64, 128, 128, 4, 4), FloatTile(128, 128, 64, 4, 8)):
+            if count_tiles(narrow, rows, rank) * branches <= gpu.multiprocessors:
+                break
+    return narrow._replace(n=min(narrow.n, max(triton.next_power_of_2(rank), 16))), widen

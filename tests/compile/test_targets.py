@@ -100,7 +100,6 @@ def test_attention_fits_and_multiplies_keys_as_int8(sm, size, group, dtype, int8
 @each_target
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 def test_low_rank_branches_fit_and_load_asynchronously(sm, dtype):
-    gpu = Gpu(0, sm, 132)
-    narrow, gated = (low_rank.choose_tile(gpu, dtype, job) for job in ("few rows", "gate"))
-    assert "cp.async" in assembly(low_rank.narrow_program(gpu, narrow, 4096, 256, 2, dtype))
-    assert "cp.async" in assembly(low_rank.widen_program(gpu, gated, 14336, 256, "silu", dtype))
+    for rows, gate in ((1225, None), (1225, "silu"), (8000, None)):
+        narrow, _, widen, _ = low_rank.plan_low_rank(Gpu(0, sm, 132), rows, rows, 4096, 4096, 256, gate, dtype)
+        assert "cp.async" in assembly(narrow) and "cp.async" in assembly(widen)

@@ -20,6 +20,8 @@ import hf_w8a8  # noqa: F401
         (core_model_loading.WeightTransform.reverse_transform, ["self"]),
         (conversion_mapping.get_model_conversion_mapping, ["model", "key_mapping", "hf_quantizer", "add_legacy"]),
         (modeling_utils.load_state_dict, ["checkpoint_file", "map_location"]),
+        (PreTrainedModel._load_pretrained_model, ["model", "state_dict", "checkpoint_files"]),
+        (GenerationMixin.adjust_generation_fn, ["self", "generation_config"]),
         (PreTrainedModel._get_dtype_plan, ["self", "dtype"]),
         (GenerationMixin._prepare_cache_for_generation, ["self", "generation_config", "model_kwargs"]),
         (GenerationMixin._sample, ["self", "input_ids", "logits_processor", "stopping_criteria", "generation_config"]),

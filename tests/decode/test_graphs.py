@@ -11,8 +11,8 @@ import torch
 import hf_w8a8
 from hf_w8a8.decode.attention import Uncapturable
 from hf_w8a8.decode.capture import Rehearsal
-from hf_w8a8.versions import CACHE
 from hf_w8a8.decode.pool import pool_of
+from hf_w8a8.versions import CACHE
 from tests.support import decoders, models
 from tests.support.decoders import assert_same, generate
 from tests.support.routes import rerun_interpreted

@@ -186,7 +186,8 @@ def test_interleaved_heads_turn_as_those_in_blocks_do(ops, any_device, heads, kv
     in_groups = torch.cat([queries, keys, values], 3).flatten(2).to(any_device)
     arguments = *(torch.randn(1, 5, 16).to(any_device) for _ in range(2)), heads, kv_heads, None
     assert torch.equal(ops.rotary(in_groups, *arguments, interleaved=True), ops.rotary(in_blocks, *arguments))
-    assert torch.equal(values_of(in_groups, heads, kv_heads, True).cpu(), values)
+    assert torch.equal(values_of(in_groups, heads, kv_heads, True).cpu(), values.transpose(1, 2))
+    assert torch.equal(values_of(in_blocks, heads, kv_heads, False).cpu(), values.transpose(1, 2))
 
 
 @each_dtype

@@ -54,17 +54,20 @@ class Chat:
         **chat_kwargs: Any,
     ) -> Iterator[tuple[str, History]]:
         """What `chat` would return, again and again as the response grows. Leaving the loop stops the model."""
+        if "streamer" in chat_kwargs:
+            raise TypeError("stream_chat is its own streamer. Pass yours to chat.")
         history = checked_history(history)
-        options = {"history": history, "max_new_tokens": max_new_tokens, "do_sample": do_sample, "top_p": top_p}
-        if temperature is not None:
-            options["temperature"] = temperature
-        chat = functools.partial(self.chat, tokenizer, query, **options, **chat_kwargs)
+        chat_kwargs |= {"history": history, "max_new_tokens": max_new_tokens, "do_sample": do_sample, "top_p": top_p}
+        if temperature is not None:  # the default is that of the model's own `chat`
+            chat_kwargs["temperature"] = temperature
+        chat = functools.partial(self.chat, tokenizer, query, **chat_kwargs)
         responses = streaming.growing_responses(chat, functools.partial(self._decode_response, tokenizer))
         return ((response, [*history, (query, response)]) for response in responses)
 
     def _respond(self: Any, tokenizer: Any, inputs: Any, options: dict[str, Any]) -> str:
         stops = [tokenizer.eos_token_id, tokenizer.convert_tokens_to_ids(self._turns.end)]
-        inputs = {name: tensor.to(self._input_device) for name, tensor in inputs.items()}
+        device = self._input_device
+        inputs = {name: tensor.to(device, non_blocking=device.type == "cuda") for name, tensor in inputs.items()}
         # With no `max_length`, `generate` does not warn on every call that the published one gives way.
         defaults = {"eos_token_id": stops} | ({"max_length": None} if options["max_new_tokens"] else {})
         with self._in_own_dtype():

@@ -41,6 +41,7 @@ class InternLMXComposer2ForCausalLM(ImageChat, InternLM2ForCausalLM):
         self.max_length, self.tokenizer = config.max_length, None
         vision, width = config.vision_config, config.hidden_size
         vision.image_size = config.img_size or vision.image_size
+        self._tokens_per_view = (vision.image_size // vision.patch_size) ** 2 // self._patches_per_token
         # Ahead of the tower: layers that follow a model's last backbone count as its head, and stay float.
         features = self._patches_per_token * vision.hidden_size
         self.vision_proj = nn.Sequential(nn.Linear(features, width), nn.GELU(), nn.Linear(width, width))

@@ -46,7 +46,7 @@ class InternLMXComposer2HDForCausalLM(InternLMXComposer2ForCausalLM):
         """As the VL model's. Each image is cut into at most `hd_num` tiles."""
         options = {"streamer": streamer, "max_new_tokens": max_new_tokens, "repetition_penalty": repetition_penalty}
         options |= sampling(do_sample, temperature, top_p) | {"num_beams": num_beams} | generate_kwargs
-        encode = functools.partial(self._encode, hd_num=hd_num)
+        encode = functools.partial(self._encode, hd_num=_checked(hd_num))
         return self._chat(tokenizer, query, image, history, meta_instruction, encode, options)
 
     def vis_processor(self, image: Any) -> torch.Tensor:
@@ -56,14 +56,12 @@ class InternLMXComposer2HDForCausalLM(InternLMXComposer2ForCausalLM):
     def encode_img(self, image: Any, hd_num: int = 25) -> torch.Tensor | None:
         if image is None:
             return None
-        embeds = self._encode(self._at_least_one(image), hd_num)
+        embeds = self._encode(self._at_least_one(image), _checked(hd_num))
         if len(set(map(len, embeds))) > 1:
             raise ValueError("These images differ in their number of tiles. Encode them one at a time.")
         return torch.stack(embeds)
 
     def _encode(self, listed: Sequence[Any], hd_num: int = 25) -> list[torch.Tensor]:
-        if not isinstance(hd_num, int) or not 1 <= hd_num <= images.MAX_TILES:
-            raise ValueError(f"`hd_num` must be a whole number from 1 to {images.MAX_TILES}, not {hd_num!r:.40}.")
         return [self._encode_one(image, hd_num) for image in listed]
 
     def _encode_one(self, image: Any, hd_num: int) -> torch.Tensor:
@@ -90,3 +88,9 @@ class InternLMXComposer2HDForCausalLM(InternLMXComposer2ForCausalLM):
         layout = "(down across) (y i x j) c -> (down y) (across x) (i j c)"
         mosaic = rearrange(features, layout, down=down, y=side, x=side, i=2, j=2)
         return torch.cat([mosaic, self.plora_sub_GN[0].to(mosaic).expand(len(mosaic), 1, -1)], 1).flatten(0, 1)
+
+
+def _checked(hd_num: int) -> int:
+    if not isinstance(hd_num, int) or not 1 <= hd_num <= images.MAX_TILES:
+        raise ValueError(f"`hd_num` must be a whole number from 1 to {images.MAX_TILES}, not {hd_num!r:.40}.")
+    return hd_num

@@ -10,6 +10,7 @@ from hf_w8a8.models.internlm.chat import Chat, sampling
 from hf_w8a8.models.internlm.prompts import UNUSED_TOKENS, XCOMPOSER2_SYSTEM, History, checked_history
 
 MARKER = "<ImageHere>"
+_NEED_IDS = ("prefill_chunk_size", "assistant_model", "assistant_early_exit", "prompt_lookup_num_tokens")
 
 
 class ImageChat(Chat):
@@ -34,16 +35,11 @@ class ImageChat(Chat):
                 pieces.append((image[index - 1], True))
             if text:  # each piece of text gets a BOS of its own
                 pieces.append((self._embed_text(tokenizer, text, True), False))
-        if (length := sum(len(embeds) for embeds, _ in pieces)) > self.max_length:
-            raise ValueError(
-                f"The prompt and its images take {length} tokens, and `model.max_length` is {self.max_length}. "
-                "Shorten the history, pass fewer images or tiles, or raise that limit."
-            )
+        self._check_length(sum(len(embeds) for embeds, _ in pieces))
         like = pieces[0][0]
+        joined = torch.cat([embeds.to(like) for embeds, _ in pieces])
         im_mask = torch.cat([torch.full((len(embeds),), is_image) for embeds, is_image in pieces])
-        return {"inputs_embeds": torch.cat([embeds.to(like) for embeds, _ in pieces])[None]}, im_mask[None].to(
-            like.device, non_blocking=True
-        )
+        return {"inputs_embeds": joined[None]}, im_mask[None].to(like.device, non_blocking=True)
 
     def chat(  # type: ignore[override]
         self: Any,
@@ -80,12 +76,13 @@ class ImageChat(Chat):
         options: dict[str, Any],
     ) -> tuple[str, History]:
         listed = images.listed(image)
-        self._split_prompt(query, history, system, len(listed))  # fails before any image is read
+        # Both fail before any image is read.
+        self._split_prompt(query, history, system, len(listed))
+        self._check_length(len(listed) * self._tokens_per_view)
         if not listed:
             inputs = self.build_inputs(tokenizer, query, history, system)
-        elif options.get("prefill_chunk_size") or self.generation_config.prefill_chunk_size:
-            raise ValueError("transformers cannot split a prompt with images, so leave `prefill_chunk_size` unset.")
         else:
+            _refuse_what_needs_ids(options, options.get("generation_config"), self.generation_config)
             with self._in_own_dtype():
                 inputs, im_mask = self.interleav_wrap_chat(tokenizer, query, encode(listed), history, system)
             # The authors' repetition penalty starts from a lone BOS.
@@ -103,9 +100,24 @@ class ImageChat(Chat):
             )
         return texts
 
+    def _check_length(self: Any, tokens: int) -> None:
+        """The authors' code cuts such a prompt short, and with it the question."""
+        if tokens > self.max_length:
+            raise ValueError(
+                f"The prompt and its images take {tokens} tokens or more, and `model.max_length` is {self.max_length}. "
+                "Shorten the history, pass fewer images or tiles, or raise that limit."
+            )
+
     def _embed_text(self: Any, tokenizer: Any, text: str, add_special_tokens: bool) -> torch.Tensor:
         ids = tokenizer.encode(text, add_special_tokens=add_special_tokens)
         # A blocking copy would wait for the tower.
         return self.get_input_embeddings()(
             torch.tensor(ids, dtype=torch.long).to(self._input_device, non_blocking=True)
         )
+
+
+def _refuse_what_needs_ids(options: dict[str, Any], *configs: Any) -> None:
+    """With these, `generate` misreads a prompt that comes as embeddings, and raises no error."""
+    for name in _NEED_IDS:
+        if any(value is not None for value in (options.get(name), *(getattr(each, name, None) for each in configs))):
+            raise ValueError(f"transformers does not support `{name}` for a prompt with images. Leave it unset.")

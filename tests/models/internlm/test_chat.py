@@ -156,9 +156,12 @@ BAD_IMAGES = [
     ({"query": "no marker"}, ValueError, "0 x <ImageHere>, but 1"),
     ({"history": [("<ImageHere>", "")]}, ValueError, "2 x <ImageHere>, but 1"),
     ({"query": "<ImageHere>" + "z" * 900}, ValueError, "`model.max_length` is 900"),
+    ({"query": "<ImageHere>" * 300, "image": ["never read"] * 300}, ValueError, "`model.max_length` is 900"),
+    ({"prompt_lookup_num_tokens": 2}, ValueError, "prompt_lookup_num_tokens"),
     ({"prefill_chunk_size": 4}, ValueError, "prefill_chunk_size"),
 ]
-BAD_TILING = [({"hd_num": hd_num}, ValueError, "`hd_num` must be") for hd_num in (0, 201, 2.5, [])]
+BAD_TILING = [({"hd_num": hd_num}, ValueError, "`hd_num` must be") for hd_num in (0, 201, 2.5)]
+BAD_TILING += [({"hd_num": [("a", "b")], "image": None, "query": "it"}, ValueError, "`hd_num` must be")]
 
 
 def test_bad_input_names_its_cause_and_the_model_stays_usable(model, tokenizer, kind, tmp_path):
@@ -201,6 +204,8 @@ def test_a_stream_raises_the_models_errors_and_stops_when_it_is_left(model, toke
     threads = threading.active_count()
     with pytest.raises(ValueError, match="no_such_option"):
         list(model.stream_chat(tokenizer, "it", no_such_option=1))
+    with pytest.raises(TypeError, match="own streamer"):
+        model.stream_chat(tokenizer, "it", streamer=object())
     steps = []
     count = [lambda ids, scores: steps.append(1) or scores]
     stream = model.stream_chat(tokenizer, "it", min_new_tokens=1024, meta_instruction="", logits_processor=count)

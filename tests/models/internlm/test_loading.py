@@ -4,6 +4,7 @@ import copy
 import json
 import pickle
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 
 import hf_w8a8
-from tests.support import hub, internlm
+from tests.support import hub, internlm, oracle
 from tests.support.internlm import edited, load, question, tokenizer_of, traced_chat
 from tests.support.processes import python
 
@@ -180,6 +181,27 @@ def test_offloading(folder_of, tmp_path, on_disk):
     places = dict.fromkeys(parts.split(), "cpu") | {on_disk: "disk"}
     offloaded = load(tmp_path / "saved", device_map=places, offload_folder=tmp_path / "disk")
     assert torch.equal(*(logits_of_chat(each, folder_of("vl"), "vl") for each in (model, offloaded)))
+
+
+@each_format
+def test_a_saved_adapter_loads_on_top(folder_of, tmp_path, int8):
+    peft = pytest.importorskip("peft")
+    lora = peft.LoraConfig(target_modules=["attention.wqkv", "feed_forward.w1"], init_lora_weights=False)
+    adapted = peft.get_peft_model(load(folder_of("vl"), int8), lora).eval()
+    adapted.save_pretrained(tmp_path)
+    expected = logits_of_chat(adapted.get_base_model(), folder_of("vl"), "vl")
+    assert torch.equal(logits_of_chat(load(tmp_path, int8), folder_of("vl"), "vl"), expected)
+    assert not torch.equal(logits_of_chat(load(folder_of("vl"), int8), folder_of("vl"), "vl"), expected)
+
+
+def test_a_released_checkpoint_still_opens(device):
+    """This folder is never written again."""
+    folder = Path(__file__).parents[2] / "checkpoint" / "released" / "v1-xcomposer2-4khd"
+    model, expected = load(folder, device_map=device), load_file(folder / "expected.safetensors", device)
+    inputs, im_mask = model.interleav_wrap_chat(
+        tokenizer_of(folder), "<ImageHere>it", model.encode_img(expected["pixels"]), [], ""
+    )
+    assert oracle.relative_error(model(**inputs, im_mask=im_mask).logits[:, -4:], expected["logits"]) < 0.015
 
 
 PUSH = """
