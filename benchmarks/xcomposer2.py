@@ -14,6 +14,7 @@ from PIL import Image
 from transformers import AutoConfig, AutoModel, AutoTokenizer, StaticCache
 
 import hf_w8a8
+from hf_w8a8.decode.pool import pool_of, pools
 from hf_w8a8.versions import CACHE
 
 OURS, EAGER, COMPILED = "hf_w8a8, INT8 cache", "bf16", "bf16, compiled"
@@ -30,14 +31,15 @@ def random_xcomposer2():
 
 def chat_of(model, tokenizer):
     image = Image.effect_noise((490, 490), 64).convert("RGB")
-    return functools.partial(model.chat, tokenizer, QUERY, image)
+    # Stop tokens that cannot be drawn: `min_new_tokens` would add work to each step that a real chat does not have.
+    return functools.partial(model.chat, tokenizer, QUERY, image, eos_token_id=[10**6, 10**6 + 1])
 
 
 def rate(chat, tokens, new_cache=None, **options):
     """Over `tokens` tokens, after the prompt and the first few."""
     clock, count = Clock(), SKIPPED + tokens + 1
     options |= {CACHE: new_cache()} if new_cache else {}
-    chat(min_new_tokens=count, max_new_tokens=count, streamer=clock, **options)
+    chat(max_new_tokens=count, streamer=clock, **options)
     return tokens / (clock[SKIPPED + tokens] - clock[SKIPPED])
 
 
@@ -62,8 +64,29 @@ def streamed_first(chat):
     clock = Clock()
     torch.cuda.synchronize()
     begin = time.perf_counter()
-    chat(min_new_tokens=3, max_new_tokens=3, streamer=clock)
+    chat(max_new_tokens=3, streamer=clock)
     return 1000 * (clock[1] - begin)
+
+
+def as_if_new(model, measure):
+    pool_of(model.model).met.clear()
+    return measure()
+
+
+def first_calls(model, chat):
+    """What a prompt of a new size costs once the kernels are compiled, and what its graph holds."""
+    timer = wall_timer(functools.partial(chat, max_new_tokens=1), "cuda")
+    timer()
+    del pools[model.model]
+    header("Prompts of a new size", "call", "ms")
+    for call in (1, 2, 3):
+        row(call, timer())
+    held = []
+    for _ in range(2):
+        torch.cuda.empty_cache()
+        held.append(torch.cuda.memory_reserved())
+        pools.pop(model.model, None)
+    print(f"\nThe prompt's graph holds {(held[0] - held[1]) / 2**30:.2f} GiB.")
 
 
 def emptied(cache):
@@ -96,8 +119,10 @@ if __name__ == "__main__":
         static = functools.partial(emptied, StaticCache(bf16.config, max_cache_len=1536))
         rates[COMPILED] = functools.partial(rate, chats[EAGER], 64, static)
         chats[COMPILED] = chat_of(with_compiled_parts(copy.deepcopy(bf16)), tokenizer)
+    first_calls(models[OURS], chats[OURS])
     timers = {name: wall_timer(functools.partial(chat, max_new_tokens=1), "cuda") for name, chat in chats.items()}
     timers[f"{OURS}, at a streamer"] = functools.partial(streamed_first, chats[OURS])
+    timers[f"{OURS}, no graph for the prompt"] = functools.partial(as_if_new, models[OURS], timers[OURS])
     for measure in (*timers.values(), *timers.values(), *rates.values()):  # some graphs are recorded on a later call
         measure()
 

@@ -9,12 +9,15 @@ from transformers import PreTrainedModel
 from hf_w8a8.config import W8A8Config
 from hf_w8a8.decode import generation, graphs
 from hf_w8a8.decode.pool import pool_of
+from hf_w8a8.decode.prompt import GraphedPrompt
 from hf_w8a8.decode.tower import GraphedTower
 from hf_w8a8.fusion import decoder
 from hf_w8a8.layers.linear import W8A8Linear
-from hf_w8a8.models import decoder_family, is_graphable_tower
+from hf_w8a8.models import decoder_family, graph_mixin
 from hf_w8a8.ops.dispatch import route_for
 from hf_w8a8.subclassing import mix_in, remove_mixins
+
+_GRAPH_FIELDS: dict[type, str] = {GraphedTower: "tower_graphs", GraphedPrompt: "prompt_graphs"}
 
 
 def switch_on(model: nn.Module, config: W8A8Config) -> None:
@@ -22,8 +25,8 @@ def switch_on(model: nn.Module, config: W8A8Config) -> None:
     for module in model.modules():
         if config.fuse and (family := decoder_family(module)) and _has_int8_layers(module):
             decoder.fuse(module, family)
-        if config.fuse and is_graphable_tower(module):
-            mix_in(module, GraphedTower)
+        if config.fuse and (mixin := graph_mixin(module)):
+            mix_in(module, mixin)
         if isinstance(module, PreTrainedModel) and module.can_generate() and _has_int8_layers(module):
             generators.append(module)
     for generator in generators:
@@ -51,8 +54,10 @@ def describe(model: nn.Module) -> dict[str, str]:
             "kv_cache": _describe_cache(generator),
             "graphs": _describe_graphs(generator, graphs.why_not_now(generator)),
         }
-    if (tower := next(filter(is_graphable_tower, model.modules()), None)) is not None:
-        fields["tower_graphs"] = _describe_graphs(tower, _why_no_tower_graphs(tower))
+    for part in model.modules():
+        if mixin := graph_mixin(part):
+            obstacle = _why_no_graphs_of(part) if isinstance(part, mixin) else "fuse=False"
+            fields[_GRAPH_FIELDS[mixin]] = _describe_graphs(part, obstacle)
     return fields
 
 
@@ -72,20 +77,23 @@ def _describe_cache(model: PreTrainedModel) -> str:
     return f"float ({reason})" if (reason := generation.why_no_cache(model)) else "INT8"
 
 
-def _why_no_tower_graphs(tower: PreTrainedModel) -> str | None:
-    device = tower.device
-    if not isinstance(tower, GraphedTower):
-        return "fuse=False"
-    if reason := pool_of(tower).look_over(tower):
+def _why_no_graphs_of(part: PreTrainedModel) -> str | None:
+    if reason := pool_of(part).look_over(part):
         return reason
-    return None if route_for(device).cache else f"the kernels do not run on {device}"
+    return None if route_for(part.device).cache else f"the kernels do not run on {part.device}"
 
 
 def _describe_graphs(model: PreTrainedModel, obstacle: str | None) -> str:
     if obstacle:
         return f"none ({obstacle})"
     pool = pool_of(model)
-    state = f"{len(pool.steps)} captured" if pool.steps else "captured on first use"
+    state = (
+        f"{len(pool.steps)} captured"
+        if pool.steps
+        else "captured on second use"
+        if isinstance(model, GraphedPrompt)
+        else "captured on first use"
+    )
     return f"none in the last call ({pool.last_obstacle})" if pool.last_obstacle else state
 
 

@@ -32,7 +32,7 @@ class LayerSummary:
 class Summary:
     """The totals cover the whole model. `bytes_before` is its size with every weight in its float dtype.
 
-    `fusion`, `kv_cache`, `graphs` and `tower_graphs` say in words which fast paths serve, and why others do not.
+    `fusion`, `kv_cache` and the graph fields say in words which fast paths serve the model, and why others do not.
     """
 
     model: str
@@ -43,6 +43,7 @@ class Summary:
     kv_cache: str | None = None
     graphs: str | None = None
     tower_graphs: str | None = None
+    prompt_graphs: str | None = None
 
     def __repr__(self) -> str:
         groups: dict[tuple[str, str], list[LayerSummary]] = defaultdict(list)
@@ -60,7 +61,7 @@ class Summary:
             size = _size(sum(layer.bytes_after for layer in layers))
             lines.append(f"  {len(layers):>4} x {name:<{width}}  {size:>10}  {status}")
         paths = {"Fused blocks": self.fusion, "KV cache": self.kv_cache, "CUDA graphs": self.graphs}
-        paths["CUDA graphs of the image tower"] = self.tower_graphs
+        paths |= {"Graphs of the image tower": self.tower_graphs, "Graphs of image prompts": self.prompt_graphs}
         return "\n".join(lines + [f"{title}: {text}" for title, text in paths.items() if text])
 
 

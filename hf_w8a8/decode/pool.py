@@ -1,9 +1,10 @@
 """The CUDA graphs that belong to a model, and whether the model is still the one that they were captured from."""
 
+import contextlib
 import threading
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import torch
@@ -28,6 +29,7 @@ class GraphPool:
     def __init__(self) -> None:
         self.steps: OrderedDict[Hashable, Callable[..., Any]] = OrderedDict()
         self.refusals: dict[Hashable, str] = {}
+        self.met: set[Hashable] = set()  # for graphs that wait for a second call
         self.last_obstacle: str | None = None  # why the latest call had no graph
         self._state: list[Any] = []
         self._verdict: str | None = None
@@ -53,6 +55,21 @@ class GraphPool:
                 raise Uncapturable(self.refusals[key])
             self.steps.move_to_end(key)
             return self.steps[key](*arguments)
+
+    @contextlib.contextmanager
+    def replay_at_once(
+        self, model: PreTrainedModel, key: Hashable, capture: Callable[[], Callable[..., Any]], *arguments: Any
+    ) -> Iterator[Any]:
+        """`look_over` and `replay`, for a graph without side effects. Its results last as long as the block.
+
+        The model is looked over while the GPU already works, and the results are dropped if it has changed.
+        """
+        with _turn:
+            graph = self.steps.get(key)
+            results = graph and graph(*arguments)
+            if reason := self.look_over(model):
+                raise Uncapturable(reason)
+            yield results if graph and graph is self.steps.get(key) else self.replay(key, capture, *arguments)
 
     def _add(self, key: Hashable, capture: Callable[[], Callable[..., Any]]) -> None:
         try:

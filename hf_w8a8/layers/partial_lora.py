@@ -30,6 +30,12 @@ class ImageTokens(NamedTuple):
         span = slice(int(rows[0]), int(rows[-1]) + 1)
         return cls(span, None if len(rows) == span.stop - span.start else (~is_image[span, None]).to(device))
 
+    def text_rows(self, count: int, device: torch.device) -> torch.Tensor:
+        """The `gaps` of a span that covers `count` rows from the first."""
+        is_text = torch.ones((count, 1), dtype=torch.bool, device=device)
+        is_text[self.span] = False if self.gaps is None else self.gaps
+        return is_text
+
     def gaps_on(self, device: torch.device) -> torch.Tensor | None:
         return None if self.gaps is None else self.gaps.to(device)
 

@@ -18,5 +18,6 @@ def decoder_family(module: nn.Module) -> DecoderFamily | None:
     return _DECODERS.get(f"{kind.__module__}.{kind.__qualname__}")
 
 
-def is_graphable_tower(module: nn.Module) -> bool:
-    return original_class(module) in internlm.TOWERS
+def graph_mixin(module: nn.Module) -> type | None:
+    """What gives the module CUDA graphs of its own, besides those of decoding."""
+    return internlm.GRAPHED.get(original_class(module))

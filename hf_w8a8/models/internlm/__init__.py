@@ -2,6 +2,8 @@
 
 from transformers.models.llama import modeling_llama
 
+from hf_w8a8.decode.prompt import GraphedPrompt
+from hf_w8a8.decode.tower import GraphedTower
 from hf_w8a8.fusion.family import DecoderFamily
 from hf_w8a8.models.internlm import internlm, internlm2, tokenizer, tower, xcomposer2, xcomposer2_4khd
 
@@ -14,7 +16,7 @@ MODELS = [
 TOKENIZERS = {
     kind.__name__: kind for kind in (tokenizer.InternLMTokenizer, *tokenizer.InternLMTokenizer.__subclasses__())
 }
-TOWERS = [tower.ClipFeatures]
+GRAPHED: dict[type, type] = {tower.ClipFeatures: GraphedTower, xcomposer2.InternLMXComposer2Model: GraphedPrompt}
 
 # The first InternLM has Llama's own layer.
 DECODERS = [

@@ -104,13 +104,14 @@ class InternLM2Model(Decoder):
 class InternLM2ForCausalLM(Chat, LanguageModel):
     config: InternLM2Config
     _turns = CHATML
+    _decoder_class = InternLM2Model
     _input_embed_layer = "tok_embeddings"
     _no_split_modules = InternLM2Model._no_split_modules
     _can_record_outputs = InternLM2Model._can_record_outputs
     _tied_weights_keys: ClassVar = {"output.weight": "model.tok_embeddings.weight"}
 
     def _add_children(self, config: Any) -> None:
-        self.model = InternLM2Model(config)
+        self.model = self._decoder_class(config)
         self.output: nn.Module = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
 
     @property

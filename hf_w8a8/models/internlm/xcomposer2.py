@@ -11,7 +11,7 @@ from torch import nn
 from hf_w8a8.layers.partial_lora import IMAGE_TOKENS, ImageTokens
 from hf_w8a8.models.internlm import images
 from hf_w8a8.models.internlm.configuration import InternLMXcomposer2Config
-from hf_w8a8.models.internlm.internlm2 import InternLM2ForCausalLM
+from hf_w8a8.models.internlm.internlm2 import InternLM2ForCausalLM, InternLM2Model
 from hf_w8a8.models.internlm.tower import Tower
 from hf_w8a8.models.internlm.xcomposer2_chat import ImageChat
 
@@ -29,12 +29,17 @@ def _with_im_mask(method: Any) -> Any:
     return declare
 
 
+class InternLMXComposer2Model(InternLM2Model):
+    config: InternLMXcomposer2Config
+
+
 class InternLMXComposer2ForCausalLM(ImageChat, InternLM2ForCausalLM):
     config: InternLMXcomposer2Config
     _keys_to_ignore_on_load_unexpected: ClassVar = [r"rotary_emb\.inv_freq$", r"\.post_layernorm\.", r"\.position_ids$"]
     _telling_shapes = r"Plora_|position_embedding"
     _other_variants = " (XComposer2 7B, VL and 4KHD are supported, XComposer 2.5 is not)"
     _patches_per_token = 1
+    _decoder_class = InternLMXComposer2Model
 
     def _add_children(self, config: Any) -> None:
         super()._add_children(config)

@@ -1,6 +1,7 @@
 """The family on the kernels, the INT8 cache and CUDA graphs. The interpreter stands in for a GPU."""
 
 import copy
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -19,7 +20,7 @@ pytestmark = pytest.mark.usefixtures("without_gradients")
 
 @pytest.fixture
 def no_fallback(monkeypatch):
-    for module in ("fusion.decoder", "decode.graphs", "decode.tower", "decode.layer"):
+    for module in ("fusion.decoder", "decode.graphs", "decode.call", "decode.layer"):
         monkeypatch.setattr(f"hf_w8a8.{module}.log_once", pytest.fail)
 
 
@@ -106,3 +107,77 @@ def test_where_the_tower_has_no_graph(pair, monkeypatch):
     monkeypatch.setattr("hf_w8a8.decode.tower.MAX_PIXELS", 42 * 42)
     assert_encode_alike(ours, plain, count=2)
     assert not pool_of(ours.vit.vision_tower.vision_model).steps
+
+
+@pytest.fixture
+def small_steps(monkeypatch):
+    monkeypatch.setattr("hf_w8a8.decode.prompt.ROWS", 8)
+
+
+def image_prompt(model, mask):
+    im_mask = torch.tensor([[character == "i" for character in mask]], device=model.device)
+    return {"inputs_embeds": torch.randn(1, len(mask), 64).to(model.device, model.dtype), "im_mask": im_mask}
+
+
+def assert_prompt_alike(ours, plain, mask, tolerance=0.015, **options):
+    inputs = image_prompt(ours, mask) | {"sequence_bias": [[[300], 99.0]]} | options
+    actual, expected = (decoders.generate(model, inputs, tokens=2) for model in (ours, plain))
+    decoders.assert_same(actual, expected, tolerance)
+    assert actual[CACHE].get_seq_length() == len(mask) + 1
+    return actual, expected
+
+
+@pytest.mark.parametrize("kv_cache", [None, "int8"])
+def test_a_prompts_graph_serves_other_lengths_and_spans(folder_of, kernel_device, kv_cache, small_steps, no_fallback):
+    fields = {"rope_scaling": {"type": "dynamic", "factor": 9}, "max_position_embeddings": 6}
+    ours, plain = decoders.pair(model=load(folder_of("4khd"), **fields), device=kernel_device, kv_cache=kv_cache)
+    assert_prompt_alike(ours, plain, "tiit", 0.03)
+    assert hf_w8a8.summary(ours).prompt_graphs == "captured on second use"
+    results = [assert_prompt_alike(ours, plain, mask, 0.03) for mask in ("tiitit", "iiiittti", "i", "tttttii")]
+    assert hf_w8a8.summary(ours).prompt_graphs == "1 captured"
+    for actual, expected in results:  # later prompts have left the earlier caches alone
+        assert oracle.relative_error(actual[CACHE].layers[1].keys, expected[CACHE].layers[1].keys) < 0.03
+
+
+def test_a_prompts_graph_follows_changes_and_keeps_nothing_of_a_call(pair, small_steps):
+    ours, plain = pair
+    for _ in range(2):
+        poisoned = image_prompt(ours, "tiiiiiit")
+        poisoned["inputs_embeds"][:] = torch.nan
+        decoders.generate(ours, poisoned, tokens=1)
+    assert_prompt_alike(ours, plain, "tit")
+    for model in pair:
+        branch = model.model.layers[0].feed_forward.w2.Plora_B
+        branch.weight.data = -3 * branch.weight.data
+    assert_prompt_alike(ours, plain, "tit")
+    assert hf_w8a8.summary(ours).prompt_graphs == "1 captured"
+    for model in pair:
+        model.model.layers[0].register_forward_hook(lambda _, __, out: -out)
+    assert_prompt_alike(ours, plain, "tit")
+    assert hf_w8a8.summary(ours).prompt_graphs == "none (layers.0 has a hook)"
+
+
+def test_where_a_prompt_has_no_graph(pair, small_steps, monkeypatch):
+    ours, plain = pair
+    monkeypatch.setattr("hf_w8a8.decode.prompt.MAX_GRAPHS", 1)
+    for mask in ("tit", "tit", "tiiiiiiiit", "tiiiiiiiit"):
+        assert_prompt_alike(ours, plain, mask)
+    assert hf_w8a8.summary(ours).prompt_graphs == "none in the last call (1 other sizes have one)"
+    assert_prompt_alike(ours, plain, "tit", attention_mask=torch.tensor([[0, 1, 1]], device=ours.device))
+    assert hf_w8a8.summary(ours).prompt_graphs == "none in the last call (the prompt is padded)"
+    actual, _ = assert_prompt_alike(ours, plain, "tit", output_hidden_states=True)
+    assert len(actual.hidden_states[0]) == 3 and "output_hidden_states" in hf_w8a8.summary(ours).prompt_graphs
+
+
+@pytest.mark.gpu
+def test_threads_share_the_graphs(folder_of):
+    model = load(folder_of("vl"), {"kv_cache": "int8"}, dtype=torch.bfloat16, device_map="cuda")
+    tokenizer = tokenizer_of(folder_of("vl"))
+
+    def answer(seed):
+        return model.chat(tokenizer, **question("vl") | {"image": photo(seed=seed)})[0]
+
+    answer(0)
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(answer, range(12))) == list(map(answer, range(12)))
+    assert hf_w8a8.summary(model).prompt_graphs == "1 captured"
