@@ -50,10 +50,8 @@ def describe(model: nn.Module) -> dict[str, str]:
         return {}
     fields = {"fusion": _describe_fusion(model)}
     if (generator := next(filter(generation.is_enabled, model.modules()), None)) is not None:
-        fields |= {
-            "kv_cache": _describe_cache(generator),
-            "graphs": _describe_graphs(generator, graphs.why_not_now(generator)),
-        }
+        fields["kv_cache"] = _describe_cache(generator)
+        fields["graphs"] = _describe_graphs(generator, graphs.why_not_now(generator))
     for part in model.modules():
         if mixin := graph_mixin(part):
             obstacle = _why_no_graphs_of(part) if isinstance(part, mixin) else "fuse=False"
@@ -86,14 +84,8 @@ def _why_no_graphs_of(part: PreTrainedModel) -> str | None:
 def _describe_graphs(model: PreTrainedModel, obstacle: str | None) -> str:
     if obstacle:
         return f"none ({obstacle})"
-    pool = pool_of(model)
-    state = (
-        f"{len(pool.steps)} captured"
-        if pool.steps
-        else "captured on second use"
-        if isinstance(model, GraphedPrompt)
-        else "captured on first use"
-    )
+    pool, use = pool_of(model), "second" if isinstance(model, GraphedPrompt) else "first"
+    state = f"{len(pool.steps)} captured" if pool.steps else f"captured on {use} use"
     return f"none in the last call ({pool.last_obstacle})" if pool.last_obstacle else state
 
 

@@ -53,7 +53,8 @@ def set_stand_ins(enabled: bool) -> None:
         elif CONFIG_MAPPING._extra_content.get(config.model_type) is config:
             del CONFIG_MAPPING._extra_content[config.model_type]
     # `AutoTokenizer.register` would lose to remote code. A name in this table alone wins.
-    for name, tokenizer in internlm.TOKENIZERS.items():
+    for tokenizer in internlm.TOKENIZERS:
+        name = tokenizer.__name__
         if enabled:
             REGISTERED_TOKENIZER_CLASSES.setdefault(name, tokenizer)
         elif REGISTERED_TOKENIZER_CLASSES.get(name) is tokenizer:

@@ -52,9 +52,8 @@ class Stepper:
         if len(self._keys) > 2:
             raise Uncapturable("the step's inputs change from token to token")
         mask = None if mask is None else mask.bool().contiguous()
-        return pool_of(model).replay(
-            key, functools.partial(CapturedStep, model, cache, mask, inputs), cache, mask, inputs
-        )
+        capture = functools.partial(CapturedStep, model, cache, mask, inputs)
+        return pool_of(model).replay(key, capture, cache, mask, inputs)
 
 
 def why_never(model: PreTrainedModel) -> str | None:

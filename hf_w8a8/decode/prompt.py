@@ -1,4 +1,4 @@
-"""CUDA graphs for a prompt with images. With a low-rank branch on each projection, the host cannot keep up.
+"""CUDA graphs for a prompt with images. With a low-rank branch on each projection, a slow host holds up the GPU.
 
 The prompt is padded on the right, where causal attention never looks. The graph leaves keys and values in a buffer of
 its own, from which the real tokens' go into the caller's cache.
@@ -43,19 +43,16 @@ def _is_one_short_prompt(kwargs: dict[str, Any]) -> bool:
     if embeds is None or positions is None or not is_on_the_kernels(embeds) or not isinstance(cache, Cache):
         return False
     is_short = embeds.ndim == 3 and len(embeds) == 1 and embeds.shape[1] <= MAX_TOKENS
-    return (
-        is_short and positions.shape == embeds.shape[:2] and bool(kernel_layer(cache, 0)) and not cache.get_seq_length()
-    )
+    is_empty = kernel_layer(cache, 0) is not None and not cache.get_seq_length()
+    return is_short and is_empty and positions.shape == embeds.shape[:2]
 
 
 def _check_call(decoder: Any, kwargs: dict[str, Any]) -> None:
     embeds, mask, config = kwargs["inputs_embeds"], kwargs.get("attention_mask"), decoder.config
     check_mode(embeds.device)
-    further = [
-        name for name, value in kwargs.items() if name not in _KNOWN and value is not None and value is not False
-    ]
+    further = [name for name in kwargs.keys() - _KNOWN if kwargs[name] is not None and kwargs[name] is not False]
     if further or config.output_hidden_states or config.output_attentions or kwargs.get("return_dict") is False:
-        raise Uncapturable(f"the call asks for {further[0] if further else 'other outputs'}")
+        raise Uncapturable(f"the call asks for {min(further) if further else 'other outputs'}")
     if config._attn_implementation != "sdpa" or not getattr(config, "is_causal", True):
         raise Uncapturable("its attention is not causal sdpa")
     if mask is not None and (mask.shape != embeds.shape[:2] or not mask.all()):

@@ -20,10 +20,8 @@ class GraphedTower(OwnsGraphs):
         if is_on_the_kernels(pixels) and pixels.ndim == 4 and 0 < pixels.numel() <= MAX_PIXELS * pixels.shape[1]:
             with attempt(self, "the image tower"):
                 check_mode(pixels.device)
-                key, capture = (
-                    (pixels.shape, pixels.dtype, pixels.device),
-                    functools.partial(CapturedCall, self, plain, [pixels]),
-                )
+                key = pixels.shape, pixels.dtype, pixels.device
+                capture = functools.partial(CapturedCall, self, plain, [pixels])
                 with pool_of(self).replay_at_once(self, key, capture, pixels) as features:
                     return features.clone()
         return plain(pixels)

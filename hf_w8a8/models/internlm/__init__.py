@@ -13,9 +13,7 @@ MODELS = [
     xcomposer2.InternLMXComposer2ForCausalLM,
     xcomposer2_4khd.InternLMXComposer2HDForCausalLM,
 ]
-TOKENIZERS = {
-    kind.__name__: kind for kind in (tokenizer.InternLMTokenizer, *tokenizer.InternLMTokenizer.__subclasses__())
-}
+TOKENIZERS = [tokenizer.InternLMTokenizer, tokenizer.InternLM2Tokenizer, tokenizer.InternLMXComposer2Tokenizer]
 GRAPHED: dict[type, type] = {tower.ClipFeatures: GraphedTower, xcomposer2.InternLMXComposer2Model: GraphedPrompt}
 
 # The first InternLM has Llama's own layer.
