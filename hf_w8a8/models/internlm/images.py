@@ -27,6 +27,8 @@ def listed(image: Any) -> list[Any]:
                 "An image tensor holds normalized floats of shape [3, height, width] or [n, 3, height, width], as "
                 f"`vis_processor` gives them. This one is {item.dtype} of shape {tuple(item.shape)}."
             )
+        elif not item.isfinite().all():  # sampling from NaN would take the GPU down with an assertion
+            raise ValueError("An image tensor holds NaN or infinite values.")
         else:
             images += item.unbind() if item.ndim == 4 else [item]
     return images

@@ -23,6 +23,10 @@ class InternLMTokenizer(SentencePieceBackend):
         self.add_eos_token = kwargs.pop("add_eos_token", adds_eos)
         kwargs |= {"adds_bos_and_eos": self.adds_bos_and_eos, "sp_model_kwargs": kwargs.get("sp_model_kwargs") or {}}
         super().__init__(vocab_file=vocab_file, **_SPECIAL_TOKENS | kwargs | {"legacy": True})
+        # A converted tokenizer, when saved, lists the pieces that have a second spelling again, past the embeddings.
+        for token, index in self._added_tokens_encoder.items():
+            if index >= self.vocab_size and (piece := self.sp_model.piece_to_id(token)) != self.sp_model.unk_id():
+                self._added_tokens_encoder[token] = piece
 
     @property
     def adds_bos_and_eos(self) -> list[bool]:

@@ -111,9 +111,8 @@ class ImageChat(Chat):
     def _embed_text(self: Any, tokenizer: Any, text: str, add_special_tokens: bool) -> torch.Tensor:
         ids = tokenizer.encode(text, add_special_tokens=add_special_tokens)
         # A blocking copy would wait for the tower.
-        return self.get_input_embeddings()(
-            torch.tensor(ids, dtype=torch.long).to(self._input_device, non_blocking=True)
-        )
+        ids = torch.tensor(ids, dtype=torch.long).to(self._input_device, non_blocking=True)
+        return self.get_input_embeddings()(ids)
 
 
 def _refuse_what_needs_ids(options: dict[str, Any], *configs: Any) -> None:

@@ -2,6 +2,7 @@
 
 import inspect
 import io
+import json
 import random
 import threading
 from pathlib import Path
@@ -151,6 +152,7 @@ BAD_IMAGES = [
     ({"image": torch.zeros(3, 42, 42, dtype=torch.uint8)}, ValueError, "normalized floats"),
     ({"image": torch.zeros(42, 42, 3)}, ValueError, r"shape \(42, 42, 3\)"),
     ({"image": torch.zeros(3, 40, 40)}, ValueError, r"pixels, not \(40, 40\)"),
+    ({"image": torch.full((3, 56, 56), torch.nan)}, ValueError, "NaN"),
     ({"image": None}, ValueError, "1 x <ImageHere>, but 0"),
     ({"image": [photo()] * 2}, ValueError, "1 x <ImageHere>, but 2"),
     ({"query": "no marker"}, ValueError, "0 x <ImageHere>, but 1"),
@@ -234,6 +236,15 @@ def test_the_tokenizer(tokenizer, tmp_path):
     (tmp_path / "tokenizer.model").unlink()
     with pytest.raises(ValueError, match=r"no tokenizer\.model"):
         tokenizer_of(tmp_path)
+
+
+@only("internlm2")
+def test_a_piece_that_is_listed_again_past_the_vocabulary_keeps_its_id(tokenizer, tmp_path):
+    tokenizer.save_pretrained(tmp_path)
+    settings = json.loads((file := tmp_path / "tokenizer_config.json").read_text())
+    settings["added_tokens_decoder"] |= {320: {"content": "[UNUSED_TOKEN_146]"}, 321: {"content": "<img>"}}
+    file.write_text(json.dumps(settings))
+    assert tokenizer_of(tmp_path).encode("[UNUSED_TOKEN_146]<|im_start|><img>") == [1, START, START, 321]
 
 
 @only("vl")
