@@ -10,8 +10,7 @@ from torch import nn
 
 from hf_w8a8.decode import capture
 from hf_w8a8.decode.attention import Uncapturable
-from hf_w8a8.decode.pool import pool_of
-from hf_w8a8.logs import log_once
+from hf_w8a8.decode.pool import report
 from hf_w8a8.ops.dispatch import route_for
 
 
@@ -60,9 +59,8 @@ def check_mode(device: torch.device) -> None:
 @contextlib.contextmanager
 def attempt(module: nn.Module, title: str) -> Iterator[None]:
     """Turns `Uncapturable` into a line in the log and in `summary`. The plain call follows the block."""
-    pool_of(module).last_obstacle = None
+    report(module, title, None)
     try:
         yield
     except Uncapturable as obstacle:
-        pool_of(module).last_obstacle = str(obstacle)
-        log_once(f"{title} runs without a CUDA graph: {obstacle}")
+        report(module, title, str(obstacle))

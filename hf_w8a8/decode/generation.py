@@ -10,7 +10,7 @@ from transformers import Cache, DynamicCache, GenerationConfig, PreTrainedModel
 
 from hf_w8a8.decode import graphs
 from hf_w8a8.decode.cache import GrowingCache, Int8Cache, why_unsupported
-from hf_w8a8.decode.pool import OwnsGraphs, pool_of, pools
+from hf_w8a8.decode.pool import OwnsGraphs, pool_of, pools, report
 from hf_w8a8.decode.rotary import LiftedRotary, chooses_on_host
 from hf_w8a8.logs import log_once
 from hf_w8a8.ops.dispatch import route_for
@@ -131,7 +131,7 @@ def _graphs_can_serve(model: PreTrainedModel, cache: Any, options: GenerationCon
     if options.disable_compile or not options.use_cache or getattr(cache, "is_compileable", False):
         pool_of(model).last_obstacle = "it set disable_compile, or used a static cache or none"
         return False
-    graphs.report(model, obstacle := _why_not_this_call(model, cache, options))
+    report(model, "decoding", obstacle := _why_not_this_call(model, cache, options))
     return obstacle is None
 
 

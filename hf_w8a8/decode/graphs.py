@@ -10,9 +10,8 @@ from transformers import DynamicCache, PreTrainedModel
 from hf_w8a8.decode.attention import Uncapturable, is_standard
 from hf_w8a8.decode.cache import GrowingCache, why_unsupported, windows_of
 from hf_w8a8.decode.layer import GrowingLayer
-from hf_w8a8.decode.pool import OFFLOADED, PLAIN, SPREAD, pool_of
+from hf_w8a8.decode.pool import OFFLOADED, PLAIN, SPREAD, pool_of, report
 from hf_w8a8.decode.step import CapturedStep
-from hf_w8a8.logs import log_once
 from hf_w8a8.ops.dispatch import route_for
 from hf_w8a8.versions import CACHE
 
@@ -34,7 +33,7 @@ class Stepper:
             try:
                 return self._replay(dict(inputs))
             except Uncapturable as obstacle:
-                report(self._model, str(obstacle))
+                report(self._model, "decoding", str(obstacle))
                 self._gave_up = True
         return self._model(**inputs)
 
@@ -80,12 +79,6 @@ def why_not_now(model: PreTrainedModel) -> str | None:
     for_now = pool_of(model).look_over(model)
     # Of a model that is spread or offloaded, `why_never` knows only the first device.
     return for_now if for_now in (OFFLOADED, SPREAD) else why_never(model) or for_now
-
-
-def report(model: PreTrainedModel, obstacle: str | None) -> None:
-    pool_of(model).last_obstacle = obstacle
-    if obstacle:
-        log_once(f"decoding runs without a CUDA graph: {obstacle}")
 
 
 def _key(cache: GrowingCache, mask: Any, inputs: dict[str, Any]) -> Hashable:

@@ -13,6 +13,7 @@ from transformers import PreTrainedModel
 from hf_w8a8.decode.attention import Uncapturable
 from hf_w8a8.decode.rotary import LiftedRotary
 from hf_w8a8.interception import has_global_hooks, intercepted
+from hf_w8a8.logs import log_once
 
 MAX_GRAPHS = 8
 PLAIN = (bool, int, float, str, type(None))
@@ -90,6 +91,13 @@ pools: weakref.WeakKeyDictionary[PreTrainedModel, GraphPool] = weakref.WeakKeyDi
 
 def pool_of(model: PreTrainedModel) -> GraphPool:
     return pools.get(model) or pools.setdefault(model, GraphPool())
+
+
+def report(model: PreTrainedModel, title: str, obstacle: str | None) -> None:
+    """Why the model's latest call has no graph, or None: for `summary`, and once for the log."""
+    pool_of(model).last_obstacle = obstacle
+    if obstacle:
+        log_once(f"{title} runs without a CUDA graph: {obstacle}")
 
 
 class OwnsGraphs:
