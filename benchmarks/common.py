@@ -8,6 +8,8 @@ from importlib.metadata import version
 import torch
 import transformers
 
+from hf_w8a8.versions import CACHE
+
 # (K, N) of Llama-3-8B's GEMMs, with q/k/v merged and gate/up merged.
 LLAMA_SHAPES = [(4096, 6144), (4096, 4096), (4096, 28672), (14336, 4096)]
 
@@ -79,6 +81,20 @@ class Clock(list):
         pass
 
 
+def streamed_rate(generate, tokens, new_cache=None, **options):
+    """Steps a second over `tokens` tokens, after the prompt and the first few. `generate` must not stop early."""
+    clock, skipped = Clock(), 4
+    options |= {CACHE: new_cache()} if new_cache else {}
+    generate(max_new_tokens=skipped + tokens + 1, streamer=clock, **options)
+    # With a deferred stop check the very last token arrives early, so it is left out.
+    return tokens / (clock[skipped + tokens] - clock[skipped])
+
+
+def emptied(cache):
+    cache.reset()
+    return cache
+
+
 def in_turns(measures, rounds):
     """Each contender once a round, starting further on each time, so that all meet the same clocks and heat."""
     names = list(measures)
@@ -87,6 +103,15 @@ def in_turns(measures, rounds):
         for name in names[turn % len(names) :] + names[: turn % len(names)]:
             samples[name].append(measures[name]())
     return {name: Timing(values) for name, values in samples.items()}
+
+
+def compare(title, unit, measures, rounds, ours):
+    """Prints the contenders' figures beside the one named `ours`, and returns them."""
+    figures = in_turns(measures, rounds)
+    header(f"{title} ({unit})", "", "figure", "ours is faster by")
+    for name, figure in figures.items():
+        row(name, figure.shown(), figure / figures[ours] if unit == "ms" else figures[ours] / figure)
+    return figures
 
 
 def graph_timer(call, calls):

@@ -13,37 +13,29 @@ import tempfile
 from pathlib import Path
 
 import torch
-from common import Clock, header, in_turns, random_llama, row, start
+from common import emptied, header, in_turns, random_llama, row, start, streamed_rate
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig, StaticCache
 
 from hf_w8a8 import Int8Cache, W8A8Config
-from hf_w8a8.versions import CACHE
 
 ONE, MANY = (1, 512), (32, 2048)  # batch and prompt
-SKIPPED = 4
 
 
 def rate(model, shape, tokens, new_cache=None, **options):
-    """Over `tokens` tokens, after the prompt and the first few."""
-    clock, count = Clock(), SKIPPED + tokens + 1
-    options |= {CACHE: new_cache()} if new_cache else {}
     prompt = torch.randint(1, 128000, shape, device="cuda")
-    model.generate(prompt, min_new_tokens=count, max_new_tokens=count, streamer=clock, **options)
-    # With a deferred stop check the very last token arrives early, so it is left out.
-    return shape[0] * tokens / (clock[SKIPPED + tokens] - clock[SKIPPED])
+
+    def generate(max_new_tokens, **options):
+        model.generate(prompt, min_new_tokens=max_new_tokens, max_new_tokens=max_new_tokens, **options)
+
+    return shape[0] * streamed_rate(generate, tokens, new_cache, **options)
 
 
 def bf16(shape):
     model = random_llama()
     # One static cache for all calls, so that the compiled step's graphs are recorded once.
-    static = StaticCache(model.config, max_cache_len=shape[1] + 72)
-
-    def emptied():
-        static.reset()
-        return static
-
-    rate(model, (shape[0], 8), 1, emptied)
-    compiled, eager = functools.partial(rate, model, shape, 64, emptied), functools.partial(rate, model, shape, 32)
+    static = functools.partial(emptied, StaticCache(model.config, max_cache_len=shape[1] + 72))
+    rate(model, (shape[0], 8), 1, static)
+    compiled, eager = functools.partial(rate, model, shape, 64, static), functools.partial(rate, model, shape, 32)
     return {shape: {"bf16, compiled": compiled, "bf16": eager}}
 
 

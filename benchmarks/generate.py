@@ -11,7 +11,7 @@ import tempfile
 from pathlib import Path
 
 import torch
-from common import header, in_turns, random_llama, row, start, wall_timer
+from common import compare, random_llama, start, wall_timer
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 import hf_w8a8
@@ -32,11 +32,7 @@ def rate_timer(model, batch, length, tokens, **options):
 
 
 def report(results, title, unit, measures, rounds):
-    figures = in_turns(measures, rounds)
-    header(f"{title} ({unit})", "", "figure", "ours is faster by")
-    for name, figure in figures.items():
-        row(name, figure.shown(), figure / figures[OURS] if unit == "ms" else figures[OURS] / figure)
-    results[title] = {"unit": unit, "figures": figures}
+    results[title] = {"unit": unit, "figures": compare(title, unit, measures, rounds, OURS)}
 
 
 def with_compiled_layers(model):

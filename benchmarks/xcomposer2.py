@@ -9,7 +9,7 @@ import functools
 import time
 
 import torch
-from common import Clock, header, in_turns, row, start, wall_timer
+from common import Clock, compare, emptied, header, row, start, streamed_rate, wall_timer
 from PIL import Image
 from transformers import AutoConfig, AutoModel, AutoTokenizer, StaticCache
 
@@ -18,7 +18,7 @@ from hf_w8a8.decode.pool import pool_of, pools
 from hf_w8a8.versions import CACHE
 
 OURS, EAGER, COMPILED = "hf_w8a8, INT8 cache", "bf16", "bf16, compiled"
-QUERY, SKIPPED = "<ImageHere>Please describe this image in detail.", 4
+QUERY = "<ImageHere>Please describe this image in detail."
 
 
 def random_xcomposer2():
@@ -33,21 +33,6 @@ def chat_of(model, tokenizer):
     image = Image.effect_noise((490, 490), 64).convert("RGB")
     # Stop tokens that cannot be drawn: `min_new_tokens` would add work to each step that a real chat does not have.
     return functools.partial(model.chat, tokenizer, QUERY, image, eos_token_id=[10**6, 10**6 + 1])
-
-
-def rate(chat, tokens, new_cache=None, **options):
-    """Over `tokens` tokens, after the prompt and the first few."""
-    clock, count = Clock(), SKIPPED + tokens + 1
-    options |= {CACHE: new_cache()} if new_cache else {}
-    chat(max_new_tokens=count, streamer=clock, **options)
-    return tokens / (clock[SKIPPED + tokens] - clock[SKIPPED])
-
-
-def report(title, measures, rounds, is_time):
-    figures = in_turns(measures, rounds)
-    header(title, "", "figure", "ours is faster by")
-    for name, figure in figures.items():
-        row(name, figure.shown(), figure / figures[OURS] if is_time else figures[OURS] / figure)
 
 
 def with_compiled_parts(model):
@@ -89,11 +74,6 @@ def first_calls(model, chat):
     print(f"\nThe prompt's graph holds {(held[0] - held[1]) / 2**30:.2f} GiB.")
 
 
-def emptied(cache):
-    cache.reset()
-    return cache
-
-
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tokenizer", default="internlm/internlm-xcomposer2-vl-7b")
@@ -113,11 +93,11 @@ if __name__ == "__main__":
         row(name, size / 2**30, f"{size / bf16.get_memory_footprint():.3f}")
 
     chats = {name: chat_of(model, tokenizer) for name, model in models.items()}
-    rates = {name: functools.partial(rate, chat, 32 if name == EAGER else 256) for name, chat in chats.items()}
+    rates = {name: functools.partial(streamed_rate, chat, 32 if name == EAGER else 256) for name, chat in chats.items()}
     rates[f"{OURS}, greedy"] = functools.partial(rates[OURS], do_sample=False)
     if not arguments.without_compiled:
         static = functools.partial(emptied, StaticCache(bf16.config, max_cache_len=1536))
-        rates[COMPILED] = functools.partial(rate, chats[EAGER], 64, static)
+        rates[COMPILED] = functools.partial(streamed_rate, chats[EAGER], 64, static)
         chats[COMPILED] = chat_of(with_compiled_parts(copy.deepcopy(bf16)), tokenizer)
     first_calls(models[OURS], chats[OURS])
     timers = {name: wall_timer(functools.partial(chat, max_new_tokens=1), "cuda") for name, chat in chats.items()}
@@ -126,5 +106,5 @@ if __name__ == "__main__":
     for measure in (*timers.values(), *timers.values(), *rates.values()):  # some graphs are recorded on a later call
         measure()
 
-    report("First token, from the PIL image (ms)", timers, rounds=21, is_time=True)
-    report("Decoding with chat's default sampling (tokens/s)", rates, rounds=3, is_time=False)
+    compare("First token, from the PIL image", "ms", timers, 21, OURS)
+    compare("Decoding with chat's default sampling", "tokens/s", rates, 3, OURS)
