@@ -21,7 +21,7 @@ from hf_w8a8.checkpoint.format import is_ours
 from hf_w8a8.config import METHOD, W8A8Config
 from hf_w8a8.decode.cache import GrowingCache
 from hf_w8a8.integrations.peft import guard_adapter
-from hf_w8a8.models import internlm
+from hf_w8a8.models import internlm, internvl
 from hf_w8a8.quantizer import W8A8Quantizer
 
 
@@ -37,18 +37,19 @@ def register() -> None:
 
 
 def set_stand_ins(enabled: bool) -> None:
-    """Whether InternLM, InternLM2 and XComposer2 load on this package's classes, as they do once it is imported.
+    """Whether the InternLM and InternVL families load on this package's classes, as they do once it is imported.
 
     With False, `trust_remote_code=True` runs a checkpoint's own code again. Models that are loaded stay as they are.
     """
     if not isinstance(enabled, bool):
         raise TypeError(f"set_stand_ins() takes True or False, not {enabled!r}.")
-    for model in internlm.MODELS:
+    models: dict[Any, Any] = dict.fromkeys(internlm.MODELS, (AutoModel, AutoModelForCausalLM)) | internvl.MODELS
+    for model, autos in models.items():
         config = model.config_class
         if enabled:
             if config.model_type not in CONFIG_MAPPING:  # a class that someone else registered stays
                 AutoConfig.register(config.model_type, config)
-            for auto in (AutoModel, AutoModelForCausalLM):
+            for auto in autos:
                 auto.register(config, model)
         elif CONFIG_MAPPING._extra_content.get(config.model_type) is config:
             del CONFIG_MAPPING._extra_content[config.model_type]

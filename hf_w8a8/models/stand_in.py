@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Collection, Mapping
-from typing import Any, NoReturn
+from typing import Any, ClassVar, NoReturn
 
 from hf_w8a8.checkpoint.contents import read_contents
 from hf_w8a8.checkpoint.conversions import match_to_model
@@ -23,6 +23,19 @@ def classes_named(config: Mapping[str, Any], known: Collection[str]) -> set[str]
     if unknown := names - set(known):
         refuse(f"its config names {', '.join(sorted(unknown))}")
     return names
+
+
+class StandInConfig:
+    """A mixin for configs. It refuses a config.json that names some other class."""
+
+    _known_classes: ClassVar[Collection[str]]
+
+    @classmethod
+    def from_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> Any:
+        classes_named(config_dict, cls._known_classes)
+        # The authors' `attn_implementation` is no request to transformers.
+        fields = {name: value for name, value in config_dict.items() if name != "attn_implementation"}
+        return super().from_dict(fields, **kwargs)  # type: ignore[misc]
 
 
 class StandIn:

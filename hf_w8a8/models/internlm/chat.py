@@ -10,6 +10,8 @@ import torch
 from hf_w8a8.models.internlm import streaming
 from hf_w8a8.models.internlm.prompts import INTERNLM_SYSTEM, History, Turns, checked_history
 
+_NEED_IDS = ("prefill_chunk_size", "assistant_model", "assistant_early_exit", "prompt_lookup_num_tokens")
+
 
 class Chat:
     """A mixin for models that generate."""
@@ -80,8 +82,7 @@ class Chat:
 
     @property
     def _input_device(self: Any) -> torch.device:
-        """Where the embeddings are offloaded, accelerate's hooks move the inputs."""
-        return torch.device("cpu") if self.device.type == "meta" else self.device
+        return input_device(self)
 
     def _in_own_dtype(self: Any) -> contextlib.AbstractContextManager[Any]:
         """The model cards call `chat` under autocast. A 16-bit model gains nothing by it, and loses its fast paths."""
@@ -90,5 +91,17 @@ class Chat:
         return contextlib.nullcontext()
 
 
+def input_device(model: Any) -> torch.device:
+    """Where the embeddings are offloaded, accelerate's hooks move the inputs."""
+    return torch.device("cpu") if model.device.type == "meta" else model.device
+
+
 def sampling(do_sample: bool, temperature: float, top_p: float) -> dict[str, Any]:
     return {"do_sample": do_sample} | ({"temperature": temperature, "top_p": top_p} if do_sample else {})
+
+
+def refuse_what_needs_ids(options: dict[str, Any], *configs: Any) -> None:
+    """With these, `generate` misreads a prompt that comes as embeddings, and raises no error."""
+    for name in _NEED_IDS:
+        if any(value is not None for value in (options.get(name), *(getattr(each, name, None) for each in configs))):
+            raise ValueError(f"transformers does not support `{name}` for a prompt with images. Leave it unset.")

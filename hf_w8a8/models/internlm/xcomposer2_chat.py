@@ -6,11 +6,10 @@ from typing import Any
 import torch
 
 from hf_w8a8.models.internlm import images
-from hf_w8a8.models.internlm.chat import Chat, sampling
+from hf_w8a8.models.internlm.chat import Chat, refuse_what_needs_ids, sampling
 from hf_w8a8.models.internlm.prompts import UNUSED_TOKENS, XCOMPOSER2_SYSTEM, History, checked_history
 
 MARKER = "<ImageHere>"
-_NEED_IDS = ("prefill_chunk_size", "assistant_model", "assistant_early_exit", "prompt_lookup_num_tokens")
 
 
 class ImageChat(Chat):
@@ -82,7 +81,7 @@ class ImageChat(Chat):
         if not listed:
             inputs = self.build_inputs(tokenizer, query, history, system)
         else:
-            _refuse_what_needs_ids(options, options.get("generation_config"), self.generation_config)
+            refuse_what_needs_ids(options, options.get("generation_config"), self.generation_config)
             with self._in_own_dtype():
                 inputs, im_mask = self.interleav_wrap_chat(tokenizer, query, encode(listed), history, system)
             # The authors' repetition penalty starts from a lone BOS.
@@ -113,10 +112,3 @@ class ImageChat(Chat):
         # A blocking copy would wait for the tower.
         ids = torch.tensor(ids, dtype=torch.long).to(self._input_device, non_blocking=True)
         return self.get_input_embeddings()(ids)
-
-
-def _refuse_what_needs_ids(options: dict[str, Any], *configs: Any) -> None:
-    """With these, `generate` misreads a prompt that comes as embeddings, and raises no error."""
-    for name in _NEED_IDS:
-        if any(value is not None for value in (options.get(name), *(getattr(each, name, None) for each in configs))):
-            raise ValueError(f"transformers does not support `{name}` for a prompt with images. Leave it unset.")
