@@ -101,6 +101,7 @@ class InternVLChatModel(TileChat, StandIn, PreTrainedModel):
         **kwargs: Any,
     ) -> Any:
         """`image_flags` [tiles, 1] is 1 for the tiles that have tokens in `input_ids`. The others are padding."""
+        input_ids = _required(input_ids)
         features = None if pixel_values is None else self.extract_feature(pixel_values)
         if features is not None and image_flags is not None:
             if image_flags.numel() != len(features):
@@ -131,6 +132,7 @@ class InternVLChatModel(TileChat, StandIn, PreTrainedModel):
         **generate_kwargs: Any,
     ) -> Any:
         """The new tokens, without the prompt. `visual_features`, from `extract_feature`, take the place of pixels."""
+        input_ids = _required(input_ids)
         refuse_what_needs_ids(generate_kwargs, generation_config, self.generation_config)
         if visual_features is None and pixel_values is not None:
             visual_features = self.extract_feature(pixel_values)
@@ -145,10 +147,8 @@ class InternVLChatModel(TileChat, StandIn, PreTrainedModel):
             inputs_embeds=embeds, attention_mask=attention_mask, generation_config=generation_config, **generate_kwargs
         )
 
-    def _embed(self, input_ids: torch.Tensor | None, features: torch.Tensor | None) -> torch.Tensor:
+    def _embed(self, input_ids: torch.Tensor, features: torch.Tensor | None) -> torch.Tensor:
         """The prompt's embeddings, with the features in the places of the context tokens."""
-        if input_ids is None:
-            raise ValueError("`input_ids` is missing. The first argument is `pixel_values`, so pass the ids by name.")
         device, context = input_device(self.language_model), self.img_context_token_id
         # A blocking copy would wait for the tower.
         ids = input_ids.to(device, non_blocking=device.type == "cuda")
@@ -184,3 +184,9 @@ class InternVLChatModel(TileChat, StandIn, PreTrainedModel):
         if not tiles.isfinite().all():  # sampling from NaN would take the GPU down with an assertion
             raise ValueError("`pixel_values` holds NaN or infinite values.")
         return tiles
+
+
+def _required(input_ids: torch.Tensor | None) -> torch.Tensor:
+    if input_ids is None:
+        raise ValueError("`input_ids` is missing. The first argument is `pixel_values`, so pass the ids by name.")
+    return input_ids

@@ -1,5 +1,6 @@
 """The configs of InternViT and InternVL chat, with the published field names and the authors' defaults."""
 
+import copy
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
@@ -71,10 +72,7 @@ class InternVLChatConfig(StandInConfig, PreTrainedConfig):
         if isinstance(self.vision_config, Mapping):
             self.vision_config = InternVisionConfig.from_dict(dict(self.vision_config))
         if isinstance(self.llm_config, Mapping):
-            # The authors' `attn_implementation` is no request to transformers.
-            fields = {key: item for key, item in self.llm_config.items() if key != "attn_implementation"}
-            config_class = language_model_class(fields).config_class
-            self.llm_config = config_class.from_dict(fields | {"model_type": config_class.model_type})
+            self.llm_config = _language_model_config(self.llm_config)
         super().__post_init__(**kwargs)
 
     @property
@@ -89,3 +87,13 @@ def language_model_class(llm_config: Mapping[str, Any]) -> Any:
     if name not in _LANGUAGE_MODELS.values():
         refuse(f"its language model is {name!r}, and not one of {', '.join(_LANGUAGE_MODELS.values())}")
     return InternLM2ForCausalLM if name == InternLM2ForCausalLM.__name__ else getattr(transformers, name)
+
+
+def _language_model_config(published: Mapping[str, Any]) -> PreTrainedConfig:
+    config_class = language_model_class(published).config_class
+    fields = copy.deepcopy(dict(published)) | {"model_type": config_class.model_type}
+    fields.pop("attn_implementation", None)  # the authors' own, and no request to transformers
+    # Phi-3's older name for it, which transformers 5.17 fails on.
+    if (scaling := fields.get("rope_scaling")) and scaling.get("type") == "su":
+        scaling["type"] = "longrope"
+    return config_class.from_dict(fields)

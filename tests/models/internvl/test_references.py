@@ -4,7 +4,6 @@ import json
 from pathlib import Path
 
 import pytest
-import torch
 from safetensors.torch import load_file
 
 from tests.support import oracle
@@ -14,10 +13,7 @@ from tests.support.internvl import traced
 ROOT = Path(__file__).parents[4] / "shared" / "reference"
 CHATTY = ["internvl_layernorm_internlm2", "internvl_rms_qknorm_qwen2"]
 
-pytestmark = [
-    pytest.mark.skipif(not ROOT.exists(), reason="needs the authors' outputs in ../shared/reference"),
-    pytest.mark.usefixtures("without_gradients"),
-]
+pytestmark = pytest.mark.skipif(not ROOT.exists(), reason="needs the authors' outputs in ../shared/reference")
 
 
 @pytest.fixture(params=[None, {}], ids=["float", "int8"])
@@ -26,9 +22,8 @@ def int8(request):
 
 
 @pytest.fixture
-def case(name, int8, device, monkeypatch):
+def case(name, int8, device):
     """The model, the expected tensors, and a check of logits or features at that model's tolerance."""
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
 
     def assert_close(actual, expected):
         assert actual.shape == expected.shape
