@@ -77,10 +77,10 @@ class W8A8Quantizer(HfQuantizer):
         self._placeholders = model.state_dict()
 
     def _prepare_for_saved_layers(self, model: PreTrainedModel, files: list[str] | None) -> None:
-        if not files:
+        stored = contents.read_contents(model, files) if files else contents.announced_contents(model)
+        if stored is None:
             raise ValueError("A quantized model must be loaded from its folder or repository, not from `state_dict=`.")
         layers = selection.linear_layers(model)
-        stored = contents.read_contents(model, files)
         tied = model.all_tied_weights_keys
         has_bias = {name: layer.bias is not None and f"{name}.bias" not in tied for name, layer in layers.items()}
         int8 = contents.stored_int8_layers(stored, has_bias)

@@ -1,10 +1,11 @@
 import pytest
+from safetensors.torch import load_file
 
+from tests.support import internlm, internvl
 from tests.support.processes import python
 
-pytestmark = pytest.mark.real_weights
 
-
+@pytest.mark.real_weights
 def test_generate_then_again_from_the_saved_model(tmp_path):
     first = python("examples/generate.py", "--save", tmp_path)
     assert "210 of 211 layers in INT8" in first
@@ -12,5 +13,16 @@ def test_generate_then_again_from_the_saved_model(tmp_path):
     assert python("examples/generate.py", "--model", tmp_path) == first
 
 
+@pytest.mark.real_weights
 def test_encode():
     assert 0.998 < float(python("examples/encode.py").split()[-1]) < 1
+
+
+def test_embed_images(tmp_path):
+    paths = [tmp_path / "wide.png", tmp_path / "square.jpg"]
+    internlm.photo(130, 60).save(paths[0])
+    internlm.photo(50, 50).save(paths[1])
+    folder, result = internvl.write(tmp_path / "model", "qwen2"), tmp_path / "embeddings.safetensors"
+    printed = python("examples/embed_images.py", *paths, "--model", folder, "--save", result)
+    assert "14 of 14 layers in INT8" in printed and f"{paths[1]}: rows 12 to 16 of 16 x 64" in printed
+    assert [load_file(result)[str(path)].shape for path in paths] == [(12, 64), (4, 64)]

@@ -1,8 +1,9 @@
 """What a checkpoint's files hold, read from their headers, so that a bad one fails before anything is loaded."""
 
+import contextlib
 import json
 import pickle
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 import torch
@@ -17,11 +18,23 @@ def read_contents(model: PreTrainedModel, files: Iterable[str]) -> dict[str, Sto
     """Shapes and dtypes of the stored tensors, by their names in the model."""
     tensors = {}
     for file in files:
-        try:
+        with naming_damage(file):
             tensors.update(load_state_dict(file, map_location="meta"))
-        except (SafetensorError, RuntimeError, EOFError, pickle.UnpicklingError) as error:
-            raise OSError(f"Cannot read {file}. It may be truncated or damaged: {error}") from error
     return match_to_model(model, tensors)
+
+
+def announced_contents(model: PreTrainedModel) -> dict[str, Stored] | None:
+    """A quantizer never sees a `state_dict=`, so a model that is loaded from one may announce its tensors itself."""
+    tensors = vars(model).pop("announced_tensors", None)
+    return None if tensors is None else match_to_model(model, tensors)
+
+
+@contextlib.contextmanager
+def naming_damage(file: str) -> Iterator[None]:
+    try:
+        yield
+    except (SafetensorError, RuntimeError, EOFError, pickle.UnpicklingError) as error:
+        raise OSError(f"Cannot read {file}. It may be truncated or damaged: {error}") from error
 
 
 def refuse_other_method(method: object) -> None:

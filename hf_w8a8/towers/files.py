@@ -1,0 +1,67 @@
+"""A checkpoint in a folder or on the Hub, of which only the files that are asked for are downloaded."""
+
+import json
+import os
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from transformers import utils
+from transformers.modeling_utils import load_state_dict
+from transformers.utils.hub import cached_file, extract_commit_hash
+
+from hf_w8a8.checkpoint.contents import naming_damage
+
+HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
+# In transformers' order of preference.
+_WEIGHTS = (utils.SAFE_WEIGHTS_NAME, utils.SAFE_WEIGHTS_INDEX_NAME, utils.WEIGHTS_NAME, utils.WEIGHTS_INDEX_NAME)
+
+
+class Checkpoint:
+    def __init__(self, name: str | os.PathLike[str], hub_options: dict[str, Any]) -> None:
+        self.name, self._options = os.path.expanduser(name), dict(hub_options)
+        if os.path.isfile(self.name):
+            raise ValueError(f"{self.name} is a file. Pass the checkpoint's folder, which also holds its config.json.")
+        if (config := self._find(utils.CONFIG_NAME)) is None:
+            raise OSError(f"{self.name} has no {utils.CONFIG_NAME}, or cannot be reached.")
+        # A branch may move between two downloads.
+        self._options["revision"] = extract_commit_hash(config, None) or hub_options.get("revision")
+        self.config = _read_json(config)
+
+    def image_settings(self) -> dict[str, Any] | None:
+        """Those of its image processor, which later releases of transformers save inside the processor's."""
+        if (whole := self._find(utils.PROCESSOR_NAME)) and (nested := _read_json(whole).get("image_processor")):
+            return nested
+        return _read_json(own) if (own := self._find(utils.IMAGE_PROCESSOR_NAME)) else None
+
+    def index(self) -> dict[str, str]:
+        """The name of the file that holds each tensor."""
+        for name in _WEIGHTS:
+            if path := self._find(name):
+                if name.endswith(".json"):
+                    return _read_json(path)["weight_map"]
+                with naming_damage(path):
+                    return dict.fromkeys(load_state_dict(path, map_location="meta"), name)
+        raise OSError(f"{self.name} has no weights: none of {', '.join(_WEIGHTS)}.")
+
+    def read(self, name: str, keys: Collection[str]) -> dict[str, torch.Tensor]:
+        """Those of the tensors that the named file holds. The file is mapped, so the others stay on disk."""
+        if (path := self._find(name)) is None:
+            raise OSError(f"{self.name} lacks {name}, which holds {min(keys)}.")
+        with naming_damage(path):
+            if not name.endswith(".safetensors"):
+                return {key: tensor for key, tensor in load_state_dict(path).items() if key in keys}
+            with safe_open(path, "pt") as file:
+                return {key: file.get_tensor(key) for key in set(keys).intersection(file.keys())}
+
+    def _find(self, name: str) -> str | None:
+        return cached_file(self.name, name, _raise_exceptions_for_missing_entries=False, **self._options)
+
+
+def _read_json(path: str) -> dict[str, Any]:
+    try:
+        return json.loads(Path(path).read_bytes())
+    except ValueError as error:
+        raise OSError(f"{path} is not valid JSON: {error}") from error
