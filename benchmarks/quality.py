@@ -9,6 +9,8 @@ from hf_w8a8 import W8A8Config
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "openai-community/gpt2"
 DINOV2 = "facebook/dinov2-small"
+VIT = "google/vit-base-patch16-224"
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 
 
@@ -28,13 +30,17 @@ def paragraphs(text):
     )
 
 
-def photos():
-    """Six photographs that ship with scikit-image, at 224 pixels, normalised as DINOv2 expects."""
+def pictures():
+    """Six photographs that ship with scikit-image."""
     from skimage import color, data
 
-    pictures = [data.astronaut(), data.chelsea(), data.coffee(), data.rocket(), data.stereo_motorcycle()[0]]
-    pictures.append(color.gray2rgb(data.camera()))
-    tensors = (torch.tensor(picture).permute(2, 0, 1)[None] / 255 for picture in pictures)
+    in_colour = [data.astronaut(), data.chelsea(), data.coffee(), data.rocket(), data.stereo_motorcycle()[0]]
+    return [*in_colour, color.gray2rgb(data.camera())]
+
+
+def photos():
+    """Those at 224 pixels, normalised as DINOv2 expects."""
+    tensors = (torch.tensor(picture).permute(2, 0, 1)[None] / 255 for picture in pictures())
     pixels = torch.cat([F.interpolate(tensor, (224, 224), mode="bicubic", antialias=True) for tensor in tensors])
     mean, std = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[:, :, None, None]
     return {"pixel_values": (pixels - mean) / std}

@@ -23,7 +23,7 @@ def timer(tile, x, weights):
     calls = len(weights) * (4 if M <= DECODE_ROWS else 1)
     out = torch.empty(M, N, device="cuda", dtype=torch.bfloat16)
     addresses = [
-        (x.data_ptr(), scales.data_ptr(), 0, out.data_ptr(), w.data_ptr(), scales.data_ptr(), 0) for w in weights
+        (x.data_ptr(), scales.data_ptr(), 0, 0, out.data_ptr(), w.data_ptr(), scales.data_ptr(), 0) for w in weights
     ]
     measure = graph_timer(lambda i: plan.run(*addresses[i % len(weights)]), calls)
     measure.tensors = scales, out  # a graph holds addresses, not tensors

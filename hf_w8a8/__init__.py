@@ -6,7 +6,8 @@ from hf_w8a8.decode.cache import Int8Cache
 from hf_w8a8.in_memory import quantize
 from hf_w8a8.registration import set_stand_ins
 from hf_w8a8.report import summary
+from hf_w8a8.towers.loader import load_vision_tower
 
-__all__ = ["Int8Cache", "W8A8Config", "quantize", "set_stand_ins", "summary"]
+__all__ = ["Int8Cache", "W8A8Config", "load_vision_tower", "quantize", "set_stand_ins", "summary"]
 
 _registration.register()

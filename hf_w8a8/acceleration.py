@@ -11,22 +11,24 @@ from hf_w8a8.decode import generation, graphs
 from hf_w8a8.decode.pool import pool_of
 from hf_w8a8.decode.prompt import GraphedPrompt
 from hf_w8a8.decode.tower import GraphedTower
-from hf_w8a8.fusion import decoder
+from hf_w8a8.fusion import switch
 from hf_w8a8.layers.linear import W8A8Linear
-from hf_w8a8.models import decoder_family, graph_mixin
+from hf_w8a8.layers.patches import PatchProduct, cuts_patches
+from hf_w8a8.models import family_of, graph_mixin
 from hf_w8a8.ops.dispatch import route_for
 from hf_w8a8.subclassing import mix_in, remove_mixins
-
-_GRAPH_FIELDS: dict[type, str] = {GraphedTower: "tower_graphs", GraphedPrompt: "prompt_graphs"}
 
 
 def switch_on(model: nn.Module, config: W8A8Config) -> None:
     generators = []
     for module in model.modules():
-        if config.fuse and (family := decoder_family(module)) and _has_int8_layers(module):
-            decoder.fuse(module, family)
+        if config.fuse and (family := family_of(module)) and _has_int8_layers(module):
+            switch.fuse(module, family)
         if config.fuse and (mixin := graph_mixin(module)):
             mix_in(module, mixin)
+            if _has_int8_layers(module):  # a tower that is left in float keeps its bits
+                for convolution in filter(cuts_patches, module.modules()):
+                    mix_in(convolution, PatchProduct)
         if isinstance(module, PreTrainedModel) and module.can_generate() and _has_int8_layers(module):
             generators.append(module)
     for generator in generators:
@@ -39,7 +41,7 @@ def switch_on(model: nn.Module, config: W8A8Config) -> None:
 
 def switch_off(model: nn.Module) -> None:
     for module in model.modules():
-        decoder.forget(module)
+        switch.forget(module)
         generation.disable(module)
         remove_mixins(module)
 
@@ -55,15 +57,17 @@ def describe(model: nn.Module) -> dict[str, str]:
     for part in model.modules():
         if mixin := graph_mixin(part):
             obstacle = _why_no_graphs_of(part) if isinstance(part, mixin) else "fuse=False"
-            fields[_GRAPH_FIELDS[mixin]] = _describe_graphs(part, obstacle)
+            fields["tower_graphs" if issubclass(mixin, GraphedTower) else "prompt_graphs"] = _describe_graphs(
+                part, obstacle
+            )
     return fields
 
 
 def _describe_fusion(model: nn.Module) -> str:
-    layers = [module for module in model.modules() if decoder_family(module)]
+    layers = [module for module in model.modules() if family_of(module)]
     if not layers:
         return "none (this model family has no fused block)"
-    reasons = Counter(map(decoder.why_unfused, layers))
+    reasons = Counter(map(switch.why_unfused, layers))
     fused = reasons.pop(None, 0)
     causes = "; ".join(f"{count} x {reason}" for reason, count in reasons.items())
     return f"{fused} of {len(layers)}" + (f" ({causes})" if causes else "")
@@ -78,13 +82,14 @@ def _describe_cache(model: PreTrainedModel) -> str:
 def _why_no_graphs_of(part: PreTrainedModel) -> str | None:
     if reason := pool_of(part).look_over(part):
         return reason
-    return None if route_for(part.device).cache else f"the kernels do not run on {part.device}"
+    device = next(part.parameters()).device
+    return None if route_for(device).cache else f"the kernels do not run on {device}"
 
 
 def _describe_graphs(model: PreTrainedModel, obstacle: str | None) -> str:
     if obstacle:
         return f"none ({obstacle})"
-    pool, use = pool_of(model), "second" if isinstance(model, GraphedPrompt) else "first"
+    pool, use = pool_of(model), "second" if isinstance(model, GraphedPrompt | GraphedTower) else "first"
     state = f"{len(pool.steps)} captured" if pool.steps else f"captured on {use} use"
     return f"none in the last call ({pool.last_obstacle})" if pool.last_obstacle else state
 

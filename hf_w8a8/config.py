@@ -26,7 +26,7 @@ class W8A8Config(QuantizationConfigMixin):
             outlier channels, and is what makes the model accurate without calibration.
         quantize_lm_head: Make the output head INT8 too. Decoding gets faster and less accurate. A head that is tied
             to the embedding gets its own INT8 copy.
-        fuse: Run the decoder layers of known model families as fused blocks, and XComposer2's images in CUDA graphs.
+        fuse: Run the layers of known decoders and image towers as fused blocks, and those towers in CUDA graphs.
         kv_cache: "int8" makes `generate` keep keys and values in an `Int8Cache`.
     """
 

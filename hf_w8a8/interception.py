@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import nn
 from torch.nn.modules import module as torch_module
+from transformers.utils.output_capturing import _active_collector
 
 
 def has_global_hooks() -> bool:
@@ -35,6 +36,11 @@ def intercepted(module: nn.Module) -> str | None:
 def _records_outputs(hook: Any) -> bool:
     """transformers leaves these in place once `output_hidden_states` was used. They act only when asked to."""
     return getattr(hook, "__module__", None) == "transformers.utils.output_capturing"
+
+
+def recorded_outputs() -> dict[str, Any]:
+    """What those hooks collect in the running call, by name. Not every model tells its layers."""
+    return _active_collector.get() or {}
 
 
 @functools.cache

@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from benchmarks import cache_quality, quality
+from benchmarks import cache_quality, quality, vision_quality
 from hf_w8a8 import Int8Cache, W8A8Config
 from tests.support.processes import ROOT
 
@@ -53,6 +53,16 @@ def test_text_encoder(text):
 
 def test_vision_encoder():
     assert 0.9988 <= quality.encoder_cosine(quality.DINOV2, quality.photos()) < 1
+
+
+def test_an_image_classifier_keeps_its_classes():
+    cosine, classes, expected = vision_quality.classify()
+    assert 0.998 <= cosine < 1 and classes == expected and "cat" in classes[1]
+
+
+def test_a_vision_language_model_sees_a_real_photo():
+    (result,) = vision_quality.describe(quality.pictures()[1:2], tokens=12)
+    assert 0.998 <= result.cosine < 1 and "cat" in result.answer
 
 
 def test_a_real_model_answers():

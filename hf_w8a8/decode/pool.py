@@ -3,7 +3,7 @@
 import contextlib
 import threading
 import weakref
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
@@ -30,7 +30,7 @@ class GraphPool:
     def __init__(self) -> None:
         self.steps: OrderedDict[Hashable, Callable[..., Any]] = OrderedDict()
         self.refusals: dict[Hashable, str] = {}
-        self.met: set[Hashable] = set()  # for graphs that wait for a second call
+        self.met: Counter[Hashable] = Counter()  # calls that had no graph yet
         self.last_obstacle: str | None = None  # why the latest call had no graph
         self._state: list[Any] = []
         self._verdict: str | None = None

@@ -65,7 +65,7 @@ def _replay(decoder: Any, kwargs: dict[str, Any]) -> BaseModelOutputWithPast | N
     count, device = embeds.shape[1], embeds.device
     key = count + -count % ROWS, *embeds.shape[2:], embeds.dtype, device
     if key not in pool.met:
-        pool.met.add(key)
+        pool.met[key] = 1
         return None
     # The padding repeats the last token: any other could overflow, and attention multiplies what it masks by zero.
     rows = torch.arange(key[0], device=device).clamp_(max=count - 1)

@@ -7,18 +7,15 @@ from torch import nn
 from transformers import Cache
 
 from hf_w8a8.fusion.attention import attention
-from hf_w8a8.fusion.family import DecoderFamily
-from hf_w8a8.fusion.guard import Block, Projection, Unfusable, gather
-from hf_w8a8.interception import is_defined_in
+from hf_w8a8.fusion.family import FAMILY, DecoderFamily
+from hf_w8a8.fusion.guard import Block, gather
+from hf_w8a8.fusion.parts import Projection, Unfusable, check_input
 from hf_w8a8.layers.partial_lora import IMAGE_TOKENS
 from hf_w8a8.logs import log_once
 from hf_w8a8.ops.blocks import Norm, Rows, dense
 from hf_w8a8.ops.dispatch import route_for
 from hf_w8a8.ops.linear import FLOAT_TYPES
-from hf_w8a8.subclassing import mix_in, original_class
 from hf_w8a8.versions import CACHE
-
-_FAMILY = "_w8a8_family"
 
 
 class FusedDecoderLayer:
@@ -26,43 +23,14 @@ class FusedDecoderLayer:
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         # The compiler fuses for itself, and a tracer cannot see our launches.
-        if not (torch.compiler.is_compiling() or torch.jit.is_tracing()) and _FAMILY in vars(self):
+        if not (torch.compiler.is_compiling() or torch.jit.is_tracing()) and FAMILY in vars(self):
             try:
                 block = _admit(self, args, kwargs)
             except Unfusable as obstacle:
                 log_once(f"{type(self).__name__} runs unfused: {obstacle}")
             else:
-                return _run(block, vars(self)[_FAMILY], args[0], kwargs)
+                return _run(block, vars(self)[FAMILY], args[0], kwargs)
         return super().forward(*args, **kwargs)  # type: ignore[misc]
-
-
-def fuse(layer: nn.Module, family: DecoderFamily) -> None:
-    mix_in(layer, FusedDecoderLayer)
-    vars(layer)[_FAMILY] = family
-
-
-def forget(layer: nn.Module) -> None:
-    vars(layer).pop(_FAMILY, None)
-
-
-def why_unfused(layer: nn.Module) -> str | None:
-    """What the guard would say to a plain call without gradients."""
-    if _FAMILY not in vars(layer):
-        return "fuse=False, or no INT8 layer in it"
-    try:
-        with torch.no_grad():
-            like = next(parameter for parameter in layer.parameters() if parameter.is_floating_point())
-            _gather(layer, like.dtype, like.device)
-    except Unfusable as obstacle:
-        return str(obstacle)
-    return None
-
-
-def _gather(layer: nn.Module, dtype: torch.dtype, device: torch.device, has_images: bool = False) -> Block:
-    own = original_class(layer)
-    if not is_defined_in(own.forward, (own.__module__,)):
-        raise Unfusable("its forward was patched")
-    return gather(layer, vars(layer)[_FAMILY], dtype, device, has_images)
 
 
 def _admit(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Block:
@@ -71,13 +39,10 @@ def _admit(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> B
     if len(args) != 1 or angles is None or uses_old_keyword or not isinstance(cache, Cache | None):
         raise Unfusable("it was not called as its model calls it")
     (x,), (cos, sin) = args, angles
-    if type(x) is not torch.Tensor or x.dtype not in FLOAT_TYPES or x.ndim != 3 or not x.numel() or x.is_meta:
-        raise Unfusable("its input is no plain batch of tokens")
-    if torch.is_grad_enabled() and (x.requires_grad or cos.requires_grad):
+    check_input(x, axes=3)
+    if torch.is_grad_enabled() and cos.requires_grad:
         raise Unfusable("gradients are on (use torch.no_grad)")
-    if torch.is_autocast_enabled(x.device.type):
-        raise Unfusable("autocast is on")
-    block = _gather(layer, x.dtype, x.device, images is not None)
+    block = gather(layer, vars(layer)[FAMILY], x.dtype, x.device, images is not None)
     if images is not None and images.span.stop > x.shape[0] * x.shape[1]:
         raise Unfusable("its image tokens lie outside its input")
     if kwargs.get("output_attentions") or block.attention.config.output_attentions:
@@ -125,7 +90,7 @@ def _run(block: Block, family: DecoderFamily, x: torch.Tensor, kwargs: dict[str,
     h = ops.norm_quantize(x, block.mlp_norm, block.up.rotate, keep_floats)
     h = project(h, block.up, gate=block.activation if family.gated else None)
     if h.shape[-1] < sum(block.up.widths):  # the projection has applied the gate
-        h = quantize(h, block.down)
+        h = quantize(block.down.input_of(h), block.down)
     else:
         h = ops.activate_quantize(h, block.activation, family.gated, block.down.rotate, keep_floats)
     return project_onto(h, block.down, after_mlp, x)

@@ -1,8 +1,10 @@
-"""How a model family describes its decoder layer."""
+"""How a model family describes its decoder or encoder layer."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
+
+FAMILY = "_w8a8_family"  # the attribute of a fused layer
 
 
 def no_options(attention: Any) -> dict[str, Any]:
@@ -48,6 +50,38 @@ class DecoderFamily:
 
     # Norms on what the attention and the MLP add to the residual.
     output_norms: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class EncoderFamily:
+    """The same for a pre-norm layer of an image tower. The defaults are CLIP's.
+
+    A class whose children vary with its config or release has several descriptions, told apart by `qkv` and `up`.
+    """
+
+    layer_class: str
+    borrows_from: tuple[str, ...] = ()
+
+    attention: str = "self_attn"
+    head_size: str = "head_dim"  # attributes of the attention module
+    scaling: str = "scale"
+    passes_options: bool = False  # whether the layer's keywords reach the attention function
+    # The input is [tokens, width], and comes with `cu_seqlens` and rotary `position_embeddings`.
+    packed: bool = False
+
+    attention_norm: str = "layer_norm1"
+    qkv: tuple[str, ...] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
+    qk_norms: tuple[str, ...] = ()  # across all heads; they may be `nn.Identity`
+    out: str = "self_attn.out_proj"
+
+    mlp_norm: str = "layer_norm2"
+    up: tuple[str, ...] = ("mlp.fc1",)
+    gated: bool = False
+    activation: str | None = "mlp.activation_fn"  # None: a SiLU that is no module
+    down: str = "mlp.fc2"
+
+    # Parameters that multiply what the attention and the MLP add to the residual.
+    layer_scales: tuple[str, ...] = ()
 
 
 HEAD_NORMS = ("self_attn.q_norm", "self_attn.k_norm")

@@ -20,6 +20,7 @@ ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "silu": F.silu,
     "gelu": F.gelu,
     "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
+    "gelu_quick": lambda x: x * (x * 1.702).sigmoid_(),
 }
 
 
@@ -42,6 +43,10 @@ class BlockOps(NamedTuple):
     add_low_rank: Callable[..., torch.Tensor]
     norm_add: Callable[..., torch.Tensor]
     rotary: Callable[..., torch.Tensor]
+    norm_in_place: Callable[..., None]
+    turn_in_place: Callable[..., None]
+    # Only as a kernel. Elsewhere the model's own attention function runs on each segment.
+    attend_in_segments: Callable[..., torch.Tensor] | None = None
 
 
 def dense(tensor: torch.Tensor) -> torch.Tensor:
@@ -116,11 +121,26 @@ def rotary(
         heads = heads[:, :, :-kv_heads]
     if norms:
         heads = torch.cat(list(map(normalize, heads.split([query_heads, kv_heads], 2), norms)), 2)
-    count = cos.shape[-1]
-    signed = torch.cat([-sin[..., : count // 2], sin[..., count // 2 :]], -1)
-    turning, rest = heads[..., :count], heads[..., count:]
-    turned = turning * cos[:, :, None] + turning.roll(count // 2, -1) * signed[:, :, None]
-    return torch.cat([turned.to(qkv.dtype), rest], -1)
+    turning, rest = heads[..., : cos.shape[-1]], heads[..., cos.shape[-1] :]
+    return torch.cat([_turned(turning, cos, sin).to(qkv.dtype), rest], -1)
+
+
+def _turned(heads: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
+    half = cos.shape[-1] // 2
+    signed = torch.cat([-sin[..., :half], sin[..., half:]], -1)
+    return heads * cos[..., None, :] + heads.roll(half, -1) * signed[..., None, :]
+
+
+def norm_in_place(qkv: torch.Tensor, norms: tuple[Norm, Norm]) -> None:
+    """Of an encoder's queries and of its keys, each across all heads."""
+    for third, norm in zip(qkv.chunk(3, -1), norms, strict=False):
+        third.copy_(normalize(third, norm))
+
+
+def turn_in_place(qkv: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> None:
+    """An encoder's queries and keys, in float32. `cos` and `sin` are [tokens, head size]."""
+    heads = qkv[..., : qkv.shape[-1] // 3 * 2].unflatten(-1, (-1, cos.shape[-1]))
+    heads.copy_(_turned(heads.float(), cos.float(), sin.float()))
 
 
 def from_steps(quantize_rows: Callable[..., Any], matmul: Callable[..., torch.Tensor]) -> BlockOps:
@@ -143,13 +163,18 @@ def from_steps(quantize_rows: Callable[..., Any], matmul: Callable[..., torch.Te
         dtype: torch.dtype,
         addend: torch.Tensor | None = None,
         gate: str | None = None,
+        gain: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        """Up to three layers' outputs side by side, plus a residual.
+        """Up to three layers' outputs side by side, times a layer scale, plus a residual.
 
-        `gate`, in place of an addend, offers a kernel to apply that gated activation. The result is then half as wide.
+        `gate`, in place of those two, offers a kernel to apply that gated activation. The result is then half as wide,
+        and padded with zeros to a multiple of 64.
         """
         outputs = [matmul(codes, scales, *part, dtype) for part in parts]
         out = outputs[0] if len(parts) == 1 else torch.cat(outputs, -1)
+        if gain is not None:
+            out.mul_(gain)
         return out if addend is None else out.add_(addend)
 
-    return BlockOps(quantize_rows, norm_quantize, activate_quantize, project, add_low_rank, norm_add, rotary)
+    producers = quantize_rows, norm_quantize, activate_quantize
+    return BlockOps(*producers, project, add_low_rank, norm_add, rotary, norm_in_place, turn_in_place)

@@ -59,9 +59,13 @@ def in_two_steps(quantize_rows: Callable[..., Any], matmul: Callable[..., torch.
 
 def kernel_route(name: str, why_slower: str | None = None) -> Route:
     from hf_w8a8_kernels import activation, attention, gemm, kv_cache, linear, low_rank, norm, quantize, rotary
+    from hf_w8a8_kernels.queries_keys import norm_in_place, turn_in_place
+    from hf_w8a8_kernels.segment_attention import attend_in_segments
 
     producers = quantize.quantize_rows, norm.norm_quantize, activation.activate_quantize
-    operations = blocks.BlockOps(*producers, gemm.project, low_rank.add_low_rank, norm.norm_add, rotary.rotary)
+    of_decoders = low_rank.add_low_rank, norm.norm_add, rotary.rotary
+    of_encoders = norm_in_place, turn_in_place, attend_in_segments
+    operations = blocks.BlockOps(*producers, gemm.project, *of_decoders, *of_encoders)
     return Route(
         name, linear.linear, operations, why_slower, CacheKernels(kv_cache.center_of, kv_cache.write, attention.attend)
     )

@@ -19,28 +19,30 @@ Part = tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]
 
 
 class Plan(NamedTuple):
-    """`run` takes the addresses of codes, scales, addend and output, then each part's three. 0 stands for none."""
+    """`run` takes the addresses of codes, scales, gain, addend and output, then each part's three. 0 is none."""
 
     program: Program
     run: Callable[..., None]
-    gates: bool = False
+    width: int  # of the output
 
 
 def plan_with_tile(gpu: Gpu, tile: Tile, M: int, widths: tuple[int, ...], operands: Operands) -> Plan:
     *starts, N = accumulate(widths)
+    if operands.gate:
+        N = 2 * (operands.half + -operands.half % 64)
     absent = MAX_PARTS - len(widths)
     rest = (*[0] * 3 * absent, *starts, *[0] * absent, M, N)
     tiles = count_tiles(tile, M, N)
     if tile.kind is Kind.PORTABLE:
         portable = portable_program(gpu, tile, operands)
-        return Plan(portable, lambda *addresses: portable.launch(tiles, *addresses, *rest))
+        return Plan(portable, lambda *addresses: portable.launch(tiles, *addresses, *rest), N)
 
     # Imported late: it needs a Triton whose Gluon it knows.
     from hf_w8a8_kernels.gemm_hopper import describe_operand, hopper_program
 
     hopper = hopper_program(gpu, tile, operands)
     blocks, K, block_k = min(tiles, gpu.multiprocessors), operands.K, tile.k
-    matrices = [(0, M), *((4 + 3 * part, width) for part, width in enumerate(widths))]
+    matrices = [(0, M), *((5 + 3 * part, width) for part, width in enumerate(widths))]
 
     def run(*addresses: int) -> None:
         arguments = list(addresses)
@@ -48,7 +50,7 @@ def plan_with_tile(gpu: Gpu, tile: Tile, M: int, widths: tuple[int, ...], operan
             arguments[place] = describe_operand(addresses[place], rows, K, block_k)
         hopper.launch(blocks, *arguments, *rest)
 
-    return Plan(hopper, run, operands.gate is not None)
+    return Plan(hopper, run, N // 2 if operands.gate else N)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -62,16 +64,19 @@ def plan_gemm(
     aligned: bool,
     has_addend: bool = False,
     gate: str | None = None,
+    has_gain: bool = False,
 ) -> Plan:
     """The plan applies a `gate` only if its kernel can."""
     N = sum(widths)
     if max(M, N) > MAX_ROWS:
         raise ValueError(f"The INT8 GEMM takes at most {MAX_ROWS} rows and columns, not {M} x {N}.")
+    operands = Operands(K, dtype, bias_dtype, len(widths), has_addend, aligned, N % 16 == 0, has_gain=has_gain)
+    if gate and N >= 128:
+        tile = choose_tile(gpu, M, N + -N % 128, K, aligned)
+        if tile.kind is Kind.WARP_SPECIALIZED and tile.n >= 128:
+            return plan_with_tile(gpu, tile, M, widths, operands._replace(even_n=True, gate=gate, half=N // 2))
     whole_boxes = all(width % 64 == 0 for width in widths[:-1])
-    tile = choose_tile(gpu, M, N, K, aligned, whole_boxes)
-    can_gate = tile.kind is Kind.WARP_SPECIALIZED and tile.n >= 128 and N % 128 == 0
-    operands = Operands(K, dtype, bias_dtype, len(widths), has_addend, aligned, N % 16 == 0, gate if can_gate else None)
-    return plan_with_tile(gpu, tile, M, widths, operands)
+    return plan_with_tile(gpu, choose_tile(gpu, M, N, K, aligned, whole_boxes), M, widths, operands)
 
 
 def project(
@@ -81,12 +86,13 @@ def project(
     dtype: torch.dtype,
     addend: torch.Tensor | None = None,
     gate: str | None = None,
+    gain: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """The `matmul`s with up to three parts side by side, plus `addend`, in one launch.
+    """The `matmul`s with up to three parts side by side, times `gain` [N], plus `addend`, in one launch.
 
     The parts' biases are all None or all of one dtype. `addend` is like the result, and starts on a 16-byte boundary.
-    `gate` names an activation. If the kernel for this shape can, it gives activation(first half) * second half, which
-    the result's width shows.
+    `gate` names an activation. If the kernel for this shape can, it gives activation(first half) * second half, padded
+    with zeros to a multiple of 64. The result's width shows that.
     """
     address = low_bits = codes.data_ptr()
     widths, addresses = [], []
@@ -99,9 +105,10 @@ def project(
     if not (M and N):
         return codes.new_empty((*leading, N), dtype=dtype)
     gpu, bias_dtype = describe_gpu(codes.get_device()), None if bias is None else bias.dtype
-    plan = plan_gemm(gpu, M, tuple(widths), K, dtype, bias_dtype, low_bits % 16 == 0, addend is not None, gate)
-    out = codes.new_empty((*leading, N // 2 if plan.gates else N), dtype=dtype)
-    plan.run(address, scales.data_ptr(), address_of(addend), out.data_ptr(), *addresses)
+    epilogue = addend is not None, gate, gain is not None
+    plan = plan_gemm(gpu, M, tuple(widths), K, dtype, bias_dtype, low_bits % 16 == 0, *epilogue)
+    out = codes.new_empty((*leading, plan.width), dtype=dtype)
+    plan.run(address, scales.data_ptr(), address_of(gain), address_of(addend), out.data_ptr(), *addresses)
     return out
 
 

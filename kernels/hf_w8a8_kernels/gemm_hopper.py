@@ -5,7 +5,7 @@ a ring of shared-memory stages by TMA. One to three consumer warp groups multipl
 them out, while the producer is already fetching their next tile.
 
 With a GATE, the columns of the gate and of the half that it multiplies take turns in runs of 64, so
-that a tile holds both and writes only their product.
+that a tile holds both and writes only their product. Each HALF is padded with zeros to whole runs.
 """
 
 import functools
@@ -36,12 +36,13 @@ def _first_loaded_row(row: gl.tensor, M: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _source_of(column: gl.tensor, N: gl.tensor, GATE: gl.constexpr) -> gl.tensor:
-    """Which of the weights' rows a tile's column stands for."""
-    if GATE != "":
-        return (column >> 7 << 6) + (column & 63) + (column >> 6 & 1) * (N // 2)
+def _source_of(column: gl.tensor, N: gl.tensor, HALF: gl.constexpr) -> gl.tuple:
+    """Which of the weights' rows a tile's column stands for, and whether it is more than padding."""
+    if HALF > 0:
+        inside_half = (column >> 7 << 6) + (column & 63)
+        return inside_half + (column >> 6 & 1) * HALF, inside_half < HALF
     else:
-        return column
+        return column, column < N
 
 
 @gluon.jit
@@ -52,6 +53,7 @@ def _work_through(
     N: gl.tensor,
     K: gl.constexpr,
     GATE: gl.constexpr,
+    HALF: gl.constexpr,
     ME: gl.constexpr,
 ) -> None:
     """The order of this block's work, which the producer and the consumers all follow."""
@@ -68,13 +70,13 @@ def _work_through(
     step = gl.to_tensor(0)
     for tile in range(block, whole, blocks):
         row, column = tile_origin(tile, M, N, BLOCK_M, BLOCK_N)
-        step = _do_tile(ring, operands, step, row, column, M, N, K, GATE, BLOCK_N, ME)
+        step = _do_tile(ring, operands, step, row, column, M, N, K, GATE, HALF, BLOCK_N, ME)
     if BLOCK_N == 256:
         STRIPS: gl.constexpr = 2 if GATE != "" else 4
         for strip in range(block, STRIPS * (tiles - whole), blocks):
             row, column = tile_origin(whole + strip // STRIPS, M, N, BLOCK_M, BLOCK_N)
             column += strip % STRIPS * (256 // STRIPS)
-            step = _do_tile(ring, operands, step, row, column, M, N, K, GATE, 256 // STRIPS, ME)
+            step = _do_tile(ring, operands, step, row, column, M, N, K, GATE, HALF, 256 // STRIPS, ME)
 
 
 @gluon.jit
@@ -88,14 +90,15 @@ def _do_tile(
     N: gl.tensor,
     K: gl.constexpr,
     GATE: gl.constexpr,
+    HALF: gl.constexpr,
     WIDTH: gl.constexpr,
     ME: gl.constexpr,
 ) -> gl.tensor:
     """`step` counts the stages that have gone round the ring."""
     if ME == _PRODUCER:
-        return _load_tile(ring, operands, step, row, column, M, N, K, GATE, WIDTH)
+        return _load_tile(ring, operands, step, row, column, M, N, K, HALF, WIDTH)
     else:
-        return _multiply_tile(ring, operands, step, row, column, M, N, K, GATE, WIDTH, ME)
+        return _multiply_tile(ring, operands, step, row, column, M, N, K, GATE, HALF, WIDTH, ME)
 
 
 @gluon.jit
@@ -121,7 +124,7 @@ def _load_tile(
     M: gl.tensor,
     N: gl.tensor,
     K: gl.constexpr,
-    GATE: gl.constexpr,
+    HALF: gl.constexpr,
     WIDTH: gl.constexpr,
 ) -> gl.tensor:
     left, right, filled, drained = ring
@@ -135,7 +138,7 @@ def _load_tile(
         mbarrier.wait(drained.index(stage), (step // STAGES & 1) ^ 1)
         mbarrier.expect(arrived, (64 * CONSUMERS + WIDTH) * BLOCK_K)
         for box in gl.static_range(WIDTH // 64):
-            column = _source_of(first_column + 64 * box, N, GATE)
+            column = _source_of(first_column + 64 * box, N, HALF)[0]
             _load_weights(weights, starts, column, k, arrived, right.index(stage).slice(64 * box, 64))
         for consumer in gl.static_range(CONSUMERS):
             row = _first_loaded_row(first_row + 64 * consumer, M)
@@ -171,12 +174,13 @@ def _multiply_tile(
     N: gl.tensor,
     K: gl.constexpr,
     GATE: gl.constexpr,
+    HALF: gl.constexpr,
     WIDTH: gl.constexpr,
     ME: gl.constexpr,
 ) -> gl.tensor:
-    """Consumer number ME's 64 rows of a tile. `biases` and `addends` may be empty."""
+    """Consumer number ME's 64 rows of a tile. `biases`, `gains` and `addends` may be empty."""
     left, right, filled, drained = ring
-    out, scales, weight_scales, biases, addends, starts = operands
+    out, scales, weight_scales, biases, gains, addends, starts = operands
     HAS_BIAS: gl.constexpr = len(biases) > 0
     STAGES: gl.constexpr = right.shape[0]
     CONSUMERS: gl.constexpr = left.shape[0] // STAGES
@@ -192,11 +196,12 @@ def _multiply_tile(
     loaded_row = _first_loaded_row(first_row, M)
     # Asked for now and used after the main loop, which hides their latency.
     row_scale = gl.load(scales + loaded_row + gl.arange(0, 64, gl.SliceLayout(1, PART)))
-    tile_columns = first_column + gl.arange(0, WIDTH, VECTOR)
-    sources = _source_of(tile_columns, N, GATE)
-    column_scale = gl.load(of_columns(weight_scales, starts, sources, 1), tile_columns < N)
+    sources, is_column = _source_of(first_column + gl.arange(0, WIDTH, VECTOR), N, HALF)
+    column_scale = gl.load(of_columns(weight_scales, starts, sources, 1), is_column, 0.0)
     if HAS_BIAS:
-        column_bias = gl.load(of_columns(biases, starts, sources, 1), tile_columns < N)
+        column_bias = gl.load(of_columns(biases, starts, sources, 1), is_column, 0.0)
+    if len(gains) > 0:
+        gain = gl.load(gains[0] + sources, is_column)
     rows = loaded_row + gl.arange(0, 64, gl.SliceLayout(1, STORED))[:, None]
     PAIRED: gl.constexpr = 2 if GATE != "" else 1
     out_width = gl.multiple_of(N // 2, 64) if GATE != "" else N
@@ -215,6 +220,10 @@ def _multiply_tile(
         total = warpgroup_mma_wait(1, (total,))
         mbarrier.arrive(drained.index((step + STAGES - 1) % STAGES), pred=k > 0)
         step += 1
+    if len(gains) > 0:
+        column_scale *= gain.to(gl.float32)
+        if HAS_BIAS:
+            column_bias = column_bias.to(gl.float32) * gain.to(gl.float32)
     # Beside the sums there are no registers for a whole tile's column scales and biases.
     shared_scale = gl.allocate_shared_memory(gl.float32, [WIDTH], UNSWIZZLED, column_scale)
     if HAS_BIAS:
@@ -246,6 +255,7 @@ def _multiply_tile(
 def _hopper_gemm_kernel(
     codes: tma.tensor_descriptor,
     scales: gl.tensor,
+    gain: gl.tensor,
     addend: gl.tensor,
     out: gl.tensor,
     weight_0: tma.tensor_descriptor,
@@ -264,6 +274,7 @@ def _hopper_gemm_kernel(
     K: gl.constexpr,
     PARTS: gl.constexpr,
     GATE: gl.constexpr,
+    HALF: gl.constexpr,
     CONSUMERS: gl.constexpr,
     BLOCK_N: gl.constexpr,
     STAGES: gl.constexpr,
@@ -281,14 +292,15 @@ def _hopper_gemm_kernel(
     matrices = (codes, (weight_0, weight_1, weight_2)[:PARTS], starts)
     weight_scales = (weight_scale_0, weight_scale_1, weight_scale_2)[:PARTS]
     biases = () if bias_0 is None else (bias_0, bias_1, bias_2)[:PARTS]
-    epilogue = (out, scales, weight_scales, biases, () if addend is None else (addend,), starts)
+    gains = () if gain is None else (gain,)
+    epilogue = (out, scales, weight_scales, biases, gains, () if addend is None else (addend,), starts)
 
     gdc_wait()
     if CONSUMERS == 1:
         gl.warp_specialize(
             [
-                (_work_through, (ring, epilogue, M, N, K, GATE, 0)),
-                (_work_through, (ring, matrices, M, N, K, GATE, _PRODUCER)),
+                (_work_through, (ring, epilogue, M, N, K, GATE, HALF, 0)),
+                (_work_through, (ring, matrices, M, N, K, GATE, HALF, _PRODUCER)),
             ],
             worker_num_warps=[1],
             worker_num_regs=[40],
@@ -296,9 +308,9 @@ def _hopper_gemm_kernel(
     elif CONSUMERS == 2:
         gl.warp_specialize(
             [
-                (_work_through, (ring, epilogue, M, N, K, GATE, 0)),
-                (_work_through, (ring, epilogue, M, N, K, GATE, 1)),
-                (_work_through, (ring, matrices, M, N, K, GATE, _PRODUCER)),
+                (_work_through, (ring, epilogue, M, N, K, GATE, HALF, 0)),
+                (_work_through, (ring, epilogue, M, N, K, GATE, HALF, 1)),
+                (_work_through, (ring, matrices, M, N, K, GATE, HALF, _PRODUCER)),
             ],
             worker_num_warps=[4, 1],
             worker_num_regs=[232, 40],
@@ -306,10 +318,10 @@ def _hopper_gemm_kernel(
     else:
         gl.warp_specialize(
             [
-                (_work_through, (ring, epilogue, M, N, K, GATE, 0)),
-                (_work_through, (ring, epilogue, M, N, K, GATE, 1)),
-                (_work_through, (ring, epilogue, M, N, K, GATE, 2)),
-                (_work_through, (ring, matrices, M, N, K, GATE, _PRODUCER)),
+                (_work_through, (ring, epilogue, M, N, K, GATE, HALF, 0)),
+                (_work_through, (ring, epilogue, M, N, K, GATE, HALF, 1)),
+                (_work_through, (ring, epilogue, M, N, K, GATE, HALF, 2)),
+                (_work_through, (ring, matrices, M, N, K, GATE, HALF, _PRODUCER)),
             ],
             worker_num_warps=[4, 4, 1],
             worker_num_regs=[152, 152, 40],
@@ -318,12 +330,13 @@ def _hopper_gemm_kernel(
 
 @functools.cache
 def hopper_program(gpu: Gpu, tile: Tile, operands: Operands) -> Program:
-    """Each part must begin at a multiple of 64 columns."""
+    """Each part must begin at a multiple of 64 columns, or be a half under a gate."""
     types = gemm_types(operands, f"tensordesc<i8[64,{tile.k}],{_OPERAND_LAYOUT!r}>")
     constants = {
         "K": operands.K,
         "PARTS": operands.parts,
         "GATE": operands.gate or "",
+        "HALF": operands.half,
         "CONSUMERS": tile.m // 64,
         "BLOCK_N": tile.n,
         "STAGES": tile.stages,

@@ -25,6 +25,8 @@ class Operands(NamedTuple):
     aligned: bool  # the codes and weights start on 16-byte boundaries
     even_n: bool  # N is a multiple of 16
     gate: str | None = None  # an activation: the first half of the columns goes through it and multiplies the second
+    half: int = 0  # the width of each of those halves
+    has_gain: bool = False
 
 
 @triton.jit
@@ -57,6 +59,7 @@ def tile_origin(tile: tl.tensor, M: tl.tensor, N: tl.tensor, BLOCK_M: tl.constex
 def _portable_gemm_kernel(
     codes: tl.tensor,
     scales: tl.tensor,
+    gain: tl.tensor,
     addend: tl.tensor,
     out: tl.tensor,
     weight_0: tl.tensor,
@@ -122,6 +125,8 @@ def _portable_gemm_kernel(
     if bias_0 is not None:
         bias = tl.load(of_columns((bias_0, bias_1, bias_2), starts, columns, 1), columns < N)
         result += bias.to(tl.float32)[None, :]
+    if gain is not None:
+        result *= tl.load(gain + columns, columns < N).to(tl.float32)[None, :]
     if addend is not None:
         if not EARLY:
             added = tl.load(addend + offsets, inside)
@@ -135,6 +140,7 @@ def gemm_types(operands: Operands, matrix: str) -> dict[str, str | None]:
     types: dict[str, str | None] = {
         "codes": matrix,
         "scales": pointer_to(torch.float32),
+        "gain": pointer_to(operands.dtype) if operands.has_gain else None,
         "addend": out if operands.has_addend else None,
         "out": out,
     }

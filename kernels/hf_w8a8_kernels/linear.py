@@ -52,7 +52,7 @@ def _plan(
         scratch, out = weight.new_empty(scratch_bytes), x.new_empty(out_shape)
         codes = scratch.data_ptr()
         quantize(blocks, x_address, codes, codes + scales_offset, 0, M)
-        multiply(codes, codes + scales_offset, 0, out.data_ptr(), weight_address, weight_scale, bias)
+        multiply(codes, codes + scales_offset, 0, 0, out.data_ptr(), weight_address, weight_scale, bias)
         return out
 
     return run

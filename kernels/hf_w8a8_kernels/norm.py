@@ -37,27 +37,34 @@ def _row_means(values: tl.tensor, K: tl.constexpr, ROWS: tl.constexpr) -> tl.ten
 def _moment(
     x: tl.tensor,
     center: tl.tensor,
-    rows_left: tl.tensor,
+    first: tl.tensor,
+    M: tl.tensor,
     POWER: tl.constexpr,
     K: tl.constexpr,
     ROWS: tl.constexpr,
     SPAN: tl.constexpr,
 ) -> tl.tensor:
     row, column = tile_indices(ROWS, SPAN)
-    total = tl.zeros(column.shape, tl.float32)
-    for start in range(0, K, SPAN):
-        inside = (row < rows_left) & (start + column < K)
+    for start in tl.static_range(0, K, SPAN):
+        # Spelled as in `quantize_tile`, so that the compiler loads the row once.
+        inside = (first + row < M) & (start + column < K)
         values = tl.load(x + (row * K + (start + column)), inside, 0.0).to(tl.float32)
         if center is not None:
             values = tl.where(inside, values - center, 0.0)
-        total += values * values if POWER == 2 else values
+        if POWER == 2:
+            values *= values
+        if start == 0:
+            total = values
+        else:
+            total += values
     return _row_means(total, K, ROWS)
 
 
 @triton.jit
 def _statistics(
     x: tl.tensor,
-    rows_left: tl.tensor,
+    first: tl.tensor,
+    M: tl.tensor,
     eps: tl.tensor,
     KIND: tl.constexpr,
     K: tl.constexpr,
@@ -66,10 +73,10 @@ def _statistics(
 ) -> tl.tuple:
     """What to subtract from each row, and what to multiply it by then."""
     if KIND == "layer":
-        center = _moment(x, None, rows_left, 1, K, ROWS, SPAN)
-        return center, tl.rsqrt(_moment(x, center, rows_left, 2, K, ROWS, SPAN) + eps)
+        center = _moment(x, None, first, M, 1, K, ROWS, SPAN)
+        return center, tl.rsqrt(_moment(x, center, first, M, 2, K, ROWS, SPAN) + eps)
     else:
-        return 0.0, tl.rsqrt(_moment(x, None, rows_left, 2, K, ROWS, SPAN) + eps)
+        return 0.0, tl.rsqrt(_moment(x, None, first, M, 2, K, ROWS, SPAN) + eps)
 
 
 @triton.jit
@@ -101,7 +108,7 @@ def _norm_quantize_kernel(
 ) -> None:
     first = first_row(ROWS, OVERLAP)
     x += first * K
-    center, factor = _statistics(x, M - first, eps, KIND, K, ROWS, SPAN)
+    center, factor = _statistics(x, first, M, eps, KIND, K, ROWS, SPAN)
     quantize_tile(
         _normed, (x, weight, center, factor, bias, KIND), (codes, scales, floats), first, M, K, ROTATE, ROWS, SPAN
     )
@@ -121,7 +128,7 @@ def _norm_add_kernel(
     KIND: tl.constexpr,
 ) -> None:
     first = first_row(1, OVERLAP) * K
-    center, factor = _statistics(x + first, 1, eps, KIND, K, 1, SPAN)
+    center, factor = _statistics(x + first, 0, 1, eps, KIND, K, 1, SPAN)
     row, column = tile_indices(1, SPAN)
     for start in range(0, K, SPAN):
         at = start + column

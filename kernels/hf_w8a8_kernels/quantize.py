@@ -15,14 +15,22 @@ from hf_w8a8_kernels.program import Gpu, Program, address_of, describe_gpu, mult
 
 
 @triton.jit
+def _sylvester_over_8(SIZE: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
+    """Each block makes its own, so every instruction counts: a sign is looked up in a word of parities."""
+    tl.static_assert(SIZE <= 64)
+    index = tl.arange(0, SIZE)
+    parities = tl.full((), 0x6996966996696996, tl.int64)
+    sign = (parities >> (index[:, None] & index[None, :])).to(tl.int32)
+    if DTYPE == tl.float32:
+        return ((sign << 31) + 0x3E000000).to(DTYPE, bitcast=True)
+    else:
+        return ((sign << 15) + (0x3E00 if DTYPE == tl.bfloat16 else 0x3000)).to(tl.int16).to(DTYPE, bitcast=True)
+
+
+@triton.jit
 def rotate_blocks(values: tl.tensor) -> tl.tensor:
     """[blocks, size] times the Sylvester matrix over 8, summed in float32. At size 64 that is orthonormal."""
-    index = tl.arange(0, values.shape[1])
-    parity = index[:, None] & index[None, :]
-    parity ^= parity >> 4
-    parity ^= parity >> 2
-    parity ^= parity >> 1
-    hadamard = tl.where((parity & 1) == 0, 0.125, -0.125).to(values.dtype)
+    hadamard = _sylvester_over_8(values.shape[1], values.dtype)
     if values.dtype == tl.float32:
         return tl.dot(values, hadamard, input_precision="tf32x3")
     else:

@@ -87,3 +87,11 @@ def choose_low_rank_tiles(gpu: Gpu, rows: int, rank: int, branches: int, itemsiz
             if count_tiles(narrow, rows, rank) * branches <= gpu.multiprocessors:
                 break
     return narrow._replace(n=min(narrow.n, max(triton.next_power_of_2(rank), 16))), widen
+
+
+def choose_attention_tile(gpu: Gpu, length: int, size: int, itemsize: int) -> FloatTile:
+    """Queries, keys, and keys past the last whole block. `length` is the mean segment's."""
+    if itemsize == 4:
+        return FloatTile(32, 32, 32, 1, 4)
+    # Never one stage: the assembler of Triton 3.6 then miscompiles the product with a split head's values.
+    return FloatTile(64, 64, 16, 2 if length <= 128 or gpu.capability != 90 else 3, 4)

@@ -7,11 +7,12 @@ import torch
 
 pytest.importorskip("triton")
 
-from hf_w8a8_kernels import activation, attention, kv_cache, low_rank, norm, rotary
+from hf_w8a8_kernels import activation, attention, kv_cache, low_rank, norm, queries_keys, rotary
 from hf_w8a8_kernels.gemm import plan_gemm
 from hf_w8a8_kernels.program import Gpu
 from hf_w8a8_kernels.quantize import quantize_program
-from hf_w8a8_kernels.tiles import knows_this_gluon
+from hf_w8a8_kernels.segment_attention import segment_attention_program
+from hf_w8a8_kernels.tiles import choose_attention_tile, knows_this_gluon
 
 SHARED_MEMORY = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024, 120: 99 * 1024}
 each_target = pytest.mark.parametrize("sm", SHARED_MEMORY)
@@ -69,7 +70,7 @@ def test_merged_gemms_keep_wide_loads(sm, M):
     gpu, dtype = Gpu(0, sm, 132), torch.bfloat16
     qkv = plan_gemm(gpu, M, (4096, 1024, 1024), 4096, dtype, dtype, True, True)
     gated = plan_gemm(gpu, M, (14336, 14336), 4096, dtype, None, True, False, "silu")
-    assert gated.gates == (sm == 90 and M > 64 and knows_this_gluon())
+    assert (gated.width == 14336) == (sm == 90 and M > 64 and knows_this_gluon())
     for plan in (qkv, gated):
         assert not re.search(r"ld\.global\S*\.[bus]8\b", assembly(plan.program))
 
@@ -103,3 +104,26 @@ def test_low_rank_branches_fit_and_load_asynchronously(sm, dtype):
     for rows, gate in ((1225, None), (1225, "silu"), (8000, None)):
         narrow, _, widen, _ = low_rank.plan_low_rank(Gpu(0, sm, 132), rows, rows, 4096, 4096, 256, gate, dtype)
         assert "cp.async" in assembly(narrow) and "cp.async" in assembly(widen)
+
+
+@pytest.mark.skipif(not knows_this_gluon(), reason="this Triton is newer than the Gluon kernel knows")
+@pytest.mark.parametrize("M", [1024, 6400])
+def test_a_towers_gemms_stay_on_the_hopper_kernel(M):
+    gpu, dtype = Gpu(0, 90, 132), torch.bfloat16
+    gated = plan_gemm(gpu, M, (3420, 3420), 1280, dtype, dtype, True, False, "silu")
+    scaled = plan_gemm(gpu, M, (1280,), 3456, dtype, dtype, True, True, None, True)
+    assert gated.width == 3456
+    assert all("cp.async.bulk.tensor" in assembly(plan.program) for plan in (gated, scaled))
+
+
+@each_target
+@pytest.mark.parametrize(("size", "dtype"), [(80, torch.bfloat16), (128, torch.float16), (128, torch.float32)], ids=str)
+def test_the_encoders_kernels_compile(sm, size, dtype):
+    gpu = Gpu(0, sm, 132)
+    for tile in {choose_attention_tile(gpu, length, size, dtype.itemsize) for length in (64, 1024, 6400)}:
+        assert "mma" in assembly(segment_attention_program(gpu, tile, 16, size, dtype, True))
+    for program in (
+        queries_keys.norm_program(gpu, 3200, dtype),
+        queries_keys.turn_program(gpu, 16, size, dtype, dtype),
+    ):
+        assert "ld.global.v4" in assembly(program)

@@ -6,7 +6,8 @@ import pytest
 from transformers import GenerationMixin, PreTrainedModel, conversion_mapping, core_model_loading, modeling_utils
 from transformers.generation import utils
 
-import hf_w8a8  # noqa: F401
+from hf_w8a8.interception import recorded_outputs
+from tests.support import towers
 
 
 @pytest.mark.parametrize(
@@ -46,3 +47,12 @@ def test_how_the_loop_reaches_our_step_and_our_stop_check():
     assert all(call in source for call in calls)
     stock = inspect.getclosurevars(utils.DeferredStopCheck.is_supported).nonlocals["for_others"]
     assert list(inspect.signature(stock).parameters)[:4] == ["device", "cache", "cache_is_returned", "is_assistant"]
+
+
+def test_a_layer_can_see_which_outputs_are_being_recorded():
+    tower, seen = towers.build("internvl"), []
+    tower.encoder.layer[0].register_forward_pre_hook(lambda *_: seen.append(set(recorded_outputs())))
+    tower.set_attn_implementation("eager")
+    for options in ({}, {"output_attentions": True}):
+        tower(**towers.inputs(tower), **options)
+    assert seen == [set(), {"attentions"}]

@@ -26,7 +26,7 @@ def fused_only(monkeypatch):
 def test_on_the_cpu_fusing_changes_no_bit(family, dtype, fused_only):
     ours, plain = decoders.pair(family, dtype=dtype)
     inputs = {k: v.to(dtype) if v.is_floating_point() else v for k, v in decoders.prompt(ours).items()}
-    assert hf_w8a8.summary(ours).fusion == "2 of 2"
+    assert hf_w8a8.summary(ours).fusion == {"llava": "4 of 4", "qwen2_5_vl": "3 of 3"}.get(family, "2 of 2")
     assert torch.equal(ours(**inputs).logits, plain(**inputs).logits)
     assert list(ours.state_dict()) == list(plain.state_dict())
 

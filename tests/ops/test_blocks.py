@@ -7,45 +7,18 @@ import pytest
 import torch
 
 from hf_w8a8.ops import dispatch, reference
-from hf_w8a8.ops.blocks import Norm, values_of
+from hf_w8a8.ops.blocks import values_of
 from tests.support import oracle
-from tests.support.interpreter import INTERPRETED
+from tests.support.blocks import assert_close, exact_norm, random_norm, random_part
 from tests.support.routes import each_dtype, rerun_interpreted
 
 test_interpreted = rerun_interpreted(__file__)
-
-
-@pytest.fixture
-def ops(any_device):
-    if INTERPRETED:
-        return dispatch.kernel_route("interpreted").blocks
-    return dispatch.route_for(torch.device(any_device, 0 if any_device == "cuda" else None)).blocks
-
-
-def assert_close(actual, expected, roundings=3):
-    """Within a few roundings of the dtype, measured against the size of each row."""
-    tolerance = roundings * max(torch.finfo(actual.dtype).eps, 1e-6) * expected.abs().amax(-1, keepdim=True)
-    assert actual.shape == expected.shape
-    assert ((actual.cpu().double() - expected).abs() <= tolerance).all()
 
 
 def assert_are_codes_of(codes, scales, floats, rotate):
     exact_codes, exact_scales = oracle.unrounded_codes(floats, rotate)
     np.testing.assert_allclose(oracle.as_float64(scales), exact_scales, rtol=1e-5)
     assert np.abs(oracle.as_float64(codes) - exact_codes).max() <= 0.501
-
-
-def random_norm(kind, width, dtype, device):
-    weight, bias = torch.randn(2, width).to(device, dtype)
-    return Norm(kind, weight.clone(), bias.clone() if kind == "layer" else None, 0.03)
-
-
-def exact_norm(x, norm):
-    x, gain = x.cpu().double(), norm.weight.cpu().double() + (norm.kind == "rms_plus_one")
-    if norm.kind == "layer":
-        x = x - x.mean(-1, keepdim=True)
-    shift = 0 if norm.bias is None else norm.bias.cpu().double()
-    return x / ((x * x).mean(-1, keepdim=True) + norm.eps).sqrt() * gain + shift
 
 
 def rows(M, K, dtype, device):
@@ -69,13 +42,20 @@ EXACT_ACTIVATIONS = {
     "silu": lambda x: x / (1 + (-x).exp()),
     "gelu": lambda x: x * torch.special.ndtr(x),
     "gelu_tanh": lambda x: x / 2 * (1 + (math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)).tanh()),
+    "gelu_quick": lambda x: x / (1 + (-1.702 * x).exp()),
 }
 
 
 @each_dtype
 @pytest.mark.parametrize(
     ("function", "gated", "M", "K"),
-    [("silu", True, 2, 14336), ("silu", True, 37, 100), ("gelu", False, 5, 576), ("gelu_tanh", True, 2, 18944)],
+    [
+        ("silu", True, 2, 14336),
+        ("silu", True, 37, 100),
+        ("gelu", False, 5, 576),
+        ("gelu_tanh", True, 2, 18944),
+        ("gelu_quick", False, 3, 4304),
+    ],
 )
 def test_activations(ops, any_device, function, gated, M, K, dtype):
     x = rows(M, K * (1 + gated), dtype, any_device)
@@ -87,16 +67,18 @@ def test_activations(ops, any_device, function, gated, M, K, dtype):
     assert all(map(torch.equal, ops.activate_quantize(x, function, gated, True), (codes, scales)))
 
 
+def test_the_gelu_is_exact_to_float32_over_its_whole_range(ops, any_device):
+    x = torch.cat([torch.linspace(-12, 12, 4090), torch.tensor([-6e4, -300, -40, 40, 300, 6e4])])[None]
+    floats = ops.activate_quantize(x.to(any_device), "gelu", False, True, keep_floats=True)[2]
+    torch.testing.assert_close(floats.cpu().double(), EXACT_ACTIVATIONS["gelu"](x.double()), rtol=3e-7, atol=1e-6)
+
+
 def test_a_nan_stays_in_its_row(ops, any_device):
     x, norm = rows(5, 128, torch.float16, any_device), random_norm("rms", 128, torch.float16, any_device)
     x[2, 7] = torch.nan
-    for _, scales in (ops.norm_quantize(x, norm, True), ops.activate_quantize(x, "silu", True, True)):
+    activated = [ops.activate_quantize(x, function, True, True) for function in EXACT_ACTIVATIONS]
+    for _, scales in (ops.norm_quantize(x, norm, True), *activated):
         assert scales.isnan().flatten().tolist() == [False, False, True, False, False]
-
-
-def random_part(N, K, has_bias, dtype, device):
-    weight, scale = torch.randint(-128, 128, (N, K), dtype=torch.int8), torch.rand(N, 1) / 100
-    return weight.to(device), scale.to(device), torch.randn(N).to(device, dtype) if has_bias else None
 
 
 @pytest.mark.parametrize("M", [1, 33, 200, 2500])
@@ -125,6 +107,10 @@ def test_merged_products_equal_separate_ones_bit_for_bit(ops, any_device, M, wid
         ("gelu_tanh", 4100, (2880, 2880), False),
         ("gelu", 130, (2112, 2112), False),
         ("silu", 1100, (1344, 1344), False),
+        ("silu", 1030, (3420, 3420), True),
+        ("silu", 6400, (3420, 3420), True),
+        ("silu", 2300, (2 * 1001,), True),
+        ("gelu_quick", 9000, (65, 65), False),
     ],
 )
 def test_the_hopper_gemm_applies_a_gate(function, M, widths, has_bias):
@@ -138,7 +124,9 @@ def test_the_hopper_gemm_applies_a_gate(function, M, widths, has_bias):
         torch.cat([reference.matmul(codes, scales, *part, torch.float64) for part in parts], -1).cpu().chunk(2, -1)
     )
     out = project(codes, scales, parts, torch.bfloat16, gate=function)
-    assert_close(out, EXACT_ACTIVATIONS[function](gate) * up, roundings=1)
+    padded = torch.nn.functional.pad(EXACT_ACTIVATIONS[function](gate) * up, (0, -up.shape[1] % 64))
+    assert_close(out, padded, roundings=1)
+    assert not out[:, up.shape[1] :].any()
 
 
 def check_low_rank(ops, device, dtype, shape, K, N, rank, span, has_gaps, gate):

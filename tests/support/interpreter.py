@@ -11,11 +11,11 @@ from hf_w8a8.ops import dispatch
 from tests.support.replay import Recorder
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
-DTYPES = {"i8": torch.int8, "fp16": torch.float16, "fp32": torch.float32}
+DTYPES = {"i8": torch.int8, "i32": torch.int32, "fp16": torch.float16, "fp32": torch.float32}
 
 
 def install(monkeypatch, everything=False):
-    """From now on the CPU's route has the kernels that touch a cache or, much slower, all of them."""
+    """From now on the CPU's route has the kernels that attend or touch a cache or, much slower, all of them."""
     from triton.runtime import interpreter
 
     from hf_w8a8_kernels import program
@@ -23,7 +23,8 @@ def install(monkeypatch, everything=False):
     route, gpu = dispatch.kernel_route("interpreted"), program.Gpu(device_index=-1, capability=80, multiprocessors=4)
     if not everything:
         by_torch = dispatch._torch_route("")
-        route = route._replace(linear=by_torch.linear, blocks=by_torch.blocks._replace(rotary=route.blocks.rotary))
+        kept = {"rotary": route.blocks.rotary, "attend_in_segments": route.blocks.attend_in_segments}
+        route = route._replace(linear=by_torch.linear, blocks=by_torch.blocks._replace(**kept))
     for name, module in list(sys.modules.items()):
         if name.startswith("hf_w8a8_kernels.") and hasattr(module, "describe_gpu"):
             monkeypatch.setattr(module, "describe_gpu", lambda index: gpu)

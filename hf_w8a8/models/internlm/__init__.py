@@ -14,7 +14,10 @@ MODELS = [
     xcomposer2_4khd.InternLMXComposer2HDForCausalLM,
 ]
 TOKENIZERS = [tokenizer.InternLMTokenizer, tokenizer.InternLM2Tokenizer, tokenizer.InternLMXComposer2Tokenizer]
-GRAPHED: dict[type, type] = {tower.ClipFeatures: GraphedTower, xcomposer2.InternLMXComposer2Model: GraphedPrompt}
+GRAPHED = {
+    f"{tower.__name__}.ClipFeatures": GraphedTower,
+    f"{xcomposer2.__name__}.InternLMXComposer2Model": GraphedPrompt,
+}
 
 # The first InternLM has Llama's own layer.
 DECODERS = [

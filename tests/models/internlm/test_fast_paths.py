@@ -20,7 +20,7 @@ pytestmark = pytest.mark.usefixtures("without_gradients")
 
 @pytest.fixture
 def no_fallback(monkeypatch):
-    for module in ("fusion.decoder", "decode.pool", "decode.layer"):
+    for module in ("fusion.decoder", "fusion.encoder", "decode.pool", "decode.layer"):
         monkeypatch.setattr(f"hf_w8a8.{module}.log_once", pytest.fail)
 
 
@@ -38,8 +38,8 @@ def test_chat_takes_every_fast_path(folder_of, kind, kv_cache, kernel_device, no
     decoders.assert_same(actual, expected, tolerance=0.04)
     assert isinstance(actual[CACHE], hf_w8a8.Int8Cache) == bool(kv_cache)
     result = hf_w8a8.summary(ours)
-    assert (result.fusion, result.graphs) == ("2 of 2", "1 captured")
-    assert result.tower_graphs == (None if "intern" in kind else "1 captured")
+    assert (result.fusion, result.graphs) == ("2 of 2" if "intern" in kind else "4 of 4", "1 captured")
+    assert result.tower_graphs == (None if "intern" in kind else "captured on second use")
 
 
 def test_one_graph_serves_on_both_sides_of_the_trained_length(folder_of, kernel_device, no_fallback):
@@ -67,6 +67,7 @@ def pair(folder_of, kernel_device):
 
 def assert_encode_alike(ours, plain, count=1, seed=0):
     pictures = [photo(seed=seed + index) for index in range(count)]
+    ours.encode_img(pictures)  # the second call has a graph
     assert oracle.relative_error(ours.encode_img(pictures), plain.encode_img(pictures)) < 0.01
 
 
@@ -104,7 +105,7 @@ def test_where_the_tower_has_no_graph(pair, monkeypatch):
     with torch.enable_grad():
         assert ours.encode_img(photo()).requires_grad
     assert hf_w8a8.summary(ours).tower_graphs.startswith("none in the last call (gradients are on")
-    monkeypatch.setattr("hf_w8a8.decode.tower.MAX_PIXELS", 42 * 42)
+    monkeypatch.setattr("hf_w8a8.decode.tower.MAX_WORK", 0)
     assert_encode_alike(ours, plain, count=2)
     assert not pool_of(ours.vit.vision_tower.vision_model).steps
 

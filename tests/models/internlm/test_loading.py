@@ -39,7 +39,7 @@ def test_what_becomes_int8(folder_of):
     result = hf_w8a8.summary(model := load(folder_of("4khd"), {}))
     in_float = {layer.name.rpartition(".")[2]: layer.reason for layer in result.layers if not layer.quantized}
     assert in_float == {"Plora_A": "low-rank branch", "Plora_B": "low-rank branch", "output": "output head"}
-    assert result.fusion == "2 of 2"
+    assert result.fusion == "4 of 4"
     (wo,) = (layer for layer in result.layers if layer.name == "model.layers.0.attention.wo")
     assert (wo.bytes_before, wo.bytes_after) == (4 * 64 * 64, 64 * 64 + 4 * 64)
     assert list(model.dequantize().state_dict()) == list(load(folder_of("4khd")).state_dict())

@@ -1,0 +1,61 @@
+"""The attention of a fused encoder layer: our kernel, or for a batch that it would not speed up the model's own."""
+
+import sys
+from typing import Any
+
+import torch
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+from hf_w8a8.decode.attention import is_standard
+from hf_w8a8.fusion.encoder_guard import EncoderBlock
+from hf_w8a8.fusion.family import EncoderFamily
+from hf_w8a8.logs import log_once
+from hf_w8a8.ops.blocks import BlockOps
+
+MAX_HEAD_SIZE = 128
+
+
+def attention(
+    ops: BlockOps, block: EncoderBlock, family: EncoderFamily, qkv: torch.Tensor, inputs: dict[str, Any]
+) -> torch.Tensor:
+    """[..., tokens, q + k + v] to [..., tokens, q]. `inputs` are the layer's other arguments."""
+    module, heads, size = block.attention, block.heads, block.out.inputs // block.heads
+    implementation, scaling = module.config._attn_implementation, getattr(module, family.scaling)
+    bounds, mask = (
+        inputs.pop("cu_seqlens") if family.packed else None,
+        _without_blank(inputs.pop("attention_mask", None)),
+    )
+    options = {"is_causal": False} | (inputs if family.passes_options else {}) | {"scaling": scaling, "dropout": 0.0}
+
+    if kernel := ops.attend_in_segments:
+        can_serve = is_standard(implementation) and size <= MAX_HEAD_SIZE and scaling > 0
+        if bounds is not None:
+            if can_serve:
+                return kernel(qkv, heads, scaling, bounds.to(qkv.device, torch.int32).contiguous())
+            log_once(
+                f"{type(module).__name__} runs window by window: its heads are too wide, or its attention is custom"
+            )
+        elif can_serve and mask is None and not options["is_causal"] and _beats_cudnn(qkv, size):
+            return kernel(qkv, heads, scaling, None)
+
+    eager = sys.modules[type(module).__module__].eager_attention_forward
+    function = ALL_ATTENTION_FUNCTIONS.get_interface(implementation, eager)
+
+    def attend(batch: torch.Tensor) -> torch.Tensor:
+        queries, keys, values = batch.unflatten(-1, (3, heads, -1)).permute(2, 0, 3, 1, 4)
+        return function(module, queries, keys, values, mask, **options)[0].flatten(2)
+
+    if bounds is None:
+        return attend(qkv)
+    return torch.cat([attend(segment[None])[0] for segment in qkv.split(bounds.diff().tolist())])
+
+
+def _beats_cudnn(qkv: torch.Tensor, size: int) -> bool:
+    """On an H100. Its smaller tiles waste less on a length such as 1025, and lose on wider heads."""
+    return size <= 64 and qkv.shape[1] <= 2048 and qkv.itemsize == 2
+
+
+def _without_blank(mask: Any) -> Any:
+    """While a graph is captured, transformers 5.17 passes a broadcast True in place of no mask."""
+    is_broadcast = torch.is_tensor(mask) and mask.dtype is torch.bool and mask.is_cuda and mask.stride(-1) == 0
+    return None if is_broadcast and torch.cuda.is_current_stream_capturing() else mask

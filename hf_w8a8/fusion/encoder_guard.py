@@ -1,0 +1,44 @@
+"""Decides whether an encoder layer may be fused right now, and gathers its tensors."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from hf_w8a8.fusion.family import EncoderFamily
+from hf_w8a8.fusion.parts import MISFIT, Parts, Projection, Unfusable, check_mlp, children_of
+from hf_w8a8.ops.blocks import Norm
+
+_NORM_KINDS = {"LayerNorm": "layer", "InternVLVisionRMSNorm": "rms", "Qwen2_5_VLRMSNorm": "rms"}
+
+
+class EncoderBlock(NamedTuple):
+    attention: Any
+    heads: int
+    attention_norm: Norm
+    qkv: Projection
+    qk_norms: tuple[Norm, ...]
+    out: Projection
+    mlp_norm: Norm
+    up: Projection
+    activation: str
+    down: Projection
+    layer_scales: tuple[torch.Tensor, ...]
+
+
+def gather(layer: nn.Module, family: EncoderFamily, dtype: torch.dtype, device: torch.device) -> EncoderBlock:
+    """Raises `Unfusable` unless the layer's children are what the family describes, and nothing watches them."""
+    parts = Parts(children_of(layer, family.borrows_from), _NORM_KINDS, dtype, device)
+    qkv, out = parts.projection(*family.qkv), parts.projection(family.out)
+    up, down = parts.projection(*family.up), parts.projection(family.down)
+    attention, width, inner = parts.child(family.attention), qkv.inputs, out.inputs
+    heads, remainder = divmod(inner, getattr(attention, family.head_size))
+    if qkv.widths not in ([inner] * 3, [inner * 3]) or remainder or out.widths[0] != width:
+        raise Unfusable(MISFIT)
+    check_mlp(up, down, family.gated, width)
+    activation = parts.activation(family.activation) if family.activation else "silu"
+    has_qk_norms = any(type(parts.child(name)) is not nn.Identity for name in family.qk_norms)
+    qk_norms = parts.twin_norms(family.qk_norms, inner) if has_qk_norms else ()
+    scales = tuple(parts.vector(layer, path, width) for path in family.layer_scales)
+    first, second = parts.norm(family.attention_norm, width), parts.norm(family.mlp_norm, width)
+    return EncoderBlock(attention, heads, first, qkv, qk_norms, out, second, up, activation, down, scales)

@@ -1,0 +1,181 @@
+"""A layer's children, checked and turned into what the fused operations take.
+
+This runs on every call, because users add hooks and adapters and move tensors at any time. The kernels take bare
+addresses, so nothing after it would catch a wrong tensor.
+"""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from hf_w8a8.interception import has_global_hooks, intercepted, is_defined_in
+from hf_w8a8.layers.linear import W8A8Linear
+from hf_w8a8.layers.partial_lora import W8A8PartialLoraLinear
+from hf_w8a8.ops.blocks import Branch, Norm, Part
+from hf_w8a8.ops.linear import FLOAT_TYPES
+from hf_w8a8.ops.reference import stored_width
+from hf_w8a8.subclassing import original_class
+
+_ACTIVATIONS = {
+    "SiLU": "silu",
+    "SiLUActivation": "silu",
+    "GELUActivation": "gelu",
+    "GELUTanh": "gelu_tanh",
+    "QuickGELUActivation": "gelu_quick",
+    "NewGELUActivation": "gelu_tanh",
+}
+_PLAIN_HOMES = ("torch.nn.", "transformers.activations", "transformers.integrations.", "kernels.", "hf_w8a8.")
+_INT8_CLASSES = (W8A8Linear, W8A8PartialLoraLinear)
+MISFIT = "the widths of its layers do not fit together"
+
+
+class Unfusable(Exception):
+    """The message says why."""
+
+
+class Projection(NamedTuple):
+    """Linear layers that read the same rows. `branches` has one entry for each, or none in a call without images."""
+
+    parts: list[Part]
+    inputs: int
+    widths: list[int]
+    rotate: bool
+    branches: list[Branch]
+
+    def input_of(self, gated: torch.Tensor) -> torch.Tensor:
+        """A GEMM pads what it has gated as the rotation would."""
+        return gated if self.rotate else gated[..., : self.inputs]
+
+
+def check_input(x: Any, axes: int) -> None:
+    if type(x) is not torch.Tensor or x.dtype not in FLOAT_TYPES or x.ndim != axes or not x.numel() or x.is_meta:
+        raise Unfusable("its input is no plain batch of tokens")
+    if torch.is_grad_enabled() and x.requires_grad:
+        raise Unfusable("gradients are on (use torch.no_grad)")
+    if torch.is_autocast_enabled(x.device.type):
+        raise Unfusable("autocast is on")
+
+
+def check_mlp(up: Projection, down: Projection, gated: bool, width: int) -> None:
+    expected = ([down.inputs] * 2, [down.inputs * 2]) if gated else ([down.inputs],)
+    if up.widths not in expected or not up.inputs == down.widths[0] == width:
+        raise Unfusable(MISFIT)
+
+
+def children_of(layer: nn.Module, borrows_from: tuple[str, ...]) -> dict[str, Any]:
+    """By their paths. Raises `Unfusable` if calling the layer would do more than their classes' own code."""
+    own = original_class(layer)
+    if not is_defined_in(own.forward, (own.__module__,)):
+        raise Unfusable("its forward was patched")
+    if has_global_hooks():
+        raise Unfusable("there is a hook on all modules")
+    children: dict[str, Any] = {}
+    _collect(layer, "", (own.__module__, *borrows_from, *_PLAIN_HOMES), children)
+    return children
+
+
+def _collect(module: nn.Module, prefix: str, homes: tuple[str, ...], found: dict[str, Any]) -> None:
+    for name, child in module._modules.items():
+        if child is None:
+            continue
+        found[path := prefix + name] = child
+        kind = type(child)
+        if reason := intercepted(child):
+            raise Unfusable(f"{path} {reason}")
+        if kind not in _INT8_CLASSES:
+            if not (kind.__module__.startswith(homes) and is_defined_in(kind.forward, homes)):
+                raise Unfusable(f"{path} was replaced or patched ({kind.__module__}.{kind.__name__})")
+            if child.training and (child._modules or kind is nn.Dropout):
+                raise Unfusable("the model is in training mode")
+            _collect(child, f"{path}.", homes, found)
+
+
+class Parts(NamedTuple):
+    children: dict[str, Any]
+    norm_kinds: Mapping[str, str]  # by the name of the class
+    dtype: torch.dtype
+    device: torch.device
+    has_images: bool = False
+
+    def child(self, name: str) -> Any:
+        if name not in self.children:
+            raise Unfusable(f"it has no {name}")
+        return self.children[name]
+
+    def projection(self, *names: str) -> Projection:
+        parts: list[Any] = []
+        widths, kinds = [], set()
+        for name in names:
+            layer = self.child(name)
+            if layer.__class__ not in _INT8_CLASSES:
+                raise Unfusable(f"{name} is not INT8")
+            weight, bias, scale = layer._parameters["weight"], layer._parameters["bias"], layer._buffers["weight_scale"]
+            N, K = layer.out_features, layer.in_features
+            self._check(name, weight, torch.int8, (N, stored_width(K, layer.rotate)))
+            self._check(name, scale, torch.float32, (N, 1))
+            if bias is not None:
+                self._check(name, bias, self.dtype, (N,))
+            parts.append((weight, scale, bias))
+            widths.append(N)
+            kinds.add((K, layer.rotate, bias is None))
+        if len(kinds) > 1:
+            raise Unfusable(f"{' and '.join(names)} differ in width, rotation or bias")
+        branches = [self._branch(name) for name in names] if self.has_images else []
+        if len(branches) > 1 and branches[0][0].shape != branches[1][0].shape:
+            raise Unfusable(f"the low-rank branches of {' and '.join(names)} differ in rank")
+        return Projection(parts, K, widths, layer.rotate, branches)
+
+    def _branch(self, name: str) -> Branch:
+        layer = self.children[name]
+        matrices: list[Any] = []
+        for half in map(layer._modules.get, ("Plora_A", "Plora_B")):
+            if type(half) is not nn.Linear or half._parameters["bias"] is not None or intercepted(half):
+                raise Unfusable(f"the low-rank branch of {name} was replaced, or has a hook")
+            matrices.append(half._parameters["weight"])
+        down, up = matrices
+        rank = down.shape[0]
+        self._check(name, down, self.dtype, (rank, layer.in_features), aligned=True)
+        self._check(name, up, self.dtype, (layer.out_features, rank), aligned=True)
+        return down, up, layer.lora_scaling
+
+    def norm(self, name: str, width: int) -> Norm:
+        if (kind := self.norm_kinds.get(type(module := self.child(name)).__name__)) is None:
+            raise Unfusable(f"{name} is no {' or '.join(self.norm_kinds)}")
+        weight, bias, state = module._parameters.get("weight"), module._parameters.get("bias"), vars(module)
+        for tensor in (weight,) if bias is None else (weight, bias):
+            self._check(name, tensor, self.dtype, (width,), aligned=True)
+        return Norm(kind, weight, bias, state["eps"] if "eps" in state else state["variance_epsilon"])
+
+    def twin_norms(self, names: tuple[str, ...], width: int) -> tuple[Norm, ...]:
+        """Those of queries and of keys."""
+        norms = tuple(self.norm(name, width) for name in names)
+        if len({norm.eps for norm in norms}) > 1 or any(norm.kind == "layer" for norm in norms):
+            raise Unfusable("the norms of queries and keys differ, or are no RMS norms")
+        return norms
+
+    def activation(self, name: str) -> str:
+        if (function := _ACTIVATIONS.get(kind := type(self.child(name)).__name__)) is None:
+            raise Unfusable(f"there is no kernel for {kind}")
+        return function
+
+    def vector(self, layer: nn.Module, path: str, width: int) -> torch.Tensor:
+        owner, _, name = path.rpartition(".")
+        tensor: Any = (self.child(owner) if owner else layer)._parameters.get(name)
+        self._check(path, tensor, self.dtype, (width,))
+        return tensor
+
+    def _check(self, name: str, tensor: Any, dtype: torch.dtype, shape: tuple[int, ...], aligned: bool = False) -> None:
+        if (
+            type(tensor) not in (nn.Parameter, torch.Tensor)
+            or tensor.dtype is not dtype
+            or tensor.shape != shape
+            or tensor.device != self.device
+            or not tensor.is_contiguous()
+        ):
+            raise Unfusable(f"{name} holds a tensor of another dtype, shape, device or layout than the kernels need")
+        if aligned and tensor.data_ptr() % 16:
+            raise Unfusable(f"{name} is not aligned in memory")
+        if tensor.requires_grad and torch.is_grad_enabled():
+            raise Unfusable("gradients are on (use torch.no_grad)")

@@ -1,0 +1,38 @@
+"""InternViT: as transformers' InternVL and Intern-S1 have it, and under its authors' names."""
+
+from hf_w8a8.decode.tower import GraphedTower
+from hf_w8a8.fusion.family import EncoderFamily, in_transformers
+
+_STAND_INS = "hf_w8a8.models.internvl"
+
+ENCODERS = [
+    EncoderFamily(
+        in_transformers("internvl", "InternVLVisionLayer"),
+        attention="attention",
+        attention_norm="layernorm_before",
+        qkv=("attention.q_proj", "attention.k_proj", "attention.v_proj"),
+        qk_norms=("attention.q_norm", "attention.k_norm"),
+        out="attention.projection_layer",
+        mlp_norm="layernorm_after",
+        layer_scales=("lambda_1", "lambda_2"),
+    ),
+    EncoderFamily(
+        f"{_STAND_INS}.vision.InternVisionEncoderLayer",
+        borrows_from=("transformers.models.internvl.",),
+        attention="attn",
+        attention_norm="norm1",
+        qkv=("attn.qkv",),
+        qk_norms=("attn.q_norm", "attn.k_norm"),
+        out="attn.proj",
+        mlp_norm="norm2",
+        layer_scales=("ls1", "ls2"),
+    ),
+]
+GRAPHED = dict.fromkeys(
+    [
+        in_transformers("internvl", "InternVLVisionModel"),
+        f"{_STAND_INS}.vision.InternVisionModel",
+        f"{_STAND_INS}.intern_s1.InternS1VisionModel",
+    ],
+    GraphedTower,
+)

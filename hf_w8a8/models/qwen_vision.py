@@ -1,0 +1,85 @@
+"""Qwen2.5-VL's tower, which takes the patches of all images and frames in one sequence."""
+
+import functools
+from typing import Any
+
+import torch
+from transformers.vision_utils import get_vision_cu_seqlens, get_vision_position_ids, get_vision_window_index
+
+from hf_w8a8.decode.call import is_on_the_kernels
+from hf_w8a8.decode.tower import GraphedTower
+from hf_w8a8.fusion.family import EncoderFamily, in_transformers
+
+Grid = tuple[tuple[int, int, int], ...]
+
+
+def checked_grid(grid_thw: Any, patches: int, merge_size: int) -> Grid:
+    """The frames, rows and columns of patches in each image or video."""
+    if grid_thw is None:
+        raise ValueError("The patches need their `grid_thw`: the processor's image_grid_thw or video_grid_thw.")
+    grid = torch.as_tensor(grid_thw)
+    if not grid.numel():
+        raise ValueError("There is no image: `grid_thw` is empty.")
+    if grid.ndim != 2 or grid.shape[1] != 3 or grid.is_floating_point():
+        raise ValueError(f"`grid_thw` must be integers of shape [images, 3], not {grid.dtype} {list(grid.shape)}.")
+    rows = tuple(map(tuple, grid.tolist()))
+    for index, (t, h, w) in enumerate(rows):
+        if min(t, h, w) < 1 or h % merge_size or w % merge_size:
+            raise ValueError(
+                f"grid_thw[{index}] is {[t, h, w]}. It must be positive, with a height and a width that are "
+                f"multiples of {merge_size}."
+            )
+    if (expected := sum(t * h * w for t, h, w in rows)) != patches:
+        raise ValueError(f"`grid_thw` describes {expected} patches, but {patches} were passed.")
+    return rows
+
+
+class GraphedGridTower(GraphedTower):
+    """Hands the tower its windows and positions ready-made. Working them out on the GPU would stall it many times."""
+
+    def forward(self: Any, hidden_states: torch.Tensor, grid_thw: Any, **kwargs: Any) -> Any:
+        # A caller who has worked them out too needs no grid.
+        is_ready_made = grid_thw is None and kwargs.get("cu_seqlens") is not None
+        if not (torch.compiler.is_compiling() or torch.jit.is_tracing() or is_ready_made):
+            grid = checked_grid(grid_thw, hidden_states.shape[:-1].numel(), self.spatial_merge_size)
+            if is_on_the_kernels(hidden_states):
+                sizes = self.spatial_merge_size, self.window_size, self.patch_size
+                given = {name: value for name, value in kwargs.items() if value is not None}
+                grid_thw, kwargs = None, _layout(grid, *sizes, hidden_states.device) | given
+        return super().forward(hidden_states, grid_thw, **kwargs)
+
+
+@functools.lru_cache(maxsize=32)
+def _layout(grid: Grid, merge_size: int, window_size: int, patch_size: int, device: torch.device) -> dict[str, Any]:
+    # Tensors made in inference mode could not serve a later call with gradients.
+    with torch.inference_mode(False), torch.device("cpu"):
+        grid_thw = torch.tensor(grid)
+        order, windows = get_vision_window_index(grid_thw, merge_size, window_size, patch_size)
+        frames = get_vision_cu_seqlens(grid_thw)
+        return {
+            "position_ids": get_vision_position_ids(grid_thw, merge_size).to(device),
+            "window_index": order.to(device),
+            "cu_seqlens": frames.to(device),
+            "cu_window_seqlens": windows.to(device),
+            "max_seqlen": int(frames.diff().max()),
+            "max_window_seqlen": int(windows.diff().max()),
+        }
+
+
+ENCODERS = [
+    EncoderFamily(
+        in_transformers("qwen2_5_vl", "Qwen2_5_VLVisionBlock"),
+        attention="attn",
+        scaling="scaling",
+        packed=True,
+        attention_norm="norm1",
+        qkv=("attn.qkv",),
+        out="attn.proj",
+        mlp_norm="norm2",
+        up=("mlp.gate_proj", "mlp.up_proj"),
+        gated=True,
+        activation="mlp.act_fn",
+        down="mlp.down_proj",
+    )
+]
+GRAPHED = {in_transformers("qwen2_5_vl", "Qwen2_5_VisionTransformerPretrainedModel"): GraphedGridTower}

@@ -1,0 +1,12 @@
+import pytest
+import torch
+
+from hf_w8a8.ops import dispatch
+from tests.support.interpreter import INTERPRETED
+
+
+@pytest.fixture
+def ops(any_device):
+    if INTERPRETED:
+        return dispatch.kernel_route("interpreted").blocks
+    return dispatch.route_for(torch.device(any_device, 0 if any_device == "cuda" else None)).blocks
