@@ -5,6 +5,7 @@ python benchmarks/vision.py [TOWER ...] [--no-compile] [--profile] [--errors]
 
 import argparse
 import copy
+import functools
 from collections import Counter
 
 import torch
@@ -16,6 +17,7 @@ from transformers.models.idefics3.modeling_idefics3 import Idefics3VisionTransfo
 from transformers.models.qwen2_5_vl.modeling_qwen2_5_vl import Qwen2_5_VisionTransformerPretrainedModel as QwenTower
 
 import hf_w8a8
+from hf_w8a8.decode import tower as graphs
 
 
 def shape(width, mlp, layers, heads, **more):
@@ -76,6 +78,13 @@ def with_compiled_layers(tower):
     return tower
 
 
+def without_graph(call):
+    """As for a size that comes for the first time."""
+    limit, graphs.MAX_WORK = graphs.MAX_WORK, 0
+    call()
+    graphs.MAX_WORK = limit
+
+
 def print_profile(call):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         call()
@@ -112,6 +121,7 @@ def measure(name, compiles, profiles, errors):
     for images, side in sizes:
         inputs = inputs_for(eager, images, side)
         calls = {key: lambda tower=tower, inputs=inputs: tower(*inputs) for key, tower in towers.items()}
+        calls["ours without a graph"] = functools.partial(without_graph, calls["ours"])
         # Two calls give ours its graph, and `wall_timer` makes a third.
         for call in 2 * [*calls.values()]:
             call()
@@ -134,6 +144,6 @@ if __name__ == "__main__":
     parser.add_argument("--errors", action="store_true", help="of the last hidden states, on one image")
     arguments = parser.parse_args()
     start("cuda")
-    header("Milliseconds", "tower", "images x pixels", "ours", "bf16 (ours is faster by)")
+    header("Milliseconds", "tower", "images x pixels", "ours", "others (ours is faster by)")
     for name in arguments.towers:
         measure(name, not arguments.no_compile, arguments.profile, arguments.errors)

@@ -13,6 +13,11 @@ def has_global_hooks() -> bool:
     return bool(torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks)
 
 
+def is_replica(module: nn.Module) -> bool:
+    """`nn.DataParallel` makes these for each call, and keeps their weights outside their parameters."""
+    return "_is_replica" in vars(module)
+
+
 def intercepted(module: nn.Module) -> str | None:
     """What else a call would run, as the end of a sentence about the module."""
     state = vars(module)

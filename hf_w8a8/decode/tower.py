@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 from hf_w8a8.decode.attention import Uncapturable
 from hf_w8a8.decode.call import CapturedCall, attempt, check_mode, is_on_the_kernels
 from hf_w8a8.decode.pool import MAX_GRAPHS, PLAIN, GraphPool, OwnsGraphs, pool_of
-from hf_w8a8.interception import recorded_outputs
+from hf_w8a8.interception import is_replica, recorded_outputs
 
 # Tokens x width². From about here the GPU sets the pace, and a graph would only hold on to memory.
 MAX_WORK = 2**34
@@ -59,6 +59,8 @@ def _key_of(tower: Any, tokens: int, arguments: dict[Any, Any]) -> _Key:
     config = tower.config
     if arguments.get("output_attentions") or config.output_attentions:
         raise Uncapturable("output_attentions is set")
+    if is_replica(tower):
+        raise Uncapturable("it is a replica of nn.DataParallel")
     if recorded_outputs() and not isinstance(tower, PreTrainedModel):
         raise Uncapturable("the model around it records its layers' outputs")
     forms = tuple((name, _form_of(name, value)) for name, value in arguments.items())

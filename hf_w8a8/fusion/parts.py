@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from hf_w8a8.interception import has_global_hooks, intercepted, is_defined_in
+from hf_w8a8.interception import has_global_hooks, intercepted, is_defined_in, is_replica
 from hf_w8a8.layers.linear import W8A8Linear
 from hf_w8a8.layers.partial_lora import W8A8PartialLoraLinear
 from hf_w8a8.ops.blocks import Branch, Norm, Part
@@ -71,6 +71,8 @@ def children_of(layer: nn.Module, borrows_from: tuple[str, ...]) -> dict[str, An
         raise Unfusable("its forward was patched")
     if has_global_hooks():
         raise Unfusable("there is a hook on all modules")
+    if is_replica(layer):
+        raise Unfusable("it is a replica of nn.DataParallel")
     children: dict[str, Any] = {}
     _collect(layer, "", (own.__module__, *borrows_from, *_PLAIN_HOMES), children)
     return children

@@ -83,7 +83,7 @@ def test_attention_weights_are_still_returned(family):
 @pytest.mark.parametrize("kind", ["CLIP", "Siglip"])
 def test_text_encoders_keep_their_masks(kind, device, fused_only):
     model = getattr(t, f"{kind}TextModel")(getattr(t, f"{kind}TextConfig")(**models.TEXT)).eval()
-    ours, plain = decoders.pair(model=model, device=device)
+    ours, plain = decoders.pair(model=model, device=device, dtype=torch.float16)
     ids = models.ids(2, 9).to(device)
     for mask in (None, (torch.arange(9) < torch.tensor([[9], [5]])).to(device)):
         assert relative_error(ours(ids, attention_mask=mask)[0], plain(ids, attention_mask=mask)[0]) < 0.01
@@ -140,6 +140,24 @@ def test_a_tower_survives_pickling_and_copying_and_dequantizing(family, device):
     for twin in (torch.load(file, weights_only=False), copy.deepcopy(ours)):
         assert hf_w8a8.summary(twin).fusion == "2 of 2" and torch.equal(*both((twin, ours)))
     assert list(map(type, ours.dequantize().modules())) == list(map(type, towers.build(family).modules()))
+
+
+@once
+@pytest.mark.parametrize("family", ["clip", "vit", "internvl_rms"])
+def test_a_tower_compiles_into_one_graph(family, device):
+    ours, plain = pair(family, device)
+    torch.compiler.reset()
+    compiled = torch.compile(ours, fullgraph=True, backend="eager")
+    assert relative_error(compiled(**inputs(ours))[0], plain(**inputs(plain))[0]) < 0.02
+
+
+@pytest.mark.gpu
+def test_a_replica_for_data_parallel_runs_unfused(caplog):
+    ours, plain = pair("vit", "cuda")
+    (replica,) = nn.parallel.replicate(ours, [0], detach=True)
+    log_once.cache_clear()
+    assert relative_error(replica(**inputs(ours))[0], plain(**inputs(plain))[0]) < 0.02
+    assert "runs unfused: it is a replica" in caplog.text
 
 
 @once
