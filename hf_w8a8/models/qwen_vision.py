@@ -38,15 +38,25 @@ class GraphedGridTower(GraphedTower):
     """Hands the tower its windows and positions ready-made. Working them out on the GPU would stall it many times."""
 
     def forward(self: Any, hidden_states: torch.Tensor, grid_thw: Any, **kwargs: Any) -> Any:
-        # A caller who has worked them out too needs no grid.
-        is_ready_made = grid_thw is None and kwargs.get("cu_seqlens") is not None
-        if not (torch.compiler.is_compiling() or torch.jit.is_tracing() or is_ready_made):
-            grid = checked_grid(grid_thw, hidden_states.shape[:-1].numel(), self.spatial_merge_size)
-            if is_on_the_kernels(hidden_states):
+        given = {name: value for name, value in kwargs.items() if value is not None}
+        if is_on_the_kernels(hidden_states):
+            patches = hidden_states.shape[:-1].numel()
+            _check_bounds(given, patches)
+            if grid_thw is not None or "cu_seqlens" not in given:  # a caller who brings it all needs no grid
+                grid = checked_grid(grid_thw, patches, self.spatial_merge_size)
                 sizes = self.spatial_merge_size, self.window_size, self.patch_size
-                given = {name: value for name, value in kwargs.items() if value is not None}
                 grid_thw, kwargs = None, _layout(grid, *sizes, hidden_states.device) | given
+        elif not (torch.compiler.is_compiling() or torch.jit.is_tracing() or "cu_seqlens" in given):
+            checked_grid(grid_thw, hidden_states.shape[:-1].numel(), self.spatial_merge_size)
         return super().forward(hidden_states, grid_thw, **kwargs)
+
+
+def _check_bounds(given: dict[str, Any], patches: int) -> None:
+    """The kernel would leave the patches outside them unwritten."""
+    for name in given.keys() & {"cu_seqlens", "cu_window_seqlens"}:
+        bounds = given[name].tolist()
+        if bounds != sorted(bounds) or bounds[:1] + bounds[-1:] != [0, patches]:
+            raise ValueError(f"`{name}` must rise from 0 to the {patches} patches that were passed: {bounds!s:.80}.")
 
 
 @functools.lru_cache(maxsize=32)

@@ -6,7 +6,7 @@ import torch
 import hf_w8a8
 from hf_w8a8.decode import tower as tower_graphs
 from hf_w8a8.decode.pool import pool_of
-from tests.support import towers
+from tests.support import decoders, towers
 from tests.support.routes import rerun_interpreted
 from tests.support.towers import inputs, pair, tensors_of
 
@@ -43,6 +43,14 @@ def test_hidden_states_and_tuples_come_from_their_own_graphs(family, kernel_devi
         assert type(replayed) is type(plain) and torch.equal(tensors_of(replayed), tensors_of(plain))
         assert "output_hidden_states" not in options or len(replayed.hidden_states) == 3
     assert state(ours) == ("1 captured" if family == "idefics3" else "2 captured")
+
+
+@pytest.mark.parametrize("family", ["llava", "qwen2_5_vl"])
+def test_generate_reaches_the_towers_graph(family, kernel_device, monkeypatch):
+    monkeypatch.setattr("hf_w8a8.decode.pool.log_once", pytest.fail)
+    ours, _ = decoders.pair(family, kernel_device)
+    plain, replayed = (decoders.generate(ours, tokens=1).logits[0] for _ in range(2))
+    assert torch.equal(plain, replayed) and state(ours) == "1 captured"
 
 
 def test_one_graph_serves_a_portrait_and_a_landscape(kernel_device, monkeypatch):

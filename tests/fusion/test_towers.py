@@ -178,6 +178,16 @@ def test_a_grid_that_does_not_match_is_refused(grid, message, device):
         ours(inputs(ours)["hidden_states"], grid_thw=None if grid is None else torch.tensor(grid))
 
 
+def test_windows_that_the_caller_worked_out_are_used_and_checked(kernel_device):
+    ours, plain = pair("qwen2_5_vl", kernel_device)
+    given = inputs(ours, grid=[(1, 4, 6)])
+    halves = torch.tensor([0, 12, 24], device=kernel_device)
+    assert relative_error(*(tower(**given, cu_seqlens=halves)[0] for tower in (ours, plain))) < 0.015
+    assert relative_error(ours(**given, cu_seqlens=halves)[0], ours(**given)[0]) > 0.05
+    with pytest.raises(ValueError, match="`cu_seqlens` must rise from 0 to the 24 patches"):
+        ours(**given, cu_seqlens=halves[:2])
+
+
 def test_images_in_one_call_do_not_see_each_other(any_device):
     ours, _ = pair("qwen2_5_vl", any_device)
     patches, grid = inputs(ours).values()
