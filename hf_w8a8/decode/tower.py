@@ -19,7 +19,7 @@ MAX_WORK = 2**34
 MAX_BYTES = 2**30  # of all a tower's graphs
 # A capture takes as long as ten plain calls, so a size must come this often before it may push out another.
 CALLS_TO_EVICT = 32
-_STATES_HELD = 12  # a layer's temporaries, in hidden states
+_STATES_HELD = 18  # the memory that a graph of InternViT reserves, in hidden states
 
 
 class _Key(NamedTuple):

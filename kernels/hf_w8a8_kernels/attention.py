@@ -14,7 +14,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from hf_w8a8_kernels.gemm_portable import prefetch
 from hf_w8a8_kernels.kv_cache import PLACE_TYPES, Heads, from_table, locate_head, rotate_channels, with_aligned_rows
 from hf_w8a8_kernels.program import Gpu, Program, describe_gpu, element_type, multiple_of_16, pointer_to
-from hf_w8a8_kernels.quantize import magnitude_bits, scale_of
+from hf_w8a8_kernels.quantize import float_product, magnitude_bits, scale_of
 
 _MAX_SPLITS = 64
 _LOG2_E = tl.constexpr(1.4426950408889634)
@@ -50,14 +50,6 @@ def _digits_times_codes(digits: tl.tensor, codes: tl.tensor) -> tl.tensor:
     products = tl.reshape(tl.dot(digits, codes, out_dtype=tl.int32), (2, digits.shape[0] // 2, codes.shape[1]))
     high, low = tl.split(tl.permute(products, (1, 2, 0)))
     return (128 * high + low).to(tl.float32)
-
-
-@triton.jit
-def _product(left: tl.tensor, right: tl.tensor, total: tl.tensor) -> tl.tensor:
-    if left.dtype == tl.float32:
-        return tl.dot(left, right, total, input_precision="tf32x3")
-    else:
-        return tl.dot(left, right, total)
 
 
 @triton.jit
@@ -170,7 +162,7 @@ def _attention_kernel(
                 _digits_times_codes(digits, key_tile) * unit * tl.load(key_scales + slots, slots < end, 0.0)[None, :]
             )
         else:
-            scores = _product(query, tl.trans(tl.load(key_rows + offsets, held, 0)), None) * scaling
+            scores = float_product(query, tl.trans(tl.load(key_rows + offsets, held, 0)), None) * scaling
         if softcap is not None:
             if ROTATION:
                 scores += of_shift
@@ -191,10 +183,10 @@ def _attention_kernel(
             pair = tl.arange(0, PADDED // 2)[None, :]
             first_pair = (value_rows + tl.cast(start, tl.int64) * SIZE).to(tl.pointer_type(tl.int16))
             pairs = tl.load(first_pair + (tile[:, None] * (SIZE // 2) + pair), pair < SIZE // 2)
-            even = _product(weight, _one_of_pair(pairs, DTYPE, PACKED, HIGH=False), even * fade)
-            odd = _product(weight, _one_of_pair(pairs, DTYPE, PACKED, HIGH=True), odd * fade)
+            even = float_product(weight, _one_of_pair(pairs, DTYPE, PACKED, HIGH=False), even * fade)
+            odd = float_product(weight, _one_of_pair(pairs, DTYPE, PACKED, HIGH=True), odd * fade)
         else:
-            total = _product(weight.to(DTYPE), tl.load(value_rows + offsets, held, 0), total * fade)
+            total = float_product(weight.to(DTYPE), tl.load(value_rows + offsets, held, 0), total * fade)
 
     if ROTATION:
         total = tl.interleave(even, odd)

@@ -15,6 +15,15 @@ from hf_w8a8_kernels.program import Gpu, Program, address_of, describe_gpu, mult
 
 
 @triton.jit
+def float_product(left: tl.tensor, right: tl.tensor, total: tl.tensor) -> tl.tensor:
+    """On tensor cores, and for float32 still to its full precision."""
+    if left.dtype == tl.float32:
+        return tl.dot(left, right, total, input_precision="tf32x3")
+    else:
+        return tl.dot(left, right, total)
+
+
+@triton.jit
 def _sylvester_over_8(SIZE: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
     """Each block makes its own, so every instruction counts: a sign is looked up in a word of parities."""
     tl.static_assert(SIZE <= 64)
@@ -30,11 +39,7 @@ def _sylvester_over_8(SIZE: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
 @triton.jit
 def rotate_blocks(values: tl.tensor) -> tl.tensor:
     """[blocks, size] times the Sylvester matrix over 8, summed in float32. At size 64 that is orthonormal."""
-    hadamard = _sylvester_over_8(values.shape[1], values.dtype)
-    if values.dtype == tl.float32:
-        return tl.dot(values, hadamard, input_precision="tf32x3")
-    else:
-        return tl.dot(values, hadamard)
+    return float_product(values, _sylvester_over_8(values.shape[1], values.dtype), None)
 
 
 @triton.jit

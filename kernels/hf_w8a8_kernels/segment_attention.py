@@ -12,6 +12,7 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from hf_w8a8_kernels.program import Gpu, Program, address_of, describe_gpu, multiple_of_16, pointer_to
+from hf_w8a8_kernels.quantize import float_product
 from hf_w8a8_kernels.tiles import FloatTile, choose_attention_tile
 
 
@@ -54,14 +55,6 @@ def _load(
 
 
 @triton.jit
-def _product(left: tl.tensor, right: tl.tensor, total: tl.tensor) -> tl.tensor:
-    if left.dtype == tl.float32:
-        return tl.dot(left, right, total, input_precision="tf32x3")
-    else:
-        return tl.dot(left, right, total)
-
-
-@triton.jit
 def _take_in(
     state: tl.tuple,
     queries: tl.tuple,
@@ -75,9 +68,9 @@ def _take_in(
 ) -> tl.tuple:
     """One step of the running softmax. `keys` holds the addresses of a block's keys."""
     largest, total, main, rest = state
-    scores = _product(queries[0], _load(keys, is_key, 0, MAIN, SIZE).T, None)
+    scores = float_product(queries[0], _load(keys, is_key, 0, MAIN, SIZE).T, None)
     if REST > 0:
-        scores = _product(queries[1], _load(keys, is_key, MAIN, REST, SIZE).T, scores)
+        scores = float_product(queries[1], _load(keys, is_key, MAIN, REST, SIZE).T, scores)
     if is_key is not None:
         scores = tl.where(is_key[None, :], scores, float("-inf"))
     new_largest = tl.maximum(largest, tl.max(scores, 1) * scale)
@@ -85,9 +78,9 @@ def _take_in(
     decay = tl.exp2(largest - new_largest)
     total = tl.fma(total, decay, tl.sum(weights, 1))
     weights = weights.to(queries[0].dtype)
-    main = _product(weights, _load(keys + WIDTH, is_key, 0, MAIN, SIZE), main * decay[:, None])
+    main = float_product(weights, _load(keys + WIDTH, is_key, 0, MAIN, SIZE), main * decay[:, None])
     if REST > 0:
-        rest = _product(weights, _load(keys + WIDTH, is_key, MAIN, REST, SIZE), rest * decay[:, None])
+        rest = float_product(weights, _load(keys + WIDTH, is_key, MAIN, REST, SIZE), rest * decay[:, None])
     return new_largest, total, main, rest
 
 

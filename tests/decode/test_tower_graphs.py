@@ -62,7 +62,7 @@ def test_one_graph_serves_a_portrait_and_a_landscape(kernel_device, monkeypatch)
 
 def test_a_frequent_size_pushes_out_the_stalest_and_a_rare_one_does_not(kernel_device, monkeypatch):
     ours, _ = pair("clip", kernel_device)
-    one_image = 12 * 16 * 64 * 4
+    one_image = tower_graphs._STATES_HELD * 16 * 64 * 4
     monkeypatch.setattr(tower_graphs, "MAX_BYTES", 4 * one_image)
     monkeypatch.setattr(tower_graphs, "CALLS_TO_EVICT", 4)
 
