@@ -17,7 +17,7 @@ from hf_w8a8.interception import is_replica, recorded_outputs
 # Tokens x width². From about here the GPU sets the pace, and a graph would only hold on to memory.
 MAX_WORK = 2**34
 MAX_BYTES = 2**30  # of all a tower's graphs
-# A capture takes as long as ten plain calls, so a size must come this often before it may push out another.
+# A capture takes as long as five plain calls, so a size must come this often before it may push out another.
 CALLS_TO_EVICT = 32
 _STATES_HELD = 18  # the memory that a graph of InternViT reserves, in hidden states
 
