@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 import transformers as t
+from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 
 from benchmarks import quality
 from hf_w8a8 import W8A8Config
@@ -38,7 +39,10 @@ class Description(NamedTuple):
 @torch.no_grad()
 def describe(pictures, tokens, **options):
     """SmolVLM from end to end, with each photo as one tile."""
-    processor = t.AutoProcessor.from_pretrained(quality.SMOLVLM, do_image_splitting=False)
+    # Without torchvision, `AutoProcessor` of transformers 5.17 does not find this class.
+    for_images = Idefics3ImageProcessorPil.from_pretrained(quality.SMOLVLM, do_image_splitting=False)
+    tokenizer = t.AutoTokenizer.from_pretrained(quality.SMOLVLM)
+    processor = t.Idefics3Processor(for_images, tokenizer, image_seq_len=64, chat_template=tokenizer.chat_template)
     models = _float_and_int8(t.AutoModelForImageTextToText, quality.SMOLVLM, **options)
     question = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "What is in this photo?"}]}]
     prompt = processor.apply_chat_template(question, add_generation_prompt=True)
