@@ -12,6 +12,15 @@ DINOV2 = "facebook/dinov2-small"
 VIT = "google/vit-base-patch16-224"
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+QKV = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
+# In Llama, OPT and GPT-2.
+NORM_READERS = {"input_layernorm": QKV, "post_attention_layernorm": ("mlp.gate_proj", "mlp.up_proj")}
+NORM_READERS |= {
+    "self_attn_layer_norm": QKV,
+    "final_layer_norm": ("fc1",),
+    "ln_1": ("attn.c_attn",),
+    "ln_2": ("mlp.c_fc",),
+}
 
 
 def windows(name, text):
@@ -47,13 +56,32 @@ def photos():
 
 
 @torch.no_grad()
+def plant_outliers(model, factor=100):
+    """Four channels of every block's norms grow by `factor` and their weights shrink, so the model is the same."""
+    modules = dict(model.named_modules())
+    channels = torch.randperm(model.config.hidden_size, generator=torch.Generator().manual_seed(0))[:4]
+    for name, norm in modules.items():
+        block, _, own_name = name.rpartition(".")
+        if readers := [modules[f"{block}.{each}"] for each in NORM_READERS.get(own_name, ()) if block[-1:].isdigit()]:
+            for parameter in norm.parameters():
+                parameter[channels] *= factor
+            for layer in readers:
+                (layer.weight.T if isinstance(layer, torch.nn.Linear) else layer.weight)[channels] /= factor
+    return model
+
+
 def divergence(name, text, dtype=torch.float32, **options):
-    """KL(float32 || quantized) for a token in 1e-3 nats, and the share of tokens with the same top choice."""
     original = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, quantization_config=W8A8Config(**options))
+    return divergence_of(lambda ids: model(ids).logits, lambda ids: original(ids).logits, windows(name, text))
+
+
+@torch.no_grad()
+def divergence_of(logits, float_logits, windows):
+    """KL(float32 || quantized) for a token in 1e-3 nats, and the share of tokens with the same top choice."""
     results = []
-    for window in windows(name, text):
-        expected, actual = (each(window).logits[0].double().log_softmax(-1) for each in (original, model))
+    for window in windows:
+        expected, actual = (each(window)[0].double().log_softmax(-1) for each in (float_logits, logits))
         kl = F.kl_div(actual, expected, log_target=True, reduction="batchmean")
         results.append([1000 * kl, (actual.argmax(-1) == expected.argmax(-1)).double().mean()])
     return torch.tensor(results).mean(0).tolist()

@@ -12,6 +12,7 @@ from hf_w8a8.decode.pool import pool_of
 from hf_w8a8.decode.prompt import GraphedPrompt
 from hf_w8a8.decode.tower import GraphedTower
 from hf_w8a8.fusion import switch
+from hf_w8a8.fusion.int8_attention import Int8Attention
 from hf_w8a8.layers.linear import W8A8Linear
 from hf_w8a8.layers.patches import PatchProduct, cuts_patches
 from hf_w8a8.models import family_of, graph_mixin
@@ -64,16 +65,18 @@ def describe(model: nn.Module) -> dict[str, str]:
 
 
 def _describe_fusion(model: nn.Module) -> str:
-    layers = [module for module in model.modules() if family_of(module)]
+    layers = [(module, family) for module in model.modules() if (family := family_of(module))]
     if not layers:
         return "none (this model family has no fused block)"
-    reasons = Counter(map(switch.why_unfused, layers))
+    reasons = Counter(switch.why_unfused(*layer) for layer in layers)
     fused = reasons.pop(None, 0)
     causes = "; ".join(f"{count} x {reason}" for reason, count in reasons.items())
     return f"{fused} of {len(layers)}" + (f" ({causes})" if causes else "")
 
 
 def _describe_cache(model: PreTrainedModel) -> str:
+    if any(isinstance(module, Int8Attention) for module in model.modules()):
+        return "INT8, at static scales"
     if model._w8a8_kv_cache is None:
         return "float"
     return f"float ({reason})" if (reason := generation.why_no_cache(model)) else "INT8"

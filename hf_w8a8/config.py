@@ -1,6 +1,7 @@
 """The options of the quantizer."""
 
 import difflib
+import os
 import re
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -8,11 +9,12 @@ from typing import Any
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from hf_w8a8.checkpoint import format as checkpoint_format
+from hf_w8a8.checkpoint.calibration import Calibration
 
 METHOD = "w8a8"
 # These leave the weights alone, so a saved model can be loaded with other values.
 _RUN_TIME_OPTIONS = ("fuse", "kv_cache")
-_OPTIONS = ("modules_to_not_convert", "rotate", "quantize_lm_head", *_RUN_TIME_OPTIONS)
+_OPTIONS = ("modules_to_not_convert", "rotate", "quantize_lm_head", "activations", "calibration", *_RUN_TIME_OPTIONS)
 
 
 class W8A8Config(QuantizationConfigMixin):
@@ -28,11 +30,17 @@ class W8A8Config(QuantizationConfigMixin):
             to the embedding gets its own INT8 copy.
         fuse: Run the layers of known decoders and image towers as fused blocks, and those towers in CUDA graphs.
         kv_cache: "int8" makes `generate` keep keys and values in an `Int8Cache`.
+        activations: "static" gives each layer's input one calibrated scale, in place of a scale for each token. With
+            `rotate=False` it makes an OPT model run all in INT8, attention and KV cache included.
+        calibration: What `calibrate` returned, the file that it was saved to, or a SmoothQuant `act_scales` file.
+            The config of a model that is already calibrated holds True here.
     """
 
     # The defaults, which also complete a config that an earlier release pickled.
     quantize_lm_head, fuse = False, True
     kv_cache: str | None = None
+    activations = "dynamic"
+    calibration: Calibration | str | bool | None = None
 
     def __init__(
         self,
@@ -42,6 +50,8 @@ class W8A8Config(QuantizationConfigMixin):
         quantize_lm_head: bool = False,
         fuse: bool = True,
         kv_cache: str | None = None,
+        activations: str = "dynamic",
+        calibration: Calibration | str | os.PathLike[str] | bool | None = None,
         **unknown: Any,
     ) -> None:
         if unknown.get("quant_method") == METHOD:  # transformers passes it back from `to_dict`
@@ -55,6 +65,12 @@ class W8A8Config(QuantizationConfigMixin):
                 raise TypeError(f"`{name}` must be True or False, not {value!r}.")
         if kv_cache is not None and (not isinstance(kv_cache, str) or kv_cache.strip().lower() != "int8"):
             raise ValueError(f"`kv_cache` must be 'int8' or None, not {kv_cache!r}.")
+        if not isinstance(activations, str) or activations.strip().lower() not in ("dynamic", "static"):
+            raise ValueError(f"`activations` must be 'dynamic' or 'static', not {activations!r}.")
+        if not (isinstance(calibration, Calibration | str | os.PathLike | None) or calibration is True):
+            raise TypeError(
+                f"`calibration` takes what calibrate() returns or a path, not {type(calibration).__name__}."
+            )
 
         self.quant_method = METHOD
         self.modules_to_not_convert = _clean_names(modules_to_not_convert)
@@ -62,12 +78,20 @@ class W8A8Config(QuantizationConfigMixin):
         self.quantize_lm_head = quantize_lm_head
         self.fuse = fuse
         self.kv_cache = kv_cache and "int8"
+        self.activations = activations.strip().lower()
+        self.calibration = os.fspath(calibration) if isinstance(calibration, os.PathLike) else calibration
         # Set on the copy that a quantized model holds.
         self._layout: checkpoint_format.Layout | None = None
+
+    @property
+    def _is_static(self) -> bool:
+        return self.activations == "static"
 
     def _options(self) -> dict[str, Any]:
         """The first release refuses options that it does not know, so later ones are left out at their defaults."""
         later = {name: getattr(self, name) for name in _OPTIONS[2:] if getattr(self, name) != getattr(type(self), name)}
+        if isinstance(self.calibration, Calibration):
+            later["calibration"] = True
         return {"modules_to_not_convert": list(self.modules_to_not_convert), "rotate": self.rotate, **later}
 
     def _with_run_time_options_of(self, other: "W8A8Config") -> "W8A8Config":
@@ -91,7 +115,9 @@ class W8A8Config(QuantizationConfigMixin):
         return iter(self.to_dict().items())
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, W8A8Config) and self._options() == other._options()
+        if not isinstance(other, W8A8Config):
+            return False
+        return self._options() == other._options() and self.calibration == other.calibration
 
     @classmethod
     def from_dict(cls, config_dict: Mapping[str, Any], return_unused_kwargs: bool = False, **kwargs: Any) -> Any:

@@ -5,10 +5,11 @@ from typing import TypeVar
 from torch import nn
 from transformers import PreTrainedModel
 
+from hf_w8a8.calibration.recipe import recipe_for
 from hf_w8a8.config import METHOD, W8A8Config
-from hf_w8a8.layers.linear import W8A8Linear, convert
 from hf_w8a8.loading import check_finite
 from hf_w8a8.quantizer import W8A8Quantizer
+from hf_w8a8.selection import check_is_float
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -22,15 +23,22 @@ def quantize(model: Model, config: W8A8Config | None = None) -> Model:
         raise TypeError(f"quantize() takes a model, not {type(model).__name__}. Load one with from_pretrained.")
     if not isinstance(config, W8A8Config | None):
         raise TypeError(f"quantize() takes a W8A8Config, not {type(config).__name__}.")
-    _check_is_float(model)
+    _check_can_convert(model)
     quantizer = W8A8Quantizer(config or W8A8Config(), pre_quantized=False)
-    layers = [model.get_submodule(name) for name in sorted(quantizer.plan(model))]
-    for layer in layers:
+    layers = {name: model.get_submodule(name) for name in sorted(quantizer.plan(model))}
+    for layer in layers.values():
         quantizer.update_dtype(layer.get_parameter("weight").dtype)
     check_finite(model)
+    recipe = quantizer.recipe = recipe_for(model, quantizer.quantization_config, layers.keys(), model.get_parameter)
+    for name, layer in layers.items():
+        recipe.look_at(name, layer.get_parameter("weight"))
+    recipe.check_weights()
 
-    for layer in layers:
-        convert(layer, layer.get_parameter("weight"), quantizer.quantization_config.rotate)
+    for name, parameter in model.named_parameters():
+        if recipe.changes(name) and not (name.endswith(".weight") and name.removesuffix(".weight") in layers):
+            parameter.data = recipe.adjusted(model, name, parameter.data)
+    for name, layer in layers.items():
+        recipe.convert(name, layer, layer.get_parameter("weight"))
     if isinstance(model, PreTrainedModel):
         vars(model).update(is_quantized=True, quantization_method=METHOD, hf_quantizer=quantizer)
         quantizer.postprocess_model(model)
@@ -39,13 +47,9 @@ def quantize(model: Model, config: W8A8Config | None = None) -> Model:
     return model
 
 
-def _check_is_float(model: nn.Module) -> None:
+def _check_can_convert(model: nn.Module) -> None:
+    check_is_float(model)
     for module in model.modules():
-        if isinstance(module, W8A8Linear) or getattr(module, "hf_quantizer", None) is not None:
-            method = getattr(module, "quantization_method", METHOD)
-            raise ValueError(f"This model is already quantized ({getattr(method, 'value', method)}).")
-        if getattr(module, "peft_config", None):
-            raise ValueError("This model has PEFT adapters. Merge them first, or add them after quantizing.")
         if isinstance(module, PreTrainedModel) and not isinstance(model, PreTrainedModel):
             # The inner model would hold INT8 layers without knowing it, and save a checkpoint that loads as garbage.
             raise TypeError(f"Pass the {type(module).__name__} inside this {type(model).__name__} to quantize().")

@@ -8,7 +8,9 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.core_model_loading import ConversionOps
 
-from hf_w8a8.layers.linear import convert
+from hf_w8a8.calibration.recipe import Recipe
+from hf_w8a8.fusion.int8_attention import SCALES
+from hf_w8a8.layers.linear import CALIBRATED, KeepsScales
 from hf_w8a8.selection import matches_fp32_pattern
 
 
@@ -18,8 +20,8 @@ class QuantizeOnLoad(ConversionOps):
     Until then the placeholder is float: transformers 5.17 casts a tensor to its placeholder's dtype.
     """
 
-    def __init__(self, planned: set[str], rotate: bool) -> None:
-        self.planned, self.rotate = planned, rotate
+    def __init__(self, planned: set[str], recipe: Recipe) -> None:
+        self.planned, self.recipe = planned, recipe
 
     def convert(
         self, input_dict: Mapping[str, Any], model: nn.Module, missing_keys: set[str], **kwargs: Any
@@ -29,12 +31,16 @@ class QuantizeOnLoad(ConversionOps):
             tensors[key] = weight = value[0] if isinstance(value, list) else value
             name = key.removesuffix(".weight")
             if name not in self.planned:
+                if self.recipe.changes(key):
+                    tensors[key] = self.recipe.adjusted(model, key, weight)
                 continue
             layer = model.get_submodule(name)
             # A bad weight is passed on as it is. An error raised here would reach the user without its cause.
             if weight.shape == layer.weight.shape and is_finite(weight):
-                layer = convert(layer, weight, self.rotate)
-                tensors[key], tensors[f"{name}.weight_scale"] = layer.weight, layer.weight_scale
+                self.recipe.look_at(name, weight)
+                layer = self.recipe.convert(name, layer, weight)
+                tensors[key] = layer.weight
+                tensors |= dict(layer.named_buffers(name, recurse=False))
                 if f"{name}.bias" not in missing_keys:
                     mark_initialized(layer)
         return tensors
@@ -42,7 +48,7 @@ class QuantizeOnLoad(ConversionOps):
 
 def mark_initialized(layer: nn.Module) -> None:
     """Keeps transformers from drawing random numbers into INT8 tensors."""
-    for item in (layer, layer.weight, layer.weight_scale):
+    for item in (layer, layer.weight, *layer.buffers(recurse=False)):
         item._is_hf_initialized = True  # type: ignore[union-attr]
 
 
@@ -58,6 +64,16 @@ def check_finite(model: nn.Module) -> None:
             is_mask = name.endswith("bias") and not isinstance(tensor, nn.Parameter)
             if not is_mask and not is_finite(tensor):
                 raise ValueError(f"{name} holds NaN or infinite values (as {tensor.dtype}), so the model is unusable.")
+
+
+def check_static_scales(model: nn.Module) -> None:
+    """Rounding would turn a bad one into codes that look like any others."""
+    for name, tensor in model.named_buffers():
+        is_ours = name.rpartition(".")[2] in (*CALIBRATED, *SCALES) and isinstance(
+            model.get_submodule(name.rpartition(".")[0]), KeepsScales
+        )
+        if is_ours and not tensor.is_meta and not (is_finite(tensor) and tensor.min() > 0):
+            raise ValueError(f"{name} must be positive and finite, so the model is unusable.")
 
 
 def check_shapes(tensors: Iterable[tuple[str, torch.Tensor]], expected: Mapping[str, torch.Tensor]) -> None:

@@ -9,10 +9,13 @@ from transformers import PreTrainedModel
 from transformers.quantizers import HfQuantizer
 
 from hf_w8a8 import acceleration, head, loading, report, saving, selection
+from hf_w8a8.calibration import published, saved
+from hf_w8a8.calibration.recipe import Recipe, recipe_for
 from hf_w8a8.checkpoint import contents
 from hf_w8a8.checkpoint.conversions import with_rules_for_scales
 from hf_w8a8.config import W8A8Config
-from hf_w8a8.layers.linear import W8A8Linear, convert, features, restore
+from hf_w8a8.layers.linear import SMOOTHED, W8A8Linear, convert, features, restore
+from hf_w8a8.models import opt
 from hf_w8a8.ops.linear import FLOAT_TYPES
 from hf_w8a8.ops.reference import stored_width
 from hf_w8a8.weight_readers import directly_read_layers
@@ -23,6 +26,7 @@ class W8A8Quantizer(HfQuantizer):
 
     def __init__(self, quantization_config: W8A8Config, **kwargs: Any) -> None:
         super().__init__(quantization_config._fresh_copy(), **kwargs)
+        self.recipe = Recipe(self.quantization_config.rotate)
         self._planned: set[str] = set()
         self._tied_heads: set[str] = set()
         self._float_reasons: dict[str, str] = {}
@@ -67,12 +71,20 @@ class W8A8Quantizer(HfQuantizer):
             raise NotImplementedError("hf_w8a8 does not support tensor parallelism. Use device_map='auto'.")
         if self.pre_quantized:
             self._prepare_for_saved_layers(model, checkpoint_files)
+        elif selection.is_published_opt(model):
+            self.quantization_config = published.config_for(self.quantization_config)
+            self.recipe = recipe = published.PublishedRecipe(model, checkpoint_files)
+            self._planned = set(recipe.layers)
+            self._float_reasons = dict.fromkeys(selection.linear_layers(model), "float in the checkpoint")
         else:
             if checkpoint_files:
                 stored = contents.read_contents(model, checkpoint_files)
                 contents.check_float_checkpoint(checkpoint_files, stored, selection.linear_layers(model))
             # A tied head has no weight until transformers has loaded the embedding.
             self._tied_heads = {name for name in self.plan(model) if head.is_tied(model, name)}
+            read = contents.parameter_reader(model, checkpoint_files)
+            with torch.device("cpu"):  # transformers builds the model on the meta device
+                self.recipe = recipe_for(model, self.quantization_config, self._planned, read)
             self._planned -= self._tied_heads
         self._placeholders = model.state_dict()
 
@@ -97,16 +109,21 @@ class W8A8Quantizer(HfQuantizer):
         for name in int8:
             layer = layers[name]
             loading.mark_initialized(convert(layer, layer.get_parameter("weight"), self.quantization_config.rotate))
+        if self.quantization_config.calibration:
+            saved.add_placeholders(model, self.quantization_config, stored, files)
         head.detach_int8_heads(model)
         unconverted = ((name, item.tensor) for name, item in stored.items() if item.as_is)
         loading.check_shapes((item for item in unconverted if item[0].rpartition(".")[0] in int8), model.state_dict())
 
     def param_needs_quantization(self, model: PreTrainedModel, param_name: str, **kwargs: Any) -> bool:
+        return self._becomes_int8(param_name) or self.recipe.changes(param_name)
+
+    def _becomes_int8(self, param_name: str) -> bool:
         return param_name.endswith(".weight") and param_name.removesuffix(".weight") in self._planned
 
     def param_element_size(self, model: PreTrainedModel, param_name: str, param: torch.Tensor) -> float:
         """What `device_map="auto"` budgets for a float placeholder: its codes, their padding and their scales."""
-        if not self.param_needs_quantization(model, param_name):
+        if not self._becomes_int8(param_name):
             return param.element_size()
         _, K = features(model.get_submodule(param_name.removesuffix(".weight")))
         return (stored_width(K, self.quantization_config.rotate) + 4) / K
@@ -116,7 +133,7 @@ class W8A8Quantizer(HfQuantizer):
         return with_rules_for_scales(super().update_weight_conversions(weight_conversions, *args, **kwargs))
 
     def get_quantize_ops(self) -> loading.QuantizeOnLoad:
-        return loading.QuantizeOnLoad(self._planned, self.quantization_config.rotate)
+        return loading.QuantizeOnLoad(self._planned, self.recipe)
 
     def _process_model_after_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> PreTrainedModel:
         layers = selection.linear_layers(model)
@@ -134,7 +151,9 @@ class W8A8Quantizer(HfQuantizer):
             if (weight := layers[name].get_parameter("weight")).is_meta:
                 self._float_reasons[name] = "tied to an offloaded embedding"
             else:
-                convert(layers[name], weight, self.quantization_config.rotate)
+                self.recipe.convert(name, layers[name], weight)
+        self.recipe.check_weights()
+        loading.check_static_scales(model)
         loading.copy_out_of_file(model, only_unaligned=self.pre_quantized)
         self.finish(model)
         return model
@@ -147,7 +166,13 @@ class W8A8Quantizer(HfQuantizer):
         if not self.pre_quantized:
             selection.refuse_if_nothing_is_left(model, reasons)
         report.record_reasons(model, reasons)
+        self.recipe.finish(model)
+        if self.quantization_config.calibration:
+            self.quantization_config.calibration = True  # the model holds all of it that matters
+            for layer in layers.values():
+                setattr(layer, SMOOTHED, True)
         self._planned, self._tied_heads, self._placeholders = set(), set(), {}
+        self.recipe = Recipe(self.quantization_config.rotate)
 
         if self.quantization_config.quantize_lm_head and not self.pre_quantized:
             head.warn_if_float(model, reasons)
@@ -172,6 +197,7 @@ class W8A8Quantizer(HfQuantizer):
         layers = [module for module in model.modules() if isinstance(module, W8A8Linear)]
         if any(layer.weight.is_meta for layer in layers):
             raise ValueError("A model with offloaded layers cannot be dequantized. Load it without offload.")
+        opt.restore_attentions(model)
         cast_all = dtype != model.dtype
         for layer in layers:
             restore(layer, self.update_dtype(dtype))

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from hf_w8a8.acceleration import describe
-from hf_w8a8.layers.linear import W8A8Linear, features, is_linear
+from hf_w8a8.layers.linear import W8A8Linear, calibrated_buffers, features, is_linear
 from hf_w8a8.ops.dispatch import route_for
 from hf_w8a8.selection import linear_layers, stacked_experts
 
@@ -96,7 +96,7 @@ def _summarize(name: str, layer: nn.Module, float_size: int) -> LayerSummary:
         return LayerSummary(name, False, getattr(layer, _FLOAT_REASON, "not quantized"), None, size, size)
 
     N, K = features(layer)
-    before = size - layer.weight.nbytes - layer.weight_scale.nbytes + N * K * float_size
+    before = size - layer.weight.nbytes - sum(buffer.nbytes for buffer in layer.buffers()) + N * K * float_size
     # An offloaded weight is on the meta device, while its scale stays where the layer runs.
     device = layer.weight_scale.device
     if device.type == "meta":
@@ -104,6 +104,8 @@ def _summarize(name: str, layer: nn.Module, float_size: int) -> LayerSummary:
     path = f"{device}: {route_for(device)}"
     if device.type == "cuda" and layer.weight.shape[1] % 16:
         path += ", with narrow loads (the width is no multiple of 16; rotate=True pads it)"
+    divisor, static_scale = calibrated_buffers(layer)
+    path += ", divides its input" * (divisor is not None) + ", static scale" * (static_scale is not None)
     if layer.weight.is_meta:
         path += ", offloaded"
     return LayerSummary(name, True, None, path, before, size)

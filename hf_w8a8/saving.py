@@ -8,6 +8,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from hf_w8a8.checkpoint.conversions import conversions_for_saving, is_converted_on_save
 from hf_w8a8.checkpoint.format import Layout
 from hf_w8a8.config import W8A8Config
+from hf_w8a8.fusion.int8_attention import Int8Attention
 from hf_w8a8.layers.linear import W8A8Linear
 from hf_w8a8.selection import linear_layers, stacked_experts
 
@@ -16,14 +17,17 @@ def describe_in_configs(model: PreTrainedModel, config: W8A8Config) -> None:
     model._weight_conversions = conversions_for_saving(model)
     layers = linear_layers(model)
     float_layers = [name for name, layer in layers.items() if not isinstance(layer, W8A8Linear)]
+    divisors = sum(hasattr(layer, "input_divisor") for layer in layers.values())
     stock_loader_is_right = (
         not config.rotate
+        and not divisors
+        and not any(isinstance(module, Int8Attention) for module in model.modules())
         and all(getattr(layer, "float_class", nn.Linear) is nn.Linear for layer in layers.values())
         and not (config.quantize_lm_head and getattr(model.config, "tie_word_embeddings", False))
         and not stacked_experts(model)
         and not is_converted_on_save(model)
     )
-    config._layout = Layout(_under_any_class(model, float_layers), stock_loader_is_right)
+    config._layout = Layout(_under_any_class(model, float_layers), stock_loader_is_right, divisors)
 
     # A tower that is loaded or saved alone sees only its own config, and would take the codes for floats.
     for_parts = config._fresh_copy()

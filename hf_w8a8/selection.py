@@ -11,9 +11,9 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from hf_w8a8.checkpoint.conversions import layers_that_cannot_be_saved
-from hf_w8a8.config import W8A8Config
+from hf_w8a8.config import METHOD, W8A8Config
 from hf_w8a8.head import output_heads
-from hf_w8a8.layers.linear import features, is_linear
+from hf_w8a8.layers.linear import W8A8Linear, features, is_linear
 from hf_w8a8.layers.partial_lora import PartialLora, PartialLoraLinear
 from hf_w8a8.ops.reference import MAX_WIDTH
 from hf_w8a8.weight_readers import directly_read_layers
@@ -21,6 +21,26 @@ from hf_w8a8.weight_readers import directly_read_layers
 # Subclasses whose own `forward` is known to compute the plain product.
 _PLAIN_SUBCLASSES = {"FalconLinear"}
 _ROUTER_NAMES = {"gate", "router", "shared_expert_gate"}
+LOW_RANK = "low-rank branch"
+PUBLISHED_OPT = "Int8OPTForCausalLM"
+
+
+def is_published_opt(model: nn.Module) -> bool:
+    """Whether its checkpoint is one of SmoothQuant's, which hold INT8 codes under a plain OPT config."""
+    return PUBLISHED_OPT in (getattr(getattr(model, "config", None), "architectures", None) or ())
+
+
+def check_is_float(model: nn.Module) -> None:
+    for module in model.modules():
+        if isinstance(module, W8A8Linear) or getattr(module, "hf_quantizer", None) is not None:
+            method = getattr(module, "quantization_method", METHOD)
+            raise ValueError(f"This model is already quantized ({getattr(method, 'value', method)}).")
+        if is_published_opt(module):
+            raise ValueError(
+                "This model holds INT8 codes that were read as floats. Pass W8A8Config to from_pretrained."
+            )
+        if getattr(module, "peft_config", None):
+            raise ValueError("This model has PEFT adapters. Merge them first, or add them after quantizing.")
 
 
 def linear_layers(model: nn.Module) -> dict[str, nn.Module]:
@@ -69,7 +89,7 @@ def _all_reasons(model: nn.Module, layers: dict[str, nn.Module], config: W8A8Con
 
     for name, layer in layers.items():
         if layer in low_rank:
-            yield name, "low-rank branch"
+            yield name, LOW_RANK
         if layer in heads and layer not in asked_for:
             yield name, "output head"
         if f"{name}.weight" in tied and layer not in asked_for:
@@ -82,7 +102,7 @@ def _all_reasons(model: nn.Module, layers: dict[str, nn.Module], config: W8A8Con
             yield name, "router of a mixture of experts"
         if layer in readers:
             yield name, f"{readers[layer]} reads its weight directly"
-        if not (_is_plain(layer) or type(layer) is PartialLoraLinear):
+        if not is_plain(layer):
             yield name, f"{type(layer).__name__} is more than a plain product"
         elif 0 in features(layer) or features(layer)[1] > MAX_WIDTH:
             yield name, f"empty, or wider than {MAX_WIDTH} inputs"
@@ -96,7 +116,10 @@ def _names_module(pattern: str, name: str) -> bool:
     return re.search(rf"(^|\.)(?:{pattern})(\.|$)|(?:{pattern})$", name, re.IGNORECASE) is not None
 
 
-def _is_plain(layer: nn.Module) -> bool:
+def is_plain(layer: nn.Module) -> bool:
+    """Whether we know all that a module computes from its weight."""
+    if not is_linear(layer) or type(layer) is PartialLoraLinear:
+        return is_linear(layer)
     own = dict(layer.named_parameters())
     forward_is_plain = type(layer).forward in (nn.Linear.forward, Conv1D.forward)
     return (forward_is_plain or type(layer).__name__ in _PLAIN_SUBCLASSES) and own.keys() - {"bias"} == {"weight"}

@@ -1,13 +1,14 @@
 """What a checkpoint's files hold, read from their headers, so that a bad one fails before anything is loaded."""
 
 import contextlib
+import functools
 import json
 import pickle
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from transformers import PreTrainedModel
 from transformers.modeling_utils import load_state_dict
 
@@ -21,6 +22,39 @@ def read_contents(model: PreTrainedModel, files: Iterable[str]) -> dict[str, Sto
         with naming_damage(file):
             tensors.update(load_state_dict(file, map_location="meta"))
     return match_to_model(model, tensors)
+
+
+def keys_in(file: str) -> list[str]:
+    with naming_damage(file):
+        return list(load_state_dict(file, map_location="meta"))
+
+
+def read_tensors(file: str, keys: Collection[str]) -> dict[str, torch.Tensor]:
+    """Those of the tensors that the file holds. It is mapped, so the others stay on disk."""
+    with naming_damage(file):
+        if not file.endswith(".safetensors"):
+            return {key: tensor for key, tensor in load_state_dict(file).items() if key in keys}
+        with safe_open(file, "pt") as opened:
+            return {key: opened.get_tensor(key) for key in set(keys).intersection(opened.keys())}
+
+
+def parameter_reader(model: PreTrainedModel, files: list[str] | None) -> Callable[[str], torch.Tensor]:
+    """Reads single tensors ahead of transformers, by their names in the model."""
+
+    @functools.cache
+    def index() -> tuple[dict[str, Stored], dict[str, str]]:
+        return read_contents(model, files or ()), {key: file for file in files or () for key in keys_in(file)}
+
+    def read(name: str) -> torch.Tensor:
+        contents, file_of = index()
+        if name not in contents or not contents[name].as_is:
+            raise ValueError(
+                f"{name} cannot be read ahead from this checkpoint. Load the float model and quantize() it."
+            )
+        key = contents[name].key
+        return read_tensors(file_of[key], [key])[key]
+
+    return read
 
 
 def announced_contents(model: PreTrainedModel) -> dict[str, Stored] | None:

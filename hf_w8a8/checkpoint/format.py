@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-FORMAT_VERSION = 1
+# Only a calibrated model is saved as version 2, so that earlier releases go on reading the others.
+FORMAT_VERSION = 2
 MARKER = "hf_w8a8"
 
 # The stock loader validates this field against a list, so it fails and prints the sentence.
@@ -17,6 +18,7 @@ class Layout:
 
     float_layers: tuple[str, ...]
     stock_loader_is_right: bool
+    divisors: int = 0  # how many layers have an `input_divisor`: nothing else would show that one was lost
 
 
 def is_ours(entry: Mapping[str, Any]) -> bool:
@@ -28,6 +30,10 @@ def write_entry(options: Mapping[str, Any], layout: Layout) -> dict[str, Any]:
         shared = {"num_bits": 8, "type": "int", "symmetric": True, "group_size": None}
         return shared | {"strategy": strategy, "dynamic": dynamic}
 
+    is_static = options.get("activations") == "static"
+    of_format = (
+        {"format_version": 2, "divisors": layout.divisors} if options.get("calibration") else {"format_version": 1}
+    )
     return {
         "quant_method": "compressed-tensors",
         "format": "int-quantized",
@@ -37,14 +43,14 @@ def write_entry(options: Mapping[str, Any], layout: Layout) -> dict[str, Any]:
                 "format": "int-quantized",
                 "targets": ["Linear"],
                 "weights": scheme("channel", dynamic=False),
-                "input_activations": scheme("token", dynamic=True),
+                "input_activations": scheme("tensor" if is_static else "token", dynamic=not is_static),
                 "output_activations": None,
             }
         },
         "ignore": list(layout.float_layers),
         "kv_cache_scheme": None,
         "transform_config": _rotation(layout) if options["rotate"] else {},
-        MARKER: {"format_version": FORMAT_VERSION, **options},
+        MARKER: {**of_format, **options},
     }
 
 
@@ -78,4 +84,5 @@ def read_options(entry: Mapping[str, Any]) -> dict[str, Any]:
             f"quantization_config.{MARKER} in config.json is damaged: it needs a `format_version` and `rotate`, "
             f"but is {entry[MARKER]!r}."
         )
+    options.pop("divisors", None)
     return options

@@ -41,7 +41,7 @@ class TableLayer(CacheLayerMixin):
     def update(self, key_states: torch.Tensor, value_states: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         place = self.claim(Form.of(key_states), key_states.shape[2])
         _kernels(self.form).write(key_states, value_states, place, self.int8)
-        return _Handle(self, place), _Handle(self, place)
+        return Handle(self, place), Handle(self, place)
 
     def get_seq_length(self) -> torch.Tensor:
         """A tensor, as from a static cache."""
@@ -53,7 +53,7 @@ class TableLayer(CacheLayerMixin):
     lazy_initialization = get_mask_sizes = get_max_length = _refuse
 
 
-class _Handle(NamedTuple):
+class Handle(NamedTuple):
     """Goes where keys or values would. A model that does anything but pass it to the attention fails."""
 
     layer: TableLayer
@@ -126,7 +126,7 @@ def serving_handles(implementation: str) -> Iterator[None]:
     stock, was_local = ALL_ATTENTION_FUNCTIONS[implementation], implementation in ALL_ATTENTION_FUNCTIONS._local_mapping
 
     def attention(module: nn.Module, query: torch.Tensor, key: Any, value: Any, *rest: Any, **options: Any) -> Any:
-        if not isinstance(key, _Handle):
+        if not isinstance(key, Handle):
             return stock(module, query, key, value, *rest, **options)
         layer, (mask,) = key.layer, rest or (options.pop("attention_mask"),)
         known = {"position_ids", "token_type_ids", "mm_token_type_ids", "image_grid_thw", "video_grid_thw"}

@@ -38,15 +38,16 @@ class GrowingLayer(DynamicLayer):
     """Behaves like transformers' dynamic layers, but writes into buffers that have a little room to spare.
 
     Slot 0 of the buffers holds token number `_start`. A sliding layer drops old tokens when it next moves.
+    Keys and values that arrive as codes are kept as they are, and `int8` is then false: it rounds nothing.
     """
 
     def __init__(self, int8: bool = False, window: int | None = None) -> None:
-        self.int8, self.sliding_window, self.is_sliding = int8, window, window is not None
+        self._rounds_floats, self.sliding_window, self.is_sliding = int8, window, window is not None
         self.record_past = False
         self.reset()
 
     def reset(self) -> None:
-        self.is_initialized = False
+        self.is_initialized, self.int8 = False, self._rounds_floats
         self.cumulative_length = self._start = self._settled = 0
         # Keys and values; for INT8, then their scales and the keys' center. The kernels' kv_cache.py has the layout.
         self._buffers: list[torch.Tensor] = []
@@ -56,6 +57,7 @@ class GrowingLayer(DynamicLayer):
         states, leading = (key_states, value_states), key_states.shape[:2]
         self._dtypes = key_states.dtype, value_states.dtype
         self.dtype, self.device, self.is_initialized = key_states.dtype, key_states.device, True
+        self.int8 = self._rounds_floats and key_states.dtype is not torch.int8
         stored = torch.int8 if self.int8 else None
         self._buffers = [item.new_empty((*item.shape[:2], capacity, item.shape[3]), dtype=stored) for item in states]
         if self.int8:
@@ -105,6 +107,8 @@ class GrowingLayer(DynamicLayer):
                 f"The cache holds {held[0]} sequences of {held[1]} heads on {self.device}, and cannot take keys of "
                 f"shape {tuple(key_states.shape)} on {key_states.device}."
             )
+        elif (key_states.dtype is torch.int8) != (self.dtype is torch.int8):
+            raise ValueError(f"The cache holds another model's {self.dtype} keys, and cannot take {key_states.dtype}.")
         needs_gradient = key_states.requires_grad or value_states.requires_grad or self._buffers[0].requires_grad
         # Autograd and inference mode each forbid writing into some earlier tensors.
         is_locked = self._buffers[0].is_inference() and not torch.is_inference_mode_enabled()
@@ -219,10 +223,11 @@ class GrowingLayer(DynamicLayer):
 
     def _write(self, keys: torch.Tensor, values: torch.Tensor, place: tuple[int, ...], by_torch: bool) -> None:
         form, slots = Form.of(keys), slice(place[-1], self._held)
-        if self.int8:
+        if self.int8 or form.dtype is torch.int8:  # torch copies strided bytes slowly
             kernels = None if by_torch else route_for(self.device).cache
             if kernels and form == Form.of(values) == self.form and form.has_kernels():
-                return kernels.write(keys, values, place, True)
+                return kernels.write(keys, values, place, self.int8)
+        if self.int8:
             keys, self._buffers[2][:, :, 0, slots] = kv.encode_keys(keys, self._buffers[3])
             values, self._buffers[2][:, :, 1, slots] = kv.encode_values(values)
         self._buffers[0][:, :, slots], self._buffers[1][:, :, slots] = keys, values

@@ -64,7 +64,7 @@ def _run(block: Block, family: DecoderFamily, x: torch.Tensor, kwargs: dict[str,
     keep_floats = images is not None
 
     def quantize(floats: torch.Tensor, projection: Projection) -> Rows:
-        rows = ops.quantize_rows(floats, projection.rotate)
+        rows = projection.quantize(ops, floats)
         return (*rows, floats) if keep_floats else rows
 
     def project(
@@ -81,16 +81,16 @@ def _run(block: Block, family: DecoderFamily, x: torch.Tensor, kwargs: dict[str,
         return ops.norm_add(project(rows, projection), norm, residual)
 
     # One name for each step's result, so that a long prompt holds two of them at a time.
-    h: Any = ops.norm_quantize(x, block.attention_norm, block.qkv.rotate, keep_floats)
+    h: Any = ops.norm_quantize(x, block.attention_norm, *block.qkv.rounding(keep_floats))
     h = project(h, block.qkv)
     h = attention(ops, block, family, h, kwargs)
     h = quantize(dense(h) if keep_floats else h, block.out)
     x = project_onto(h, block.out, after_attention, x)
 
-    h = ops.norm_quantize(x, block.mlp_norm, block.up.rotate, keep_floats)
+    h = ops.norm_quantize(x, block.mlp_norm, *block.up.rounding(keep_floats))
     h = project(h, block.up, gate=block.activation if family.gated else None)
     if h.shape[-1] < sum(block.up.widths):  # the projection has applied the gate
         h = quantize(block.down.input_of(h), block.down)
     else:
-        h = ops.activate_quantize(h, block.activation, family.gated, block.down.rotate, keep_floats)
+        h = ops.activate_quantize(h, block.activation, family.gated, *block.down.rounding(keep_floats))
     return project_onto(h, block.down, after_mlp, x)

@@ -68,20 +68,20 @@ def _run(block: EncoderBlock, family: EncoderFamily, x: torch.Tensor, inputs: di
     attention_scale, mlp_scale = block.layer_scales or (None, None)
 
     # One name for each step's result, so that a large batch holds two of them at a time.
-    h: Any = ops.norm_quantize(x, block.attention_norm, block.qkv.rotate)
+    h: Any = ops.norm_quantize(x, block.attention_norm, *block.qkv.rounding())
     h = ops.project(*h, block.qkv.parts, dtype)
     if block.qk_norms:
         ops.norm_in_place(h, block.qk_norms)
     if family.packed:
         ops.turn_in_place(h, *map(dense, inputs.pop("position_embeddings")))
     h = attention(ops, block, family, h, inputs)
-    h = ops.quantize_rows(h, block.out.rotate)
+    h = block.out.quantize(ops, h)
     x = ops.project(*h, block.out.parts, dtype, addend=x, gain=attention_scale)
 
-    h = ops.norm_quantize(x, block.mlp_norm, block.up.rotate)
+    h = ops.norm_quantize(x, block.mlp_norm, *block.up.rounding())
     h = ops.project(*h, block.up.parts, dtype, gate=block.activation if family.gated else None)
     if h.shape[-1] < sum(block.up.widths):  # the projection has applied the gate
-        h = ops.quantize_rows(block.down.input_of(h), block.down.rotate)
+        h = block.down.quantize(ops, block.down.input_of(h))
     else:
-        h = ops.activate_quantize(h, block.activation, family.gated, block.down.rotate)
+        h = ops.activate_quantize(h, block.activation, family.gated, *block.down.rounding())
     return ops.project(*h, block.down.parts, dtype, addend=x, gain=mlp_scale)

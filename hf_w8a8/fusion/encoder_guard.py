@@ -9,8 +9,6 @@ from hf_w8a8.fusion.family import EncoderFamily
 from hf_w8a8.fusion.parts import MISFIT, Parts, Projection, Unfusable, check_mlp, children_of
 from hf_w8a8.ops.blocks import Norm
 
-_NORM_KINDS = {"LayerNorm": "layer", "InternVLVisionRMSNorm": "rms", "Qwen2_5_VLRMSNorm": "rms"}
-
 
 class EncoderBlock(NamedTuple):
     attention: Any
@@ -28,7 +26,7 @@ class EncoderBlock(NamedTuple):
 
 def gather(layer: nn.Module, family: EncoderFamily, dtype: torch.dtype, device: torch.device) -> EncoderBlock:
     """Raises `Unfusable` unless the layer's children are what the family describes, and nothing watches them."""
-    parts = Parts(children_of(layer, family.borrows_from), _NORM_KINDS, dtype, device)
+    parts = Parts(children_of(layer, family.borrows_from), family.norm_kinds, dtype, device)
     qkv, out = parts.projection(*family.qkv), parts.projection(family.out)
     up, down = parts.projection(*family.up), parts.projection(family.down)
     attention, width, inner = parts.child(family.attention), qkv.inputs, out.inputs

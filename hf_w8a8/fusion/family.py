@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 FAMILY = "_w8a8_family"  # the attribute of a fused layer
 
@@ -51,6 +51,18 @@ class DecoderFamily:
     # Norms on what the attention and the MLP add to the residual.
     output_norms: tuple[str, ...] = ()
 
+    @property
+    def norm_kinds(self) -> dict[str, str]:
+        return {self.norm_class: self.norm_kind}
+
+
+@dataclass(frozen=True)
+class Int8DecoderFamily(DecoderFamily):
+    """A layer without rotary angles whose attention module holds static scales, so that codes pass from step to step.
+
+    Its attribute `do_layer_norm_before` says on which side of the attention and the MLP its norms stand.
+    """
+
 
 @dataclass(frozen=True)
 class EncoderFamily:
@@ -58,6 +70,12 @@ class EncoderFamily:
 
     A class whose children vary with its config or release has several descriptions, told apart by `qkv` and `up`.
     """
+
+    norm_kinds: ClassVar[dict[str, str]] = {
+        "LayerNorm": "layer",
+        "InternVLVisionRMSNorm": "rms",
+        "Qwen2_5_VLRMSNorm": "rms",
+    }
 
     layer_class: str
     borrows_from: tuple[str, ...] = ()
@@ -83,6 +101,8 @@ class EncoderFamily:
     # Parameters that multiply what the attention and the MLP add to the residual.
     layer_scales: tuple[str, ...] = ()
 
+
+Family = DecoderFamily | EncoderFamily
 
 HEAD_NORMS = ("self_attn.q_norm", "self_attn.k_norm")
 

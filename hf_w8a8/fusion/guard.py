@@ -29,8 +29,7 @@ def gather(
     layer: nn.Module, family: DecoderFamily, dtype: torch.dtype, device: torch.device, has_images: bool = False
 ) -> Block:
     """Raises `Unfusable` unless the layer's children are what the family describes, and nothing watches them."""
-    norm_kinds = {family.norm_class: family.norm_kind}
-    parts = Parts(children_of(layer, family.borrows_from), norm_kinds, dtype, device, has_images)
+    parts = Parts(children_of(layer, family.borrows_from), family.norm_kinds, dtype, device, has_images)
 
     qkv, out = parts.projection(*family.qkv), parts.projection(family.out)
     up, down = parts.projection(*family.up), parts.projection(family.down)

@@ -11,9 +11,9 @@ import torch
 from torch import nn
 
 from hf_w8a8.interception import has_global_hooks, intercepted, is_defined_in, is_replica
-from hf_w8a8.layers.linear import W8A8Linear
+from hf_w8a8.layers.linear import W8A8Linear, calibrated_buffers
 from hf_w8a8.layers.partial_lora import W8A8PartialLoraLinear
-from hf_w8a8.ops.blocks import Branch, Norm, Part
+from hf_w8a8.ops.blocks import BlockOps, Branch, Norm, Part, Rows
 from hf_w8a8.ops.linear import FLOAT_TYPES
 from hf_w8a8.ops.reference import stored_width
 from hf_w8a8.subclassing import original_class
@@ -43,10 +43,19 @@ class Projection(NamedTuple):
     widths: list[int]
     rotate: bool
     branches: list[Branch]
+    divisor: torch.Tensor | None
+    static_scale: torch.Tensor | None
+
+    def rounding(self, keep_floats: bool = False) -> tuple[Any, ...]:
+        """The last arguments of the operations that compute this projection's rows and round them."""
+        return self.rotate, keep_floats, self.divisor, self.static_scale
+
+    def quantize(self, ops: BlockOps, floats: torch.Tensor) -> Rows:
+        return ops.quantize_rows(floats, self.rotate, self.divisor, self.static_scale)
 
     def input_of(self, gated: torch.Tensor) -> torch.Tensor:
         """A GEMM pads what it has gated as the rotation would."""
-        return gated if self.rotate else gated[..., : self.inputs]
+        return gated if self.rotate and self.divisor is None else gated[..., : self.inputs]
 
 
 def check_input(x: Any, axes: int) -> None:
@@ -121,13 +130,19 @@ class Parts(NamedTuple):
                 self._check(name, bias, self.dtype, (N,))
             parts.append((weight, scale, bias))
             widths.append(N)
-            kinds.add((K, layer.rotate, bias is None))
+            divisor, static_scale = calibrated_buffers(layer)
+            kinds.add((K, layer.rotate, bias is None, divisor is None, static_scale is None))
         if len(kinds) > 1:
-            raise Unfusable(f"{' and '.join(names)} differ in width, rotation or bias")
+            raise Unfusable(f"{' and '.join(names)} differ in width, rotation, bias or calibration")
+        # The last layer's serve all: `switch.fuse` has compared them.
+        if divisor is not None:
+            self._check(name, divisor, torch.float32, (K,), aligned=True)
+        if static_scale is not None:
+            self._check(name, static_scale, torch.float32, (1,))
         branches = [self._branch(name) for name in names] if self.has_images else []
         if len(branches) > 1 and branches[0][0].shape != branches[1][0].shape:
             raise Unfusable(f"the low-rank branches of {' and '.join(names)} differ in rank")
-        return Projection(parts, K, widths, layer.rotate, branches)
+        return Projection(parts, K, widths, layer.rotate, branches, divisor, static_scale)
 
     def _branch(self, name: str) -> Branch:
         layer = self.children[name]
@@ -166,6 +181,11 @@ class Parts(NamedTuple):
         owner, _, name = path.rpartition(".")
         tensor: Any = (self.child(owner) if owner else layer)._parameters.get(name)
         self._check(path, tensor, self.dtype, (width,))
+        return tensor
+
+    def scale(self, owner: str, name: str) -> torch.Tensor:
+        tensor: torch.Tensor = self.child(owner)._buffers.get(name)
+        self._check(f"{owner}.{name}", tensor, torch.float32, (1,))
         return tensor
 
     def _check(self, name: str, tensor: Any, dtype: torch.dtype, shape: tuple[int, ...], aligned: bool = False) -> None:

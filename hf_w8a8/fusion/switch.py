@@ -1,34 +1,58 @@
 """Turns a layer's fused path on and off."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import nn
 
-from hf_w8a8.fusion import encoder_guard, guard
+from hf_w8a8.fusion import encoder_guard, guard, int8_decoder
 from hf_w8a8.fusion.decoder import FusedDecoderLayer
 from hf_w8a8.fusion.encoder import FusedEncoderLayer
-from hf_w8a8.fusion.family import FAMILY, DecoderFamily, EncoderFamily
+from hf_w8a8.fusion.family import FAMILY, DecoderFamily, EncoderFamily, Family, Int8DecoderFamily
 from hf_w8a8.fusion.parts import Unfusable
+from hf_w8a8.layers.linear import CALIBRATED
+from hf_w8a8.logs import log_once
 from hf_w8a8.subclassing import mix_in
 
+_BLOCKS: dict[type, tuple[type, Callable[..., Any]]] = {
+    DecoderFamily: (FusedDecoderLayer, guard.gather),
+    EncoderFamily: (FusedEncoderLayer, encoder_guard.gather),
+    Int8DecoderFamily: (int8_decoder.FusedInt8DecoderLayer, int8_decoder.gather),
+}
 
-def fuse(layer: nn.Module, family: DecoderFamily | EncoderFamily) -> None:
-    mix_in(layer, FusedDecoderLayer if isinstance(family, DecoderFamily) else FusedEncoderLayer)
-    vars(layer)[FAMILY] = family
+
+def fuse(layer: nn.Module, family: Family) -> None:
+    if reason := _why_rounded_apart(layer, family):
+        log_once(f"{type(layer).__name__} runs unfused: {reason}")
+    else:
+        mix_in(layer, _BLOCKS[type(family)][0])
+        vars(layer)[FAMILY] = family
 
 
 def forget(layer: nn.Module) -> None:
     vars(layer).pop(FAMILY, None)
 
 
-def why_unfused(layer: nn.Module) -> str | None:
+def why_unfused(layer: nn.Module, family: Family) -> str | None:
     """What the guard would say to a plain call without gradients."""
-    if (family := vars(layer).get(FAMILY)) is None:
-        return "fuse=False, or no INT8 layer in it"
-    gather = guard.gather if isinstance(family, DecoderFamily) else encoder_guard.gather
+    if FAMILY not in vars(layer):
+        return _why_rounded_apart(layer, family) or "fuse=False, or no INT8 layer in it"
     try:
         with torch.no_grad():
             like = next(parameter for parameter in layer.parameters() if parameter.is_floating_point())
-            gather(layer, family, like.dtype, like.device)
+            _BLOCKS[type(family)][1](layer, family, like.dtype, like.device)
     except Unfusable as obstacle:
         return str(obstacle)
+    return None
+
+
+def _why_rounded_apart(layer: nn.Module, family: Family) -> str | None:
+    """Merged layers share one rounded input. Checked once, since comparing values would stall every call."""
+    buffers = {name: buffer for name, buffer in layer.named_buffers() if not buffer.is_meta}
+    for names in (family.qkv, family.up):
+        for kind in CALIBRATED:
+            held = [buffers[key].cpu() for name in names if (key := f"{name}.{kind}") in buffers]
+            if not all(torch.equal(tensor, held[0]) for tensor in held):
+                return f"{' and '.join(names)} differ in their {kind}"
     return None

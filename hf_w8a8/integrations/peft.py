@@ -8,14 +8,21 @@ from typing import Any
 
 from torch import nn
 
-from hf_w8a8.layers.linear import W8A8Linear
+from hf_w8a8.layers.linear import SMOOTHED, W8A8Linear
 
 _REMEDY = "Call model.dequantize() first, or merge the adapter into the float model and quantize the result."
 
 
 def guard_adapter(wrapper: Any, name: str, child: nn.Module | None) -> None:
     """A module-registration hook: PEFT has no hook of its own, but each adapter layer adopts a `base_layer`."""
-    if name != "base_layer" or not isinstance(child, W8A8Linear) or not type(wrapper).__module__.startswith("peft."):
+    if name != "base_layer" or not type(wrapper).__module__.startswith("peft."):
+        return
+    if hasattr(child, SMOOTHED):
+        raise NotImplementedError(
+            "A calibrated model takes no adapters: smoothing has rescaled the channels that they read and write. "
+            "Merge the adapter into the float model and calibrate the result, or quantize without a calibration."
+        )
+    if not isinstance(child, W8A8Linear):
         return
     if not type(wrapper).__module__.startswith("peft.tuners.lora."):
         raise NotImplementedError(f"INT8 layers take LoRA adapters, not those of {type(wrapper).__module__}. {_REMEDY}")

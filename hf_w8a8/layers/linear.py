@@ -11,10 +11,28 @@ from hf_w8a8.ops import reference
 from hf_w8a8.ops.linear import linear
 from hf_w8a8.subclassing import change_class
 
+# The buffers that calibration may add to a layer, in the order in which the operations take them.
+CALIBRATED = ("input_divisor", "input_scale")
+# Marks the linear layers of a calibrated model, whose inputs and outputs may be scaled channel by channel.
+SMOOTHED = "_w8a8_smoothed"
 
-class W8A8Linear(nn.Linear):
+
+class KeepsScales(nn.Module):
+    """`.to(dtype)` and its kin move the module's own codes and buffers but never cast them."""
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
+        def without_casting(tensor: torch.Tensor) -> torch.Tensor:
+            result = fn(tensor)
+            protected = tensor.dtype == torch.int8 or any(tensor is buffer for buffer in self._buffers.values())
+            return tensor.to(result.device) if protected and result.dtype != tensor.dtype else result
+
+        return super()._apply(without_casting, recurse)
+
+
+class W8A8Linear(KeepsScales, nn.Linear):
     """`weight` is int8 [out_features, stored_width(in_features)]; `weight_scale` is float32 [out_features, 1].
 
+    Calibration may add the float32 buffers `input_divisor` [in_features] and `input_scale` [1].
     Made by `convert` from a float layer. It stays an `nn.Linear`, so that PEFT and its like recognise it.
     """
 
@@ -25,20 +43,11 @@ class W8A8Linear(nn.Linear):
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         if input.shape[-1] != self.in_features:
             raise ValueError(f"This layer takes {self.in_features} features, but the input has {input.shape[-1]}.")
-        return linear(input, self.weight, self.weight_scale, self.bias, self.rotate)
+        return linear(input, self.weight, self.weight_scale, self.bias, self.rotate, *calibrated_buffers(self))
 
     def extra_repr(self) -> str:
-        return f"{super().extra_repr()}, rotate={self.rotate}"
-
-    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> "W8A8Linear":
-        """`.to(dtype)` and its kin move the codes and scales but never cast them."""
-
-        def without_casting(tensor: torch.Tensor) -> torch.Tensor:
-            result = fn(tensor)
-            protected = tensor is self.weight or tensor is self.weight_scale
-            return tensor.to(result.device) if protected and result.dtype != tensor.dtype else result
-
-        return super()._apply(without_casting, recurse)
+        added = "".join(f", with {name}" for name in CALIBRATED if name in self._buffers)
+        return f"{super().extra_repr()}, rotate={self.rotate}{added}"
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
         weight = state_dict.get(f"{prefix}weight")
@@ -46,6 +55,10 @@ class W8A8Linear(nn.Linear):
             # `copy_` would truncate nearly every value to zero.
             raise TypeError(f"{prefix}weight is INT8 and cannot take {weight.dtype} values. Call dequantize() first.")
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+
+def calibrated_buffers(layer: nn.Module) -> tuple[torch.Tensor | None, torch.Tensor | None]:
+    return layer._buffers.get("input_divisor"), layer._buffers.get("input_scale")
 
 
 def is_linear(module: nn.Module) -> bool:
@@ -60,20 +73,33 @@ def features(layer: nn.Module) -> tuple[int, int]:
     return (columns, rows) if isinstance(layer, Conv1D) else (rows, columns)
 
 
-def convert(layer: nn.Module, float_weight: torch.Tensor, rotate: bool) -> W8A8Linear:
+def as_rows(layer: nn.Module, weight: torch.Tensor) -> torch.Tensor:
+    """A view [outputs, inputs] of a weight that is laid out as the layer's own."""
+    return weight.T if isinstance(layer, Conv1D) else weight
+
+
+def convert(
+    layer: nn.Module, float_weight: torch.Tensor, rotate: bool, factors: torch.Tensor | None = None
+) -> W8A8Linear:
     """Turn a float layer into an INT8 one in place, so that hooks on it and references to it stay valid.
 
     `float_weight` is laid out as the layer's own. One on the meta device gives placeholders to load into.
+    `factors` multiply the weights of each input channel.
     """
     N, K = features(layer)
     if float_weight.is_meta:
         codes = float_weight.new_empty((N, reference.stored_width(K, rotate)), dtype=torch.int8)
         scales = float_weight.new_empty((N, 1), dtype=torch.float32)
     else:
-        rows = float_weight.detach().T if isinstance(layer, Conv1D) else float_weight.detach()
+        rows = as_rows(layer, float_weight.detach())
         with torch.autocast(rows.device.type, enabled=False):
-            codes, scales = reference.quantize_weight(rows, rotate)
+            codes, scales = reference.quantize_weight(rows, rotate, factors)
+    return adopt_codes(layer, codes, scales, rotate)
 
+
+def adopt_codes(layer: nn.Module, codes: torch.Tensor, scales: torch.Tensor, rotate: bool) -> W8A8Linear:
+    """`convert`, for a weight that is already rounded."""
+    N, K = features(layer)
     converted = cast(W8A8Linear, layer)
     converted.float_class = type(layer)
     change_class(layer, getattr(layer, "int8_class", W8A8Linear))
@@ -85,8 +111,11 @@ def convert(layer: nn.Module, float_weight: torch.Tensor, rotate: bool) -> W8A8L
 
 
 def restore(layer: W8A8Linear, dtype: torch.dtype) -> None:
-    """Undo `convert`, as far as the rounding allows."""
-    weight = reference.dequantize_weight(layer.weight, layer.weight_scale, layer.in_features, layer.rotate, dtype)
+    """Undo `convert`, as far as the rounding allows. The weight takes in the input's divisor."""
+    divisor, _ = (layer._buffers.pop(name, None) for name in CALIBRATED)
+    weight = reference.dequantize_weight(
+        layer.weight, layer.weight_scale, layer.in_features, layer.rotate, dtype, divisor
+    )
     layer.weight = nn.Parameter(weight.T.contiguous() if issubclass(layer.float_class, Conv1D) else weight)
     change_class(layer, layer.float_class)
     del layer.weight_scale, layer.rotate, layer.float_class

@@ -1,24 +1,36 @@
-"""The model families whose blocks are fused. A new one is a file here, and an entry below."""
+"""The model families whose blocks are fused or smoothed. A new one is a file here, and an entry below."""
 
 from collections import defaultdict
 from typing import Any
 
 from torch import nn
 
-from hf_w8a8.fusion.family import DecoderFamily, EncoderFamily
-from hf_w8a8.models import clip, gemma, intern_vit, internlm, llama, phi3, qwen, qwen_vision, starcoder2, vit
+from hf_w8a8.fusion.family import Family, Int8DecoderFamily
+from hf_w8a8.fusion.int8_attention import Int8Attention
+from hf_w8a8.models import clip, gemma, gpt2, intern_vit, internlm, llama, opt, phi3, qwen, qwen_vision, starcoder2, vit
 from hf_w8a8.subclassing import original_class
 
-_FAMILIES: dict[str, list[DecoderFamily | EncoderFamily]] = defaultdict(list)
+_FAMILIES: dict[str, list[Family]] = defaultdict(list)
+_UNFUSED: set[Family] = set()
 _GRAPHED: dict[str, Any] = {}
-for _module in (clip, gemma, intern_vit, internlm, llama, phi3, qwen, qwen_vision, starcoder2, vit):
-    for _family in (*getattr(_module, "DECODERS", ()), *getattr(_module, "ENCODERS", ())):
-        _FAMILIES[_family.layer_class].append(_family)
+for _module in (clip, gemma, gpt2, intern_vit, internlm, llama, opt, phi3, qwen, qwen_vision, starcoder2, vit):
+    for _kind in ("DECODERS", "ENCODERS", "UNFUSED"):
+        for _family in getattr(_module, _kind, ()):
+            _FAMILIES[_family.layer_class].append(_family)
+    _UNFUSED.update(getattr(_module, "UNFUSED", ()))
     _GRAPHED |= getattr(_module, "GRAPHED", {})
 
 
-def family_of(layer: nn.Module) -> DecoderFamily | EncoderFamily | None:
-    """The description that fits the layer's children best. The guard will say what is missing."""
+def family_of(layer: nn.Module) -> Family | None:
+    """The description of the layer, if there is a fused block for it. The guard will say what is missing."""
+    family = description_of(layer)
+    if isinstance(family, Int8DecoderFamily):
+        return family if isinstance(getattr(layer, family.attention, None), Int8Attention) else None
+    return None if family in _UNFUSED else family
+
+
+def description_of(layer: nn.Module) -> Family | None:
+    """The one that fits the layer's children best."""
     if not (families := _FAMILIES.get(_class_name(layer))):
         return None
     children = dict(layer.named_modules())

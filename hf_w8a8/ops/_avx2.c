@@ -44,7 +44,7 @@ AVX2 static void rotate_block(float *block) {
 }
 
 AVX2 static float quantize_row(const float *x, int8_t *codes, Py_ssize_t K, Py_ssize_t width, int rotate,
-                               float *scratch) {
+                               const float *static_scale, float *scratch) {
     if (rotate) {
         memcpy(scratch, x, K * sizeof(float));
         memset(scratch + K, 0, (width - K) * sizeof(float));
@@ -58,12 +58,13 @@ AVX2 static float quantize_row(const float *x, int8_t *codes, Py_ssize_t K, Py_s
         item.value = fabsf(x[k]);
         largest.bits = item.bits > largest.bits ? item.bits : largest.bits;
     }
-    float scale = isfinite(largest.value) ? largest.value * (1.0f / 127) : NAN;
+    float scale = !isfinite(largest.value) ? NAN : static_scale ? *static_scale : largest.value * (1.0f / 127);
     float inverse = 1 / scale;
     for (Py_ssize_t k = 0; k < width; k++) {
-        /* Adding 1.5 * 2^23 rounds half to even and leaves the integer in the low bits. */
+        /* Adding 1.5 * 2^23 rounds half to even and leaves the integer in the low bits. The bits rise with the
+         * sum, so they saturate as integers, which the compiler vectorizes. */
         item.value = x[k] * inverse + 12582912.0f;
-        codes[k] = (int8_t)item.bits;
+        codes[k] = (int8_t)Py_MIN(Py_MAX(item.bits, 0x4B400000 - 127), 0x4B400000 + 127);
     }
     return scale;
 }
@@ -135,9 +136,9 @@ AVX2 static void multiply_panel(const Product *p, Py_ssize_t first_m, Py_ssize_t
 }
 
 static PyObject *quantize_rows(PyObject *self, PyObject *args) {
-    Py_ssize_t x, codes, scales, M, K, width;
+    Py_ssize_t x, static_scale, codes, scales, M, K, width;
     int rotate, threads, out_of_memory = 0;
-    if (!PyArg_ParseTuple(args, "nnnnnnpi", &x, &codes, &scales, &M, &K, &width, &rotate, &threads))
+    if (!PyArg_ParseTuple(args, "nnnnnnnpi", &x, &static_scale, &codes, &scales, &M, &K, &width, &rotate, &threads))
         return NULL;
     Py_BEGIN_ALLOW_THREADS
 #pragma omp parallel num_threads(threads) if (M * K > 16384) reduction(| : out_of_memory)
@@ -147,8 +148,8 @@ static PyObject *quantize_rows(PyObject *self, PyObject *args) {
 #pragma omp for
         for (Py_ssize_t m = 0; m < M; m++)
             if (scratch)
-                ((float *)scales)[m] =
-                    quantize_row((const float *)x + m * K, (int8_t *)codes + m * width, K, width, rotate, scratch);
+                ((float *)scales)[m] = quantize_row((const float *)x + m * K, (int8_t *)codes + m * width, K, width,
+                                                    rotate, (const float *)static_scale, scratch);
         free(scratch);
     }
     Py_END_ALLOW_THREADS

@@ -1,5 +1,5 @@
 def quantize_rows(
-    x: int, codes: int, scales: int, M: int, K: int, width: int, rotate: bool, threads: int, /
+    x: int, static_scale: int, codes: int, scales: int, M: int, K: int, width: int, rotate: bool, threads: int, /
 ) -> None: ...
 def matmul(
     codes: int,

@@ -9,7 +9,9 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 
-# Codes and scales; with `keep_floats`, also the unrotated float rows, which a low-rank branch reads.
+from hf_w8a8.ops.reference import to_codes
+
+# Codes and scales; with `keep_floats`, also the float rows as they were, which a low-rank branch reads.
 Rows = tuple[torch.Tensor, ...]
 # weight, weight_scale, bias
 Part = tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]
@@ -40,6 +42,7 @@ class BlockOps(NamedTuple):
     norm_quantize: Callable[..., Rows]
     activate_quantize: Callable[..., Rows]
     project: Callable[..., torch.Tensor]
+    project_to_codes: Callable[..., torch.Tensor]
     add_low_rank: Callable[..., torch.Tensor]
     norm_add: Callable[..., torch.Tensor]
     rotary: Callable[..., torch.Tensor]
@@ -146,15 +149,19 @@ def turn_in_place(qkv: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> No
 def from_steps(quantize_rows: Callable[..., Any], matmul: Callable[..., torch.Tensor]) -> BlockOps:
     """From functions with the signatures of their namesakes in `reference`."""
 
-    def rows_of(floats: torch.Tensor, rotate: bool, keep_floats: bool) -> Rows:
-        return (*quantize_rows(floats, rotate), floats) if keep_floats else quantize_rows(floats, rotate)
+    def rows_of(floats: torch.Tensor, rotate: bool, keep_floats: bool, calibrated: Sequence[Any]) -> Rows:
+        """`calibrated` is the divisor and the static scale, or empty."""
+        rows = quantize_rows(floats, rotate, *calibrated)
+        return (*rows, floats) if keep_floats else rows
 
-    def norm_quantize(x: torch.Tensor, norm: Norm, rotate: bool, keep_floats: bool = False) -> Rows:
-        return rows_of(normalize(x, norm), rotate, keep_floats)
+    def norm_quantize(x: torch.Tensor, norm: Norm, rotate: bool, keep_floats: bool = False, *calibrated: Any) -> Rows:
+        return rows_of(normalize(x, norm), rotate, keep_floats, calibrated)
 
-    def activate_quantize(x: torch.Tensor, function: str, gated: bool, rotate: bool, keep_floats: bool = False) -> Rows:
+    def activate_quantize(
+        x: torch.Tensor, function: str, gated: bool, rotate: bool, keep_floats: bool = False, *calibrated: Any
+    ) -> Rows:
         """If `gated`, the first half of `x` is activated and multiplies the second."""
-        return rows_of(_gated(x, function) if gated else ACTIVATIONS[function](x), rotate, keep_floats)
+        return rows_of(_gated(x, function) if gated else ACTIVATIONS[function](x), rotate, keep_floats, calibrated)
 
     def project(
         codes: torch.Tensor,
@@ -168,13 +175,28 @@ def from_steps(quantize_rows: Callable[..., Any], matmul: Callable[..., torch.Te
         """Up to three layers' outputs side by side, times a layer scale, plus a residual.
 
         `gate`, in place of those two, offers a kernel to apply that gated activation. The result is then half as wide,
-        and padded with zeros to a multiple of 64.
+        and padded with zeros to a multiple of 64. `scales` of shape [1] serves all rows.
         """
+        if scales.ndim == 1:
+            scales = scales.expand(*codes.shape[:-1], 1).contiguous()
         outputs = [matmul(codes, scales, *part, dtype) for part in parts]
         out = outputs[0] if len(parts) == 1 else torch.cat(outputs, -1)
         if gain is not None:
             out.mul_(gain)
         return out if addend is None else out.add_(addend)
 
+    def project_to_codes(
+        codes: torch.Tensor,
+        scales: torch.Tensor,
+        parts: Sequence[Part],
+        dtype: torch.dtype,
+        out_scales: Sequence[torch.Tensor],
+        relu: bool = False,
+    ) -> torch.Tensor:
+        """The layers' outputs side by side, each as codes at its own static scale."""
+        floats = (project(codes, scales, [part], dtype) for part in parts)
+        out = torch.cat(list(map(to_codes, floats, out_scales)), -1)
+        return out.relu_() if relu else out
+
     producers = quantize_rows, norm_quantize, activate_quantize
-    return BlockOps(*producers, project, add_low_rank, norm_add, rotary, norm_in_place, turn_in_place)
+    return BlockOps(*producers, project, project_to_codes, add_low_rank, norm_add, rotary, norm_in_place, turn_in_place)

@@ -27,12 +27,19 @@ def has_exact_vnni_product() -> bool:
     return torch.equal(torch._int_mm(codes, weight.T).long(), codes.long() @ weight.long().T)
 
 
-def quantize_rows(x: torch.Tensor, rotate: bool) -> tuple[torch.Tensor, torch.Tensor]:
-    x = x.float().contiguous()
+def quantize_rows(
+    x: torch.Tensor, rotate: bool, divisor: torch.Tensor | None = None, static_scale: torch.Tensor | None = None
+) -> tuple[torch.Tensor, torch.Tensor]:
+    x = reference.smooth(x, divisor).float().contiguous()
     *leading, K = x.shape
     width = reference.stored_width(K, rotate)
     codes, scales = x.new_empty((*leading, width), dtype=torch.int8), x.new_empty((*leading, 1))
-    addresses = x.data_ptr(), codes.data_ptr(), scales.data_ptr()
+    addresses = (
+        x.data_ptr(),
+        0 if static_scale is None else static_scale.data_ptr(),
+        codes.data_ptr(),
+        scales.data_ptr(),
+    )
     _avx2.quantize_rows(*addresses, scales.numel(), K, width, rotate, torch.get_num_threads())
     return codes, scales
 

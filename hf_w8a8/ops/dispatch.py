@@ -17,10 +17,11 @@ class CacheKernels(NamedTuple):
     center_of: Callable[[torch.Tensor], torch.Tensor]
     write: Callable[..., None]
     attend: Callable[..., torch.Tensor]
+    attend_codes: Callable[..., torch.Tensor]
 
 
 class Route(NamedTuple):
-    """`linear(x, weight, weight_scale, bias, rotate)` takes contiguous tensors that were already checked."""
+    """`linear(x, weight, weight_scale, bias, rotate, divisor, static_scale)` takes dense tensors that were checked."""
 
     name: str
     linear: Callable[..., torch.Tensor]
@@ -50,25 +51,30 @@ def in_two_steps(quantize_rows: Callable[..., Any], matmul: Callable[..., torch.
     """A route's `linear`, from functions with the signatures of their namesakes in `reference`."""
 
     def linear(
-        x: torch.Tensor, weight: torch.Tensor, weight_scale: torch.Tensor, bias: torch.Tensor | None, rotate: bool
+        x: torch.Tensor,
+        weight: torch.Tensor,
+        weight_scale: torch.Tensor,
+        bias: torch.Tensor | None,
+        rotate: bool,
+        *calibrated: torch.Tensor | None,
     ) -> torch.Tensor:
-        return matmul(*quantize_rows(x, rotate), weight, weight_scale, bias, x.dtype)
+        return matmul(*quantize_rows(x, rotate, *calibrated), weight, weight_scale, bias, x.dtype)
 
     return linear
 
 
 def kernel_route(name: str, why_slower: str | None = None) -> Route:
     from hf_w8a8_kernels import activation, attention, gemm, kv_cache, linear, low_rank, norm, quantize, rotary
+    from hf_w8a8_kernels.int8_attention import attend_codes
     from hf_w8a8_kernels.queries_keys import norm_in_place, turn_in_place
     from hf_w8a8_kernels.segment_attention import attend_in_segments
 
     producers = quantize.quantize_rows, norm.norm_quantize, activation.activate_quantize
     of_decoders = low_rank.add_low_rank, norm.norm_add, rotary.rotary
     of_encoders = norm_in_place, turn_in_place, attend_in_segments
-    operations = blocks.BlockOps(*producers, gemm.project, *of_decoders, *of_encoders)
-    return Route(
-        name, linear.linear, operations, why_slower, CacheKernels(kv_cache.center_of, kv_cache.write, attention.attend)
-    )
+    operations = blocks.BlockOps(*producers, gemm.project, gemm.project_to_codes, *of_decoders, *of_encoders)
+    of_caches = CacheKernels(kv_cache.center_of, kv_cache.write, attention.attend, attend_codes)
+    return Route(name, linear.linear, operations, why_slower, of_caches)
 
 
 def _stepwise_route(

@@ -39,13 +39,29 @@ def rotate_rows(x: torch.Tensor) -> torch.Tensor:
     return (x.to(hadamard.dtype).reshape(-1, ROTATION_BLOCK) @ hadamard).view(x.shape).float()
 
 
-def quantize_rows(x: torch.Tensor, rotate: bool) -> tuple[torch.Tensor, torch.Tensor]:
+def smooth(x: torch.Tensor, divisor: torch.Tensor | None) -> torch.Tensor:
+    return x if divisor is None else (x.float() / divisor).to(x.dtype)
+
+
+def to_codes(values: torch.Tensor, static_scale: torch.Tensor) -> torch.Tensor:
+    """They saturate at 127 on both sides: the AVX2 product cannot negate -128."""
+    steps = (values.float() * static_scale.reciprocal()).clamp_(-127, 127).round_()
+    return steps.to(torch.int8, memory_format=torch.contiguous_format)
+
+
+def quantize_rows(
+    x: torch.Tensor, rotate: bool, divisor: torch.Tensor | None = None, static_scale: torch.Tensor | None = None
+) -> tuple[torch.Tensor, torch.Tensor]:
     """Float [..., K] to int8 codes [..., stored_width(K)] and float32 scales [..., 1].
 
+    Calibration gives a float32 `divisor` [K], which comes before the rotation, and a `static_scale` [1] for all rows.
     A row that holds a NaN or an infinity gets the scale NaN, and codes that mean nothing.
     """
+    x = smooth(x, divisor)
     values = rotate_rows(x) if rotate else x.float()
     largest = values.abs().amax(-1, keepdim=True) if x.shape[-1] else values.new_zeros((*x.shape[:-1], 1))
+    if static_scale is not None:
+        return to_codes(values, static_scale), torch.where(largest.isfinite(), static_scale, torch.nan)
     scales = largest.clamp_min_(SMALLEST_MAGNITUDE).mul_(1 / 127).nan_to_num_(nan=torch.nan, posinf=torch.nan)
     codes = (values * scales.reciprocal()).round_().to(torch.int8, memory_format=torch.contiguous_format)
     return codes, scales
@@ -91,25 +107,32 @@ def matmul(
     return scale_product(total, scales, weight_scale, bias, dtype)
 
 
-def quantize_weight(weight: torch.Tensor, rotate: bool) -> tuple[torch.Tensor, torch.Tensor]:
-    """`quantize_rows` for a float [N, K] of any size."""
+def quantize_weight(
+    weight: torch.Tensor, rotate: bool, factors: torch.Tensor | None = None
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """`quantize_rows` for a float [N, K] of any size, whose columns are first multiplied by float32 `factors`."""
     N, K = weight.shape
     codes = weight.new_empty((N, stored_width(K, rotate)), dtype=torch.int8)
     scales = weight.new_empty((N, 1), dtype=torch.float32)
     # The rotation's float64 temporaries would be several times the size of the whole weight.
     for slab in _slabs(weight, on_cpu=2**18, parts=4):
-        codes[slab], scales[slab] = quantize_rows(weight[slab], rotate)
+        codes[slab], scales[slab] = quantize_rows(weight[slab] if factors is None else weight[slab] * factors, rotate)
     return codes, scales
 
 
 def dequantize_weight(
-    codes: torch.Tensor, scales: torch.Tensor, width: int, rotate: bool, dtype: torch.dtype
+    codes: torch.Tensor,
+    scales: torch.Tensor,
+    width: int,
+    rotate: bool,
+    dtype: torch.dtype,
+    divisor: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """The float [N, width] weight that the codes stand for, with the rotation undone."""
+    """The float [N, width] weight that the codes stand for, with the rotation and the input's `divisor` taken in."""
     weight = codes.new_empty((len(codes), width), dtype=dtype)
     for slab in _slabs(codes, on_cpu=2**18):
         values = rotate_rows(codes[slab]) if rotate else codes[slab]
-        weight[slab] = values[:, :width] * scales[slab]
+        weight[slab] = smooth(values[:, :width] * scales[slab], divisor)
     return weight
 
 

@@ -7,12 +7,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
 from transformers import utils
-from transformers.modeling_utils import load_state_dict
 from transformers.utils.hub import cached_file, extract_commit_hash
 
-from hf_w8a8.checkpoint.contents import naming_damage
+from hf_w8a8.checkpoint.contents import keys_in, read_tensors
 
 HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
 # In transformers' order of preference.
@@ -42,19 +40,14 @@ class Checkpoint:
             if path := self._find(name):
                 if name.endswith(".json"):
                     return _read_json(path)["weight_map"]
-                with naming_damage(path):
-                    return dict.fromkeys(load_state_dict(path, map_location="meta"), name)
+                return dict.fromkeys(keys_in(path), name)
         raise OSError(f"{self.name} has no weights: none of {', '.join(_WEIGHTS)}.")
 
     def read(self, name: str, keys: Collection[str]) -> dict[str, torch.Tensor]:
-        """Those of the tensors that the named file holds. The file is mapped, so the others stay on disk."""
+        """Those of the tensors that the named file holds."""
         if (path := self._find(name)) is None:
             raise OSError(f"{self.name} lacks {name}, which holds {min(keys)}.")
-        with naming_damage(path):
-            if not name.endswith(".safetensors"):
-                return {key: tensor for key, tensor in load_state_dict(path).items() if key in keys}
-            with safe_open(path, "pt") as file:
-                return {key: file.get_tensor(key) for key in set(keys).intersection(file.keys())}
+        return read_tensors(path, keys)
 
     def _find(self, name: str) -> str | None:
         return cached_file(self.name, name, _raise_exceptions_for_missing_entries=False, **self._options)

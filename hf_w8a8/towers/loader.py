@@ -2,6 +2,7 @@
 
 import copy
 import os
+import re
 from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any, NoReturn
@@ -128,8 +129,11 @@ def _read(
     names = _visual_names(index, family, is_alone=vision_config(config) is config)
     if not names:
         raise ValueError(f"{source.name} has no vision tower: none of its tensors is under `{family._parts[0]}`.")
-    # A scale goes with its weight.
-    owners = {key: name.removesuffix("_scale") if is_ours(entry) else name for key, name in names.items()}
+    # Scales and divisors go with their weight.
+    owners = {
+        key: re.sub(r"(weight_scale|input_scale|input_divisor)$", "weight", name) if is_ours(entry) else name
+        for key, name in names.items()
+    }
     known = set(_shapes(family, config, depth=family._depth(config), whole=True))
     known |= {f"{family._parts[0]}.layernorm.{name}" for name in ("weight", "bias")}  # unused below the last layer
     if strays := [key for key, owner in owners.items() if owner not in known and not key.endswith(".inv_freq")]:

@@ -7,7 +7,15 @@ import triton
 import triton.language as tl
 
 from hf_w8a8_kernels.program import Gpu, Program, describe_gpu, multiple_of_16, pointer_to
-from hf_w8a8_kernels.quantize import first_row, produce, producer_program, quantize_tile
+from hf_w8a8_kernels.quantize import (
+    UNCALIBRATED,
+    Calibrated,
+    calibrated_by,
+    first_row,
+    produce,
+    producer_program,
+    quantize_tile,
+)
 
 
 @triton.jit
@@ -60,6 +68,8 @@ def _activated(operands: tl.tuple, row: tl.tensor, column: tl.tensor, inside: tl
 @triton.jit
 def _activate_quantize_kernel(
     x: tl.tensor,
+    divisor: tl.tensor,
+    static_scale: tl.tensor,
     codes: tl.tensor,
     scales: tl.tensor,
     floats: tl.tensor,
@@ -74,24 +84,48 @@ def _activate_quantize_kernel(
 ) -> None:
     first = first_row(ROWS, OVERLAP)
     x += first * (2 * K if GATED else K)
-    quantize_tile(_activated, (x, FUNCTION, GATED), (codes, scales, floats), first, M, K, ROTATE, ROWS, SPAN)
+    quantize_tile(
+        _activated,
+        (x, FUNCTION, GATED),
+        (divisor, static_scale),
+        (codes, scales, floats),
+        first,
+        M,
+        K,
+        ROTATE,
+        ROWS,
+        SPAN,
+    )
 
 
 @functools.cache
 def activation_program(
-    gpu: Gpu, K: int, dtype: torch.dtype, function: str, gated: bool, rotate: bool, keep_floats: bool
+    gpu: Gpu,
+    K: int,
+    dtype: torch.dtype,
+    function: str,
+    gated: bool,
+    rotate: bool,
+    keep_floats: bool,
+    calibrated: Calibrated = UNCALIBRATED,
 ) -> Program:
     x, options = multiple_of_16(pointer_to(dtype)), {"FUNCTION": function, "GATED": gated}
     return producer_program(
-        _activate_quantize_kernel, gpu, {"x": x}, options, K, dtype, rotate, True, keep_floats, True
+        _activate_quantize_kernel, gpu, {"x": x}, options, K, dtype, rotate, calibrated, True, keep_floats, True
     )
 
 
 def activate_quantize(
-    x: torch.Tensor, function: str, gated: bool, rotate: bool, keep_floats: bool = False
+    x: torch.Tensor,
+    function: str,
+    gated: bool,
+    rotate: bool,
+    keep_floats: bool = False,
+    divisor: torch.Tensor | None = None,
+    static_scale: torch.Tensor | None = None,
 ) -> tuple[torch.Tensor, ...]:
     """`x` is contiguous and starts on a 16-byte boundary. If `gated`, its first half is the gate."""
     K = x.shape[-1] // (2 if gated else 1)
-    return produce(
-        activation_program(describe_gpu(x.get_device()), K, x.dtype, function, gated, rotate, keep_floats), x
-    )
+    gpu, calibrated = describe_gpu(x.get_device()), calibrated_by(divisor, static_scale)
+    program = activation_program(gpu, K, x.dtype, function, gated, rotate, keep_floats, calibrated)
+    return produce(program, x, divisor, static_scale)

@@ -1,6 +1,7 @@
 """The INT8 GEMM's entry point: picks a kernel for the shape and launches it."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import NamedTuple
@@ -13,13 +14,17 @@ from hf_w8a8_kernels.tiles import Kind, Tile, choose_tile, count_tiles
 
 # Rows and columns are 32-bit in the kernels (addresses are 64-bit), with room for a last, partial tile.
 MAX_ROWS = 2**30
+_NO_SCALES = (0,) * MAX_PARTS
 
 # weight, weight_scale, bias
 Part = tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]
 
 
 class Plan(NamedTuple):
-    """`run` takes the addresses of codes, scales, gain, addend and output, then each part's three. 0 is none."""
+    """`run` takes the addresses of codes, scales, gain, addend and output, then each part's three. 0 is none.
+
+    An INT8 output also needs the addresses of three `out_scales`.
+    """
 
     program: Program
     run: Callable[..., None]
@@ -35,7 +40,11 @@ def plan_with_tile(gpu: Gpu, tile: Tile, M: int, widths: tuple[int, ...], operan
     tiles = count_tiles(tile, M, N)
     if tile.kind is Kind.PORTABLE:
         portable = portable_program(gpu, tile, operands)
-        return Plan(portable, lambda *addresses: portable.launch(tiles, *addresses, *rest), N)
+
+        def run_portable(*addresses: int, out_scales: Sequence[int] = _NO_SCALES) -> None:
+            portable.launch(tiles, *addresses, *rest, *out_scales)
+
+        return Plan(portable, run_portable, N)
 
     # Imported late: it needs a Triton whose Gluon it knows.
     from hf_w8a8_kernels.gemm_hopper import describe_operand, hopper_program
@@ -44,11 +53,11 @@ def plan_with_tile(gpu: Gpu, tile: Tile, M: int, widths: tuple[int, ...], operan
     blocks, K, block_k = min(tiles, gpu.multiprocessors), operands.K, tile.k
     matrices = [(0, M), *((5 + 3 * part, width) for part, width in enumerate(widths))]
 
-    def run(*addresses: int) -> None:
+    def run(*addresses: int, out_scales: Sequence[int] = _NO_SCALES) -> None:
         arguments = list(addresses)
         for place, rows in matrices:
             arguments[place] = describe_operand(addresses[place], rows, K, block_k)
-        hopper.launch(blocks, *arguments, *rest)
+        hopper.launch(blocks, *arguments, *rest, *out_scales)
 
     return Plan(hopper, run, N // 2 if operands.gate else N)
 
@@ -65,12 +74,15 @@ def plan_gemm(
     has_addend: bool = False,
     gate: str | None = None,
     has_gain: bool = False,
+    one_scale: bool = False,
+    relu: bool = False,
 ) -> Plan:
     """The plan applies a `gate` only if its kernel can."""
     N = sum(widths)
     if max(M, N) > MAX_ROWS:
         raise ValueError(f"The INT8 GEMM takes at most {MAX_ROWS} rows and columns, not {M} x {N}.")
-    operands = Operands(K, dtype, bias_dtype, len(widths), has_addend, aligned, N % 16 == 0, has_gain=has_gain)
+    operands = Operands(K, dtype, bias_dtype, len(widths), has_addend, aligned, N % 16 == 0)
+    operands = operands._replace(has_gain=has_gain, one_scale=one_scale, relu=relu)
     if gate and N >= 128:
         tile = choose_tile(gpu, M, N + -N % 128, K, aligned)
         if tile.kind is Kind.WARP_SPECIALIZED and tile.n >= 128:
@@ -92,8 +104,35 @@ def project(
 
     The parts' biases are all None or all of one dtype. `addend` is like the result, and starts on a 16-byte boundary.
     `gate` names an activation. If the kernel for this shape can, it gives activation(first half) * second half, padded
-    with zeros to a multiple of 64. The result's width shows that.
+    with zeros to a multiple of 64. The result's width shows that. `scales` of shape [1] serves all rows.
     """
+    return _launch(codes, scales, parts, dtype, addend, gate, gain)
+
+
+def project_to_codes(
+    codes: torch.Tensor,
+    scales: torch.Tensor,
+    parts: Sequence[Part],
+    dtype: torch.dtype,
+    out_scales: Sequence[torch.Tensor],
+    relu: bool = False,
+) -> torch.Tensor:
+    """`project` to saturating codes, at a float32 scale [1] for each part. It is not rounded to `dtype` on the way."""
+    addresses = [scale.data_ptr() for scale in out_scales] + [0] * (MAX_PARTS - len(parts))
+    return _launch(codes, scales, parts, torch.int8, None, None, None, addresses, relu)
+
+
+def _launch(
+    codes: torch.Tensor,
+    scales: torch.Tensor,
+    parts: Sequence[Part],
+    dtype: torch.dtype,
+    addend: torch.Tensor | None,
+    gate: str | None,
+    gain: torch.Tensor | None,
+    out_scales: Sequence[int] = _NO_SCALES,
+    relu: bool = False,
+) -> torch.Tensor:
     address = low_bits = codes.data_ptr()
     widths, addresses = [], []
     for weight, weight_scale, bias in parts:
@@ -101,14 +140,15 @@ def project(
         addresses += [weight.data_ptr(), weight_scale.data_ptr(), address_of(bias)]
         low_bits |= addresses[-3]
     *leading, K = codes.shape
-    M, N = scales.numel(), sum(widths)
+    M, N = math.prod(leading), sum(widths)
     if not (M and N):
         return codes.new_empty((*leading, N), dtype=dtype)
     gpu, bias_dtype = describe_gpu(codes.get_device()), None if bias is None else bias.dtype
-    epilogue = addend is not None, gate, gain is not None
+    epilogue = addend is not None, gate, gain is not None, scales.ndim == 1, relu
     plan = plan_gemm(gpu, M, tuple(widths), K, dtype, bias_dtype, low_bits % 16 == 0, *epilogue)
     out = codes.new_empty((*leading, plan.width), dtype=dtype)
-    plan.run(address, scales.data_ptr(), address_of(gain), address_of(addend), out.data_ptr(), *addresses)
+    of_rows = address, scales.data_ptr(), address_of(gain), address_of(addend), out.data_ptr()
+    plan.run(*of_rows, *addresses, out_scales=out_scales)
     return out
 
 

@@ -4,8 +4,9 @@ One block stays on each multiprocessor and works through its share of the tiles.
 a ring of shared-memory stages by TMA. One to three consumer warp groups multiply 64 rows each and write
 them out, while the producer is already fetching their next tile.
 
-With a GATE, the columns of the gate and of the half that it multiplies take turns in runs of 64, so
+With a gate, the columns of the gate and of the half that it multiplies take turns in runs of 64, so
 that a tile holds both and writes only their product. Each HALF is padded with zeros to whole runs.
+The ACTIVATION is the gate's, or a ReLU before an INT8 output.
 """
 
 import functools
@@ -20,7 +21,14 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from triton.language.extra.cuda import gdc_wait
 
 from hf_w8a8_kernels.activation import activate
-from hf_w8a8_kernels.gemm_portable import Operands, gemm_types, of_columns, tile_origin
+from hf_w8a8_kernels.gemm_portable import (
+    Operands,
+    gemm_types,
+    inverse_out_scales,
+    of_columns,
+    output_codes,
+    tile_origin,
+)
 from hf_w8a8_kernels.program import Gpu, Program
 from hf_w8a8_kernels.tiles import Tile
 
@@ -52,7 +60,7 @@ def _work_through(
     M: gl.tensor,
     N: gl.tensor,
     K: gl.constexpr,
-    GATE: gl.constexpr,
+    ACTIVATION: gl.constexpr,
     HALF: gl.constexpr,
     ME: gl.constexpr,
 ) -> None:
@@ -70,13 +78,13 @@ def _work_through(
     step = gl.to_tensor(0)
     for tile in range(block, whole, blocks):
         row, column = tile_origin(tile, M, N, BLOCK_M, BLOCK_N)
-        step = _do_tile(ring, operands, step, row, column, M, N, K, GATE, HALF, BLOCK_N, ME)
+        step = _do_tile(ring, operands, step, row, column, M, N, K, ACTIVATION, HALF, BLOCK_N, ME)
     if BLOCK_N == 256:
-        STRIPS: gl.constexpr = 2 if GATE != "" else 4
+        STRIPS: gl.constexpr = 2 if HALF > 0 else 4
         for strip in range(block, STRIPS * (tiles - whole), blocks):
             row, column = tile_origin(whole + strip // STRIPS, M, N, BLOCK_M, BLOCK_N)
             column += strip % STRIPS * (256 // STRIPS)
-            step = _do_tile(ring, operands, step, row, column, M, N, K, GATE, HALF, 256 // STRIPS, ME)
+            step = _do_tile(ring, operands, step, row, column, M, N, K, ACTIVATION, HALF, 256 // STRIPS, ME)
 
 
 @gluon.jit
@@ -89,7 +97,7 @@ def _do_tile(
     M: gl.tensor,
     N: gl.tensor,
     K: gl.constexpr,
-    GATE: gl.constexpr,
+    ACTIVATION: gl.constexpr,
     HALF: gl.constexpr,
     WIDTH: gl.constexpr,
     ME: gl.constexpr,
@@ -98,7 +106,7 @@ def _do_tile(
     if ME == _PRODUCER:
         return _load_tile(ring, operands, step, row, column, M, N, K, HALF, WIDTH)
     else:
-        return _multiply_tile(ring, operands, step, row, column, M, N, K, GATE, HALF, WIDTH, ME)
+        return _multiply_tile(ring, operands, step, row, column, M, N, K, ACTIVATION, HALF, WIDTH, ME)
 
 
 @gluon.jit
@@ -173,14 +181,15 @@ def _multiply_tile(
     M: gl.tensor,
     N: gl.tensor,
     K: gl.constexpr,
-    GATE: gl.constexpr,
+    ACTIVATION: gl.constexpr,
     HALF: gl.constexpr,
     WIDTH: gl.constexpr,
     ME: gl.constexpr,
 ) -> gl.tensor:
-    """Consumer number ME's 64 rows of a tile. `biases`, `gains` and `addends` may be empty."""
+    """Consumer number ME's 64 rows of a tile. `biases`, `gains`, `addends` and `out_scales` may be empty."""
     left, right, filled, drained = ring
-    out, scales, weight_scales, biases, gains, addends, starts = operands
+    out, scales, scale_stride, weight_scales, biases, gains, addends, out_scales, starts = operands
+    WRITES_CODES: gl.constexpr = len(out_scales) > 0
     HAS_BIAS: gl.constexpr = len(biases) > 0
     STAGES: gl.constexpr = right.shape[0]
     CONSUMERS: gl.constexpr = left.shape[0] // STAGES
@@ -188,23 +197,26 @@ def _multiply_tile(
     # Triton does not lower INT8 wgmma 256 wide, so the widest tile takes two instructions.
     TOTAL: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, min(WIDTH, 128), 32])
     PART: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 32])
-    STORED: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
+    RUN: gl.constexpr = 16 if WRITES_CODES else 8
+    STORED: gl.constexpr = gl.BlockedLayout([1, RUN], [RUN // 2, 64 // RUN], [4, 1], [1, 0])
     VECTOR: gl.constexpr = gl.BlockedLayout([1], [32], [4], [0])
     UNSWIZZLED: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
 
     first_row += 64 * ME
     loaded_row = _first_loaded_row(first_row, M)
     # Asked for now and used after the main loop, which hides their latency.
-    row_scale = gl.load(scales + loaded_row + gl.arange(0, 64, gl.SliceLayout(1, PART)))
+    row_scale = gl.load(scales + (loaded_row + gl.arange(0, 64, gl.SliceLayout(1, PART))) * scale_stride)
     sources, is_column = _source_of(first_column + gl.arange(0, WIDTH, VECTOR), N, HALF)
     column_scale = gl.load(of_columns(weight_scales, starts, sources, 1), is_column, 0.0)
     if HAS_BIAS:
         column_bias = gl.load(of_columns(biases, starts, sources, 1), is_column, 0.0)
     if len(gains) > 0:
         gain = gl.load(gains[0] + sources, is_column)
+    if WRITES_CODES:
+        gain = inverse_out_scales(out_scales, starts, sources)
     rows = loaded_row + gl.arange(0, 64, gl.SliceLayout(1, STORED))[:, None]
-    PAIRED: gl.constexpr = 2 if GATE != "" else 1
-    out_width = gl.multiple_of(N // 2, 64) if GATE != "" else N
+    PAIRED: gl.constexpr = 2 if HALF > 0 else 1
+    out_width = gl.multiple_of(N // 2, 64) if HALF > 0 else N
     columns = gl.multiple_of(first_column // PAIRED, 64) + gl.arange(0, 64, gl.SliceLayout(0, STORED))[None, :]
     added: gl.tuple = ()
     for part in gl.static_range(WIDTH // 64 * len(addends)):
@@ -220,7 +232,7 @@ def _multiply_tile(
         total = warpgroup_mma_wait(1, (total,))
         mbarrier.arrive(drained.index((step + STAGES - 1) % STAGES), pred=k > 0)
         step += 1
-    if len(gains) > 0:
+    if len(gains) > 0 or WRITES_CODES:
         column_scale *= gain.to(gl.float32)
         if HAS_BIAS:
             column_bias = column_bias.to(gl.float32) * gain.to(gl.float32)
@@ -238,11 +250,13 @@ def _multiply_tile(
         result = result * row_scale[:, None]
         if HAS_BIAS:
             result += shared_bias.slice(64 * part, 64).load(gl.SliceLayout(0, PART))[None, :]
-        if GATE != "" and part % 2 == 0:
-            gate = activate(result, GATE, ROUGH=out.dtype.element_ty == gl.bfloat16)
+        if PAIRED == 2 and part % 2 == 0:
+            gate = activate(result, ACTIVATION, ROUGH=out.dtype.element_ty == gl.bfloat16)
         else:
-            if GATE != "":
+            if PAIRED == 2:
                 result *= gate
+            if WRITES_CODES:
+                result = output_codes(result, ACTIVATION == "relu")
             stored = gl.convert_layout(result.to(out.dtype.element_ty), STORED)
             if len(addends) > 0:
                 stored = (stored.to(gl.float32) + added[part].to(gl.float32)).to(stored.dtype)
@@ -271,9 +285,13 @@ def _hopper_gemm_kernel(
     start_2: gl.tensor,
     M: gl.tensor,
     N: gl.tensor,
+    out_scale_0: gl.tensor,
+    out_scale_1: gl.tensor,
+    out_scale_2: gl.tensor,
     K: gl.constexpr,
     PARTS: gl.constexpr,
-    GATE: gl.constexpr,
+    ONE_SCALE: gl.constexpr,
+    ACTIVATION: gl.constexpr,
     HALF: gl.constexpr,
     CONSUMERS: gl.constexpr,
     BLOCK_N: gl.constexpr,
@@ -293,14 +311,17 @@ def _hopper_gemm_kernel(
     weight_scales = (weight_scale_0, weight_scale_1, weight_scale_2)[:PARTS]
     biases = () if bias_0 is None else (bias_0, bias_1, bias_2)[:PARTS]
     gains = () if gain is None else (gain,)
-    epilogue = (out, scales, weight_scales, biases, gains, () if addend is None else (addend,), starts)
+    addends = () if addend is None else (addend,)
+    out_scales = () if out_scale_0 is None else (out_scale_0, out_scale_1, out_scale_2)[:PARTS]
+    scale_stride = gl.to_tensor(0 if ONE_SCALE else 1)
+    epilogue = (out, scales, scale_stride, weight_scales, biases, gains, addends, out_scales, starts)
 
     gdc_wait()
     if CONSUMERS == 1:
         gl.warp_specialize(
             [
-                (_work_through, (ring, epilogue, M, N, K, GATE, HALF, 0)),
-                (_work_through, (ring, matrices, M, N, K, GATE, HALF, _PRODUCER)),
+                (_work_through, (ring, epilogue, M, N, K, ACTIVATION, HALF, 0)),
+                (_work_through, (ring, matrices, M, N, K, ACTIVATION, HALF, _PRODUCER)),
             ],
             worker_num_warps=[1],
             worker_num_regs=[40],
@@ -308,9 +329,9 @@ def _hopper_gemm_kernel(
     elif CONSUMERS == 2:
         gl.warp_specialize(
             [
-                (_work_through, (ring, epilogue, M, N, K, GATE, HALF, 0)),
-                (_work_through, (ring, epilogue, M, N, K, GATE, HALF, 1)),
-                (_work_through, (ring, matrices, M, N, K, GATE, HALF, _PRODUCER)),
+                (_work_through, (ring, epilogue, M, N, K, ACTIVATION, HALF, 0)),
+                (_work_through, (ring, epilogue, M, N, K, ACTIVATION, HALF, 1)),
+                (_work_through, (ring, matrices, M, N, K, ACTIVATION, HALF, _PRODUCER)),
             ],
             worker_num_warps=[4, 1],
             worker_num_regs=[232, 40],
@@ -318,10 +339,10 @@ def _hopper_gemm_kernel(
     else:
         gl.warp_specialize(
             [
-                (_work_through, (ring, epilogue, M, N, K, GATE, HALF, 0)),
-                (_work_through, (ring, epilogue, M, N, K, GATE, HALF, 1)),
-                (_work_through, (ring, epilogue, M, N, K, GATE, HALF, 2)),
-                (_work_through, (ring, matrices, M, N, K, GATE, HALF, _PRODUCER)),
+                (_work_through, (ring, epilogue, M, N, K, ACTIVATION, HALF, 0)),
+                (_work_through, (ring, epilogue, M, N, K, ACTIVATION, HALF, 1)),
+                (_work_through, (ring, epilogue, M, N, K, ACTIVATION, HALF, 2)),
+                (_work_through, (ring, matrices, M, N, K, ACTIVATION, HALF, _PRODUCER)),
             ],
             worker_num_warps=[4, 4, 1],
             worker_num_regs=[152, 152, 40],
@@ -335,7 +356,8 @@ def hopper_program(gpu: Gpu, tile: Tile, operands: Operands) -> Program:
     constants = {
         "K": operands.K,
         "PARTS": operands.parts,
-        "GATE": operands.gate or "",
+        "ONE_SCALE": operands.one_scale,
+        "ACTIVATION": "relu" if operands.relu else operands.gate or "",
         "HALF": operands.half,
         "CONSUMERS": tile.m // 64,
         "BLOCK_N": tile.n,

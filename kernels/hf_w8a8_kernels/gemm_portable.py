@@ -9,6 +9,7 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from hf_w8a8_kernels.program import Gpu, Program, multiple_of_16, pointer_to
+from hf_w8a8_kernels.quantize import saturate_to_codes
 from hf_w8a8_kernels.tiles import Tile
 
 MAX_PARTS = 3
@@ -18,7 +19,7 @@ class Operands(NamedTuple):
     """What a GEMM is compiled for, besides its tile. `parts` weights give the output's columns, side by side."""
 
     K: int
-    dtype: torch.dtype
+    dtype: torch.dtype  # of the output; int8 is written at a static scale for each part
     bias_dtype: torch.dtype | None
     parts: int
     has_addend: bool
@@ -27,6 +28,8 @@ class Operands(NamedTuple):
     gate: str | None = None  # an activation: the first half of the columns goes through it and multiplies the second
     half: int = 0  # the width of each of those halves
     has_gain: bool = False
+    one_scale: bool = False  # for all rows of the codes
+    relu: bool = False  # before an int8 output is rounded
 
 
 @triton.jit
@@ -43,6 +46,22 @@ def of_columns(tensors: tl.tuple, starts: tl.tuple, columns: tl.tensor, STRIDE: 
         inside_part = columns - starts[part]
         addresses = tl.where(inside_part >= 0, tensors[part + 1] + inside_part * STRIDE, addresses)
     return addresses
+
+
+@triton.jit
+def inverse_out_scales(out_scales: tl.tuple, starts: tl.tuple, columns: tl.tensor) -> tl.tensor:
+    """One over the static scale of each output column's part."""
+    inverse = tl.div_rn(1.0, tl.load(out_scales[0])) + (columns * 0).to(tl.float32)
+    for part in tl.static_range(len(starts)):
+        inverse = tl.where(columns >= starts[part], tl.div_rn(1.0, tl.load(out_scales[part + 1])), inverse)
+    return inverse
+
+
+@triton.jit
+def output_codes(steps: tl.tensor, RELU: tl.constexpr) -> tl.tensor:
+    if RELU:
+        steps = tl.maximum(steps, 0.0)
+    return saturate_to_codes(steps)
 
 
 @triton.jit
@@ -75,8 +94,13 @@ def _portable_gemm_kernel(
     start_2: tl.tensor,
     M: tl.tensor,
     N: tl.tensor,
+    out_scale_0: tl.tensor,
+    out_scale_1: tl.tensor,
+    out_scale_2: tl.tensor,
     K: tl.constexpr,
     PARTS: tl.constexpr,
+    ONE_SCALE: tl.constexpr,
+    RELU: tl.constexpr,
     ALIGNED: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
@@ -99,7 +123,7 @@ def _portable_gemm_kernel(
         gdc_wait()
         gdc_launch_dependents()
 
-    row_scale = tl.load(scales + rows, rows < M)
+    row_scale = tl.load(scales + rows * (0 if ONE_SCALE else 1), rows < M)
     column_scale = tl.load(
         of_columns((weight_scale_0, weight_scale_1, weight_scale_2), starts, columns, 1), columns < N
     )
@@ -109,6 +133,8 @@ def _portable_gemm_kernel(
     EARLY: tl.constexpr = BLOCK_M * BLOCK_N <= 4096
     if addend is not None and EARLY:
         added = tl.load(addend + offsets, inside)
+    if out_scale_0 is not None:
+        inverse = inverse_out_scales((out_scale_0, out_scale_1, out_scale_2), starts, columns)
     left = codes + rows.to(tl.int64)[:, None] * K + depth[None, :]
     right = weight_rows[None, :] + depth[:, None]
     total = tl.zeros((BLOCK_M, BLOCK_N), tl.int32)
@@ -131,6 +157,8 @@ def _portable_gemm_kernel(
         if not EARLY:
             added = tl.load(addend + offsets, inside)
         result = result.to(out.dtype.element_ty).to(tl.float32) + added.to(tl.float32)
+    if out_scale_0 is not None:
+        result = output_codes(result * inverse[None, :], RELU)
     tl.store(out + offsets, result, inside)
 
 
@@ -149,7 +177,9 @@ def gemm_types(operands: Operands, matrix: str) -> dict[str, str | None]:
         of_part = {"weight": matrix, "weight_scale": pointer_to(torch.float32), "bias": bias}
         types |= {f"{name}_{part}": kind if part < operands.parts else None for name, kind in of_part.items()}
     types |= {f"start_{part}": "i32" if part < operands.parts else None for part in range(1, MAX_PARTS)}
-    return types | {"M": "i32", "N": multiple_of_16("i32", operands.even_n)}
+    types |= {"M": "i32", "N": multiple_of_16("i32", operands.even_n)}
+    out_scale = pointer_to(torch.float32) if operands.dtype is torch.int8 else None
+    return types | {f"out_scale_{part}": out_scale if part < operands.parts else None for part in range(MAX_PARTS)}
 
 
 @functools.cache
@@ -157,6 +187,8 @@ def portable_program(gpu: Gpu, tile: Tile, operands: Operands) -> Program:
     constants = {
         "K": operands.K,
         "PARTS": operands.parts,
+        "ONE_SCALE": operands.one_scale,
+        "RELU": operands.relu,
         "ALIGNED": operands.aligned and operands.K % 16 == 0,
         "BLOCK_M": tile.m,
         "BLOCK_N": tile.n,

@@ -8,19 +8,27 @@ from collections.abc import Callable
 import torch
 
 from hf_w8a8_kernels.gemm import plan_gemm
-from hf_w8a8_kernels.program import describe_gpu
-from hf_w8a8_kernels.quantize import producer_blocks, quantize_program
+from hf_w8a8_kernels.program import address_of, describe_gpu
+from hf_w8a8_kernels.quantize import Calibrated, calibrated_by, producer_blocks, quantize_program
 
 
 def linear(
-    x: torch.Tensor, weight: torch.Tensor, weight_scale: torch.Tensor, bias: torch.Tensor | None, rotate: bool
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    weight_scale: torch.Tensor,
+    bias: torch.Tensor | None,
+    rotate: bool,
+    divisor: torch.Tensor | None = None,
+    static_scale: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """Float [..., K] to [..., N] of the same dtype. The caller sees to it that all tensors are contiguous."""
     x_address, weight_address = x.data_ptr(), weight.data_ptr()
     bias_dtype, bias_address = (None, 0) if bias is None else (bias.dtype, bias.data_ptr())
     aligned = x_address % 16 == 0, weight_address % 16 == 0
-    run = _plan(x.get_device(), x.shape, weight.shape, x.dtype, bias_dtype, rotate, *aligned)
-    return run(x, weight, x_address, weight_address, weight_scale.data_ptr(), bias_address)
+    calibrated = calibrated_by(divisor, static_scale)
+    run = _plan(x.get_device(), x.shape, weight.shape, x.dtype, bias_dtype, rotate, calibrated, *aligned)
+    of_input = x_address, address_of(divisor), address_of(static_scale)
+    return run(x, weight, of_input, weight_address, weight_scale.data_ptr(), bias_address)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -31,6 +39,7 @@ def _plan(
     dtype: torch.dtype,
     bias_dtype: torch.dtype | None,
     rotate: bool,
+    calibrated: Calibrated,
     x_aligned: bool,
     weight_aligned: bool,
 ) -> Callable[..., torch.Tensor]:
@@ -41,17 +50,22 @@ def _plan(
 
     gpu = describe_gpu(device_index)
     multiply = plan_gemm(gpu, M, (N,), width, dtype, bias_dtype, weight_aligned).run
-    quantizer = quantize_program(gpu, shape[-1], dtype, rotate, x_aligned)
+    quantizer = quantize_program(gpu, shape[-1], dtype, rotate, x_aligned, calibrated)
     quantize, blocks = quantizer.launch, producer_blocks(quantizer, M)
     scales_offset = M * width + -(M * width) % 16
     scratch_bytes = scales_offset + 4 * M
 
     def run(
-        x: torch.Tensor, weight: torch.Tensor, x_address: int, weight_address: int, weight_scale: int, bias: int
+        x: torch.Tensor,
+        weight: torch.Tensor,
+        of_input: tuple[int, ...],
+        weight_address: int,
+        weight_scale: int,
+        bias: int,
     ) -> torch.Tensor:
         scratch, out = weight.new_empty(scratch_bytes), x.new_empty(out_shape)
         codes = scratch.data_ptr()
-        quantize(blocks, x_address, codes, codes + scales_offset, 0, M)
+        quantize(blocks, *of_input, codes, codes + scales_offset, 0, M)
         multiply(codes, codes + scales_offset, 0, 0, out.data_ptr(), weight_address, weight_scale, bias)
         return out
 

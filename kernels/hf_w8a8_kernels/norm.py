@@ -10,7 +10,16 @@ import triton
 import triton.language as tl
 
 from hf_w8a8_kernels.program import Gpu, Program, address_of, describe_gpu, multiple_of_16, pointer_to
-from hf_w8a8_kernels.quantize import first_row, produce, producer_program, quantize_tile, tile_indices
+from hf_w8a8_kernels.quantize import (
+    UNCALIBRATED,
+    Calibrated,
+    calibrated_by,
+    first_row,
+    produce,
+    producer_program,
+    quantize_tile,
+    tile_indices,
+)
 
 
 @triton.jit
@@ -95,6 +104,8 @@ def _norm_quantize_kernel(
     weight: tl.tensor,
     bias: tl.tensor,
     eps: tl.tensor,
+    divisor: tl.tensor,
+    static_scale: tl.tensor,
     codes: tl.tensor,
     scales: tl.tensor,
     floats: tl.tensor,
@@ -110,7 +121,16 @@ def _norm_quantize_kernel(
     x += first * K
     center, factor = _statistics(x, first, M, eps, KIND, K, ROWS, SPAN)
     quantize_tile(
-        _normed, (x, weight, center, factor, bias, KIND), (codes, scales, floats), first, M, K, ROTATE, ROWS, SPAN
+        _normed,
+        (x, weight, center, factor, bias, KIND),
+        (divisor, static_scale),
+        (codes, scales, floats),
+        first,
+        M,
+        K,
+        ROTATE,
+        ROWS,
+        SPAN,
     )
 
 
@@ -145,10 +165,19 @@ def _input_types(dtype: torch.dtype, has_bias: bool) -> dict[str, str | None]:
 
 @functools.cache
 def norm_quantize_program(
-    gpu: Gpu, K: int, dtype: torch.dtype, kind: str, has_bias: bool, rotate: bool, keep_floats: bool
+    gpu: Gpu,
+    K: int,
+    dtype: torch.dtype,
+    kind: str,
+    has_bias: bool,
+    rotate: bool,
+    keep_floats: bool,
+    calibrated: Calibrated = UNCALIBRATED,
 ) -> Program:
     inputs, options = _input_types(dtype, has_bias), {"KIND": kind}
-    return producer_program(_norm_quantize_kernel, gpu, inputs, options, K, dtype, rotate, True, keep_floats, True)
+    return producer_program(
+        _norm_quantize_kernel, gpu, inputs, options, K, dtype, rotate, calibrated, True, keep_floats, True
+    )
 
 
 @functools.cache
@@ -163,11 +192,18 @@ def norm_add_program(gpu: Gpu, K: int, dtype: torch.dtype, kind: str, has_bias: 
 Norm = tuple[str, torch.Tensor, torch.Tensor | None, float]
 
 
-def norm_quantize(x: torch.Tensor, norm: Norm, rotate: bool, keep_floats: bool = False) -> tuple[torch.Tensor, ...]:
+def norm_quantize(
+    x: torch.Tensor,
+    norm: Norm,
+    rotate: bool,
+    keep_floats: bool = False,
+    divisor: torch.Tensor | None = None,
+    static_scale: torch.Tensor | None = None,
+) -> tuple[torch.Tensor, ...]:
     kind, weight, bias, eps = norm
-    gpu = describe_gpu(x.get_device())
-    program = norm_quantize_program(gpu, x.shape[-1], x.dtype, kind, bias is not None, rotate, keep_floats)
-    return produce(program, x, weight.data_ptr(), address_of(bias), eps)
+    gpu, calibrated = describe_gpu(x.get_device()), calibrated_by(divisor, static_scale)
+    program = norm_quantize_program(gpu, x.shape[-1], x.dtype, kind, bias is not None, rotate, keep_floats, calibrated)
+    return produce(program, x, divisor, static_scale, weight.data_ptr(), address_of(bias), eps)
 
 
 def norm_add(x: torch.Tensor, norm: Norm, residual: torch.Tensor) -> torch.Tensor:

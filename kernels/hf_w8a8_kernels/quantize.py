@@ -1,10 +1,11 @@
 """Float rows to INT8 codes with one scale a row, after an optional Hadamard rotation in blocks of 64.
 
 A producer is a kernel that does this to rows which it computes on the way. All of them share `quantize_tile`.
+Calibration may add a float32 `divisor` for each channel, and a `static_scale` for all rows, at which codes saturate.
 """
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -65,6 +66,11 @@ def round_to_codes(values: tl.tensor, scale: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def saturate_to_codes(steps: tl.tensor) -> tl.tensor:
+    return (tl.minimum(tl.maximum(steps, -127.0), 127.0) + 12582912.0).to(tl.int32, bitcast=True).to(tl.int8)
+
+
+@triton.jit
 def first_row(ROWS: tl.constexpr, OVERLAP: tl.constexpr) -> tl.tensor:
     """Of this block's ROWS rows, once the kernel before this one has written them."""
     if OVERLAP:
@@ -82,10 +88,19 @@ def tile_indices(ROWS: tl.constexpr, SPAN: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def _blocks(
-    values: tl.tensor, floats: tl.tensor, offsets: tl.tensor, inside: tl.tensor, ROTATE: tl.constexpr
+    values: tl.tensor,
+    floats: tl.tensor,
+    divisor: tl.tensor,
+    row: tl.tensor,
+    column: tl.tensor,
+    inside: tl.tensor,
+    K: tl.constexpr,
+    ROTATE: tl.constexpr,
 ) -> tl.tensor:
     if floats is not None:
-        tl.store(floats + offsets, values, inside)
+        tl.store(floats + (row * K + column), values, inside)
+    if divisor is not None:
+        values = (values.to(tl.float32) / tl.load(divisor + column, column < K, 1.0)).to(values.dtype)
     if ROTATE:
         return rotate_blocks(values)
     else:
@@ -96,6 +111,7 @@ def _blocks(
 def quantize_tile(
     COMPUTE: tl.constexpr,
     operands: tl.tuple,
+    calibrated: tl.tuple,
     outputs: tl.tuple,
     first: tl.tensor,
     M: tl.tensor,
@@ -106,7 +122,8 @@ def quantize_tile(
 ) -> None:
     """`COMPUTE(operands, row, column, inside, K)` gives the float values, with zeros where `inside` is false.
 
-    `row` counts from `first`. `outputs` holds the codes, the scales and, if they are wanted too, the float rows.
+    `row` counts from `first`. `calibrated` holds the divisor and the static scale, either of which may be None.
+    `outputs` holds the codes, the scales and, if they are wanted too, the float rows.
     """
     WIDTH: tl.constexpr = (K + 63) // 64 * 64 if ROTATE else K
     codes = outputs[0] + first * WIDTH
@@ -114,9 +131,20 @@ def quantize_tile(
     row, column = tile_indices(ROWS, SPAN)
     is_row = first + row < M
 
-    if WIDTH <= SPAN:
+    if calibrated[1] is not None:
+        static_scale = tl.load(calibrated[1])
+        inverse, bits = tl.div_rn(1.0, static_scale), tl.zeros((ROWS,), tl.int32)
+        for start in range(0, WIDTH, SPAN):
+            at = start + column
+            inside = is_row & (at < K)
+            values = _blocks(COMPUTE(operands, row, at, inside, K), floats, calibrated[0], row, at, inside, K, ROTATE)
+            tl.store(codes + (row * WIDTH + at), saturate_to_codes(values * inverse), is_row & (at < WIDTH))
+            bits = tl.maximum(bits, magnitude_bits(values, ROWS))
+        scale = tl.where(bits < 0x7F800000, static_scale, float("nan"))
+    elif WIDTH <= SPAN:
         inside = is_row & (column < K)
-        values = _blocks(COMPUTE(operands, row, column, inside, K), floats, row * K + column, inside, ROTATE)
+        values = COMPUTE(operands, row, column, inside, K)
+        values = _blocks(values, floats, calibrated[0], row, column, inside, K, ROTATE)
         scale = scale_of(magnitude_bits(values, ROWS))
         tl.store(codes + (row * WIDTH + column), round_to_codes(values, scale), is_row & (column < WIDTH))
     else:
@@ -125,13 +153,13 @@ def quantize_tile(
         for start in range(0, WIDTH, SPAN):
             at = start + column
             inside = is_row & (at < K)
-            values = _blocks(COMPUTE(operands, row, at, inside, K), floats, row * K + at, inside, ROTATE)
+            values = _blocks(COMPUTE(operands, row, at, inside, K), floats, calibrated[0], row, at, inside, K, ROTATE)
             bits = tl.maximum(bits, magnitude_bits(values, ROWS))
         scale = scale_of(bits)
         for start in range(0, WIDTH, SPAN):
             at = start + column
             inside = is_row & (at < K)
-            values = _blocks(COMPUTE(operands, row, at, inside, K), None, at, inside, ROTATE)
+            values = _blocks(COMPUTE(operands, row, at, inside, K), None, calibrated[0], row, at, inside, K, ROTATE)
             tl.store(codes + (row * WIDTH + at), round_to_codes(values, scale), is_row & (at < WIDTH))
 
     rows = first + tl.arange(0, ROWS)
@@ -146,6 +174,8 @@ def _as_stored(operands: tl.tuple, row: tl.tensor, column: tl.tensor, inside: tl
 @triton.jit
 def _quantize_kernel(
     x: tl.tensor,
+    divisor: tl.tensor,
+    static_scale: tl.tensor,
     codes: tl.tensor,
     scales: tl.tensor,
     floats: tl.tensor,
@@ -157,7 +187,24 @@ def _quantize_kernel(
     OVERLAP: tl.constexpr,
 ) -> None:
     first = first_row(ROWS, OVERLAP)
-    quantize_tile(_as_stored, (x + first * K,), (codes, scales, floats), first, M, K, ROTATE, ROWS, SPAN)
+    x += first * K
+    quantize_tile(_as_stored, (x,), (divisor, static_scale), (codes, scales, floats), first, M, K, ROTATE, ROWS, SPAN)
+
+
+class Calibrated(NamedTuple):
+    """Which of calibration's tensors a producer is compiled for."""
+
+    divisor: bool = False
+    static_scale: bool = False
+
+
+UNCALIBRATED = Calibrated()
+
+
+def calibrated_by(divisor: torch.Tensor | None, static_scale: torch.Tensor | None) -> Calibrated:
+    if divisor is None and static_scale is None:
+        return UNCALIBRATED
+    return Calibrated(divisor is not None, static_scale is not None)
 
 
 def padded_width(K: int, rotate: bool) -> int:
@@ -172,6 +219,7 @@ def producer_program(
     K: int,
     dtype: torch.dtype,
     rotate: bool,
+    calibrated: Calibrated,
     aligned: bool = True,
     keep_floats: bool = False,
     computes: bool = False,
@@ -186,10 +234,14 @@ def producer_program(
         fitting_span = 2048
     else:
         fitting_span = (32768 if computes else 16384) if aligned and K % 4 == 0 else 4096
+    if calibrated.divisor:  # as many float32 values again
+        fitting_span = min(fitting_span, 16384 if computes else 8192)
     if span > fitting_span:
         span = min(fitting_span, 8192)
     rows = max(min(4096, fitting_span) // span, 1)
     outputs = {
+        "divisor": multiple_of_16(pointer_to(torch.float32)) if calibrated.divisor else None,
+        "static_scale": pointer_to(torch.float32) if calibrated.static_scale else None,
         "codes": multiple_of_16(pointer_to(torch.int8)),
         "scales": pointer_to(torch.float32),
         "floats": multiple_of_16(pointer_to(dtype)) if keep_floats else None,
@@ -206,27 +258,33 @@ def producer_blocks(program: Program, M: int) -> int:
     return -(-M // program.constants["ROWS"])
 
 
-def produce(program: Program, x: torch.Tensor, *inputs: float) -> tuple[torch.Tensor, ...]:
+def produce(
+    program: Program, x: torch.Tensor, divisor: torch.Tensor | None, static_scale: torch.Tensor | None, *inputs: float
+) -> tuple[torch.Tensor, ...]:
     """Launch a producer on the rows of `x`: codes, scales and, if the program keeps them, the float rows."""
     leading, K = x.shape[:-1], program.constants["K"]
     codes = x.new_empty((*leading, padded_width(K, program.constants["ROTATE"])), dtype=torch.int8)
     scales = x.new_empty((*leading, 1), dtype=torch.float32)
     floats = x.new_empty((*leading, K)) if program.types["floats"] else None
     if M := scales.numel():
-        outputs = codes.data_ptr(), scales.data_ptr(), address_of(floats)
+        outputs = address_of(divisor), address_of(static_scale), codes.data_ptr(), scales.data_ptr(), address_of(floats)
         program.launch(producer_blocks(program, M), x.data_ptr(), *inputs, *outputs, M)
     return (codes, scales) if floats is None else (codes, scales, floats)
 
 
 @functools.cache
-def quantize_program(gpu: Gpu, K: int, dtype: torch.dtype, rotate: bool, aligned: bool) -> Program:
+def quantize_program(
+    gpu: Gpu, K: int, dtype: torch.dtype, rotate: bool, aligned: bool, calibrated: Calibrated = UNCALIBRATED
+) -> Program:
     x = multiple_of_16(pointer_to(dtype), aligned)
-    return producer_program(_quantize_kernel, gpu, {"x": x}, {}, K, dtype, rotate, aligned)
+    return producer_program(_quantize_kernel, gpu, {"x": x}, {}, K, dtype, rotate, calibrated, aligned)
 
 
-def quantize_rows(x: torch.Tensor, rotate: bool) -> tuple[torch.Tensor, ...]:
+def quantize_rows(
+    x: torch.Tensor, rotate: bool, divisor: torch.Tensor | None = None, static_scale: torch.Tensor | None = None
+) -> tuple[torch.Tensor, ...]:
     """Float [..., K] to int8 codes [..., K] and float32 scales [..., 1]. `rotate` pads K to a multiple of 64."""
     x = x.contiguous()
-    return produce(
-        quantize_program(describe_gpu(x.get_device()), x.shape[-1], x.dtype, rotate, x.data_ptr() % 16 == 0), x
-    )
+    gpu, calibrated = describe_gpu(x.get_device()), calibrated_by(divisor, static_scale)
+    program = quantize_program(gpu, x.shape[-1], x.dtype, rotate, x.data_ptr() % 16 == 0, calibrated)
+    return produce(program, x, divisor, static_scale)

@@ -39,6 +39,13 @@ class FloatTile(NamedTuple):
     warps: int
 
 
+class AttentionTile(NamedTuple):
+    queries: int
+    keys: int
+    stages: int
+    warps: int
+
+
 def knows_this_gluon() -> bool:
     return _TRITON <= NEWEST_CHECKED_TRITON
 
@@ -95,3 +102,7 @@ def choose_attention_tile(gpu: Gpu, length: int, size: int, itemsize: int) -> Fl
         return FloatTile(32, 32, 32, 1, 4)
     # Never one stage: the assembler of Triton 3.6 then miscompiles the product with a split head's values.
     return FloatTile(64, 64, 16, 2 if length <= 128 or gpu.capability != 90 else 3, 4)
+
+
+def choose_int8_attention_tile(gpu: Gpu, queries: int) -> AttentionTile:
+    return AttentionTile(16, 128, 2, 4) if queries <= 16 else AttentionTile(64, 64, 2, 4)

@@ -1,0 +1,89 @@
+"""Which linear layers read the same tensor, and into which module their divisor folds without changing the model."""
+
+from collections.abc import Collection, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from hf_w8a8.fusion.family import DecoderFamily, Family
+from hf_w8a8.interception import is_defined_in
+from hf_w8a8.layers.linear import features
+from hf_w8a8.models import description_of
+from hf_w8a8.selection import is_plain
+from hf_w8a8.subclassing import original_class
+
+
+class Source(NamedTuple):
+    """A norm or a linear layer. Channel j of the group's input is proportional to its output `channels[j]`."""
+
+    name: str
+    channels: torch.Tensor
+    width: int  # of its output
+    is_norm: bool = False
+
+
+class Group(NamedTuple):
+    readers: tuple[str, ...]
+    source: Source | None = None
+
+
+def groups_of(model: nn.Module, layers: Collection[str]) -> list[Group]:
+    """Each of the named linear layers in one group. One outside the known families stands alone."""
+    groups: list[Group] = []
+    for name, module in model.named_modules():
+        if family := description_of(module):
+            prefix = f"{name}." if name else ""
+            for readers, source in _in_block(module, family):
+                if all(prefix + reader in layers for reader in readers):
+                    named = source and source._replace(name=prefix + source.name)
+                    groups.append(Group(tuple(prefix + reader for reader in readers), named))
+    grouped = {reader for group in groups for reader in group.readers}
+    return groups + [Group((name,)) for name in layers if name not in grouped]
+
+
+def _in_block(block: nn.Module, family: Family) -> Iterator[Group]:
+    children: dict[str, Any] = dict(block.named_modules())
+    if not all(
+        name in children and is_plain(children[name]) for name in (*family.qkv, family.out, *family.up, family.down)
+    ):
+        return
+    # What a replaced attention or MLP does between the layers is unknown.
+    homes = original_class(block).__module__, *family.borrows_from
+    owners = {name.rpartition(".")[0] for name in (*family.qkv, family.out, *family.up, family.down)} | {""}
+    if not all(is_defined_in(type(children[owner]).forward, homes) for owner in owners):
+        yield from map(Group, (family.qkv, family.up))
+        return
+    norms_first = getattr(block, "do_layer_norm_before", True)
+    for readers, norm in ((family.qkv, family.attention_norm), (family.up, family.mlp_norm)):
+        yield Group(readers, _norm(norm, children.get(norm), family) if norms_first else None)
+    yield Group((family.out,), _values(children, family))
+    yield Group((family.down,), _up(children, family))
+
+
+def _norm(name: str, norm: Any, family: Family) -> Source | None:
+    # A weight that is the gain less one has no bits left for a small gain.
+    if family.norm_kinds.get(type(norm).__name__) not in ("layer", "rms") or norm.weight is None:
+        return None
+    return Source(name, torch.arange(len(norm.weight)), len(norm.weight), is_norm=True)
+
+
+def _values(children: dict[str, Any], family: Family) -> Source:
+    """Attention is linear in each channel of its values. Query heads that share values must share divisors."""
+    inputs, last = features(children[family.out])[1], features(children[family.qkv[-1]])[0]
+    kv_width = (sum(features(children[name])[0] for name in family.qkv) - inputs) // 2
+    channels = torch.arange(last - kv_width, last)
+    if isinstance(family, DecoderFamily):
+        size = children[family.attention].head_dim
+        if family.interleaved:
+            channels = torch.arange(last).view(kv_width // size, -1, size)[:, -1]
+        channels = channels.reshape(-1, 1, size).expand(-1, inputs // kv_width, -1).flatten()
+    return Source(family.qkv[-1], channels, last)
+
+
+def _up(children: dict[str, Any], family: Family) -> Source | None:
+    """A gate's product is linear in its second half, and a positive factor passes through a ReLU."""
+    if not family.gated and type(children.get(family.activation or "")) is not nn.ReLU:
+        return None
+    inputs, last = features(children[family.down])[1], features(children[family.up[-1]])[0]
+    return Source(family.up[-1], torch.arange(last - inputs, last), last)

@@ -1,0 +1,144 @@
+"""From what users hand to `calibrate` to the keyword arguments of a model, one batch at a time."""
+
+import functools
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from PIL import Image
+from torch import nn
+
+WINDOW = 512  # tokens
+_RANDOM_WINDOWS = 4
+_ONE_SAMPLE = str | bytes | os.PathLike | Mapping | torch.Tensor | np.ndarray | Image.Image
+_KINDS = "texts, images, tensors of token ids or pixels, or dicts of the model's arguments"
+
+
+def listed(model: nn.Module, samples: Any) -> Iterable[Any]:
+    """The samples one by one. None stands for seeded random tokens."""
+    if samples is None:
+        return _random_tokens(model)
+    if isinstance(samples, str) and os.path.isfile(samples):
+        raise ValueError(
+            f"{samples} is a file. Pass its text, or for one of SmoothQuant's act_scales files, `ranges=`."
+        )
+    if isinstance(samples, _ONE_SAMPLE):
+        return [samples]
+    if not isinstance(samples, Iterable) and not hasattr(samples, "__getitem__"):
+        raise TypeError(f"calibrate() takes {_KINDS}, not {type(samples).__name__}.")
+    return samples
+
+
+def _random_tokens(model: Any) -> list[torch.Tensor]:
+    if getattr(model, "main_input_name", None) != "input_ids":
+        raise ValueError(f"{type(model).__name__} does not read tokens, so calibrate() needs samples for it.")
+    shape, generator = (_RANDOM_WINDOWS, 1, _window(model)), torch.Generator().manual_seed(0)
+    ids = torch.randint(model.get_input_embeddings().num_embeddings, shape, generator=generator, device="cpu")
+    first = getattr(model.config.get_text_config(), "bos_token_id", None)
+    if isinstance(first, int) and 0 <= first < model.get_input_embeddings().num_embeddings:
+        ids[::2, :, 0] = first  # it has activations like no other token
+    return list(ids)
+
+
+def _window(model: Any) -> int:
+    positions = getattr(model.config.get_text_config(), "max_position_embeddings", None) or WINDOW + 2
+    return min(WINDOW, max(positions - 2, 1))  # RoBERTa counts two that no token can have
+
+
+class Batcher:
+    def __init__(self, model: nn.Module, processor: Any) -> None:
+        self._model: Any = model
+        self._given = processor
+
+    def batches(self, sample: Any) -> Iterator[dict[str, Any]]:
+        """None for a blank text, and several for a long one."""
+        if isinstance(sample, str):
+            yield from map(self._placed, self._windows(sample))
+        elif isinstance(sample, Image.Image | np.ndarray):
+            yield self._placed(self._picture(sample))
+        elif isinstance(sample, Mapping):
+            yield self._placed(sample)
+        elif isinstance(sample, torch.Tensor):
+            if sample.numel():
+                name = getattr(self._model, "main_input_name", "")
+                axes = {"input_ids": 2, "pixel_values": 4}.get(name, 0)
+                yield self._placed({name: sample[None] if sample.ndim == axes - 1 else sample})
+        elif isinstance(sample, list | tuple) and sample and all(type(item) is int for item in sample):
+            yield from self.batches(torch.tensor(sample))
+        elif isinstance(sample, list | tuple) and all(isinstance(item, str | Image.Image) for item in sample):
+            for item in sample:
+                yield from self.batches(item)
+        else:
+            raise TypeError(f"calibrate() takes {_KINDS}, but a sample is a {type(sample).__name__}.")
+
+    def _windows(self, text: str) -> Iterator[dict[str, Any]]:
+        text = text.removeprefix("\ufeff").replace("\r\n", "\n")
+        if not text.strip():
+            return
+        ids, (before, after) = self._tokenizer(text, add_special_tokens=False, verbose=False).input_ids, self._frame
+        step = max(_window(self._model) - len(before) - len(after), 1)
+        for start in range(0, len(ids), step):
+            yield {"input_ids": torch.tensor([[*before, *ids[start : start + step], *after]])}
+
+    @functools.cached_property
+    def _frame(self) -> tuple[list[int], list[int]]:
+        """The special tokens that the tokenizer puts around a text."""
+        bare, framed = (self._tokenizer("a", add_special_tokens=special).input_ids for special in (False, True))
+        start = next(start for start in range(len(framed)) if framed[start : start + len(bare)] == bare)
+        return framed[:start], framed[start + len(bare) :]
+
+    def _picture(self, image: Any) -> Mapping[str, Any]:
+        image = (Image.fromarray(image) if isinstance(image, np.ndarray) else image).convert("RGB")
+        if getattr(self._model, "main_input_name", None) != "input_ids":
+            return self._processor(images=image, return_tensors="pt")
+        if not (hasattr(self._processor, "image_processor") and getattr(self._processor, "chat_template", None)):
+            raise ValueError(
+                f"{type(self._model).__name__} has no processor with a chat template to put an image in a prompt. "
+                "Pass dicts of the model's arguments."
+            )
+        content = [{"type": "image", "image": image}, {"type": "text", "text": "Describe the image."}]
+        options = {"add_generation_prompt": True, "tokenize": True, "return_dict": True, "return_tensors": "pt"}
+        return self._processor.apply_chat_template([{"role": "user", "content": content}], **options)
+
+    @functools.cached_property
+    def _tokenizer(self) -> Any:
+        if getattr(self._model, "main_input_name", None) != "input_ids":
+            raise ValueError(f"{type(self._model).__name__} does not read tokens, but a sample is a text.")
+        if self._given is not None:
+            return getattr(self._given, "tokenizer", self._given)
+        tokenizer = self._load(transformers.AutoTokenizer)
+        if not tokenizer("a", add_special_tokens=False).input_ids:  # what transformers makes of a folder without one
+            raise ValueError(f"{self._model.name_or_path} has no tokenizer. Pass one to calibrate() as `processor`.")
+        return tokenizer
+
+    @functools.cached_property
+    def _processor(self) -> Any:
+        return self._load(transformers.AutoProcessor) if self._given is None else self._given
+
+    def _load(self, auto: Any) -> Any:
+        remedy = "Pass its tokenizer or processor to calibrate() as `processor`."
+        if not (origin := getattr(self._model, "name_or_path", None)):
+            raise ValueError(f"This model was not loaded from a folder or the Hub. {remedy}")
+        try:
+            return auto.from_pretrained(origin, trust_remote_code=False)
+        except (OSError, ValueError) as error:
+            raise ValueError(f"{auto.__name__} cannot load from {origin}. {remedy}") from error
+
+    def _placed(self, batch: Mapping[str, Any]) -> dict[str, Any]:
+        if any(isinstance(value, str) for value in batch.values()):
+            raise TypeError(f"A dict must hold the model's arguments, not text: {sorted(batch)}. Pass the text column.")
+        like = next(parameter for parameter in self._model.parameters() if parameter.is_floating_point())
+        device = torch.device("cpu") if like.is_meta else like.device  # accelerate moves the input of offloaded layers
+        placed = dict(batch)
+        if isinstance(placed.get("input_ids"), list):  # as a tokenizer gives them by default
+            placed = {name: torch.atleast_2d(torch.tensor(value)) for name, value in placed.items()}
+        for name, value in placed.items():
+            if torch.is_tensor(value):
+                placed[name] = value.to(device, like.dtype if value.is_floating_point() else None)
+        is_encoder_decoder = getattr(getattr(self._model, "config", None), "is_encoder_decoder", False)
+        if is_encoder_decoder and "input_ids" in placed and not {"decoder_input_ids", "labels"} & placed.keys():
+            placed |= {"decoder_input_ids": placed["input_ids"], "decoder_attention_mask": placed.get("attention_mask")}
+        return placed

@@ -1,0 +1,20 @@
+"""GPT-2. It has no fused block, so the description serves smoothing alone."""
+
+from hf_w8a8.fusion.family import DecoderFamily, in_transformers
+
+UNFUSED = [
+    DecoderFamily(
+        in_transformers("gpt2", "GPT2Block"),
+        "LayerNorm",
+        norm_kind="layer",
+        attention="attn",
+        attention_norm="ln_1",
+        qkv=("attn.c_attn",),
+        out="attn.c_proj",
+        mlp_norm="ln_2",
+        up=("mlp.c_fc",),
+        gated=False,
+        activation="mlp.act",
+        down="mlp.c_proj",
+    )
+]
