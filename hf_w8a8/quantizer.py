@@ -29,6 +29,7 @@ class W8A8Quantizer(HfQuantizer):
         self.recipe = Recipe(self.quantization_config.rotate)
         self._planned: set[str] = set()
         self._tied_heads: set[str] = set()
+        self._linear_layers: set[str] = set()
         self._float_reasons: dict[str, str] = {}
         self._placeholders: dict[str, torch.Tensor] = {}
 
@@ -61,7 +62,8 @@ class W8A8Quantizer(HfQuantizer):
         selection.warn_of_unmatched_names(model, self.quantization_config.modules_to_not_convert)
         self._float_reasons = selection.float_reasons(model, self.quantization_config)
         selection.refuse_if_nothing_is_left(model, self._float_reasons)
-        self._planned = selection.linear_layers(model).keys() - self._float_reasons.keys()
+        self._linear_layers = set(selection.linear_layers(model))
+        self._planned = self._linear_layers - self._float_reasons.keys()
         return self._planned
 
     def _process_model_before_weight_loading(
@@ -116,7 +118,9 @@ class W8A8Quantizer(HfQuantizer):
         loading.check_shapes((item for item in unconverted if item[0].rpartition(".")[0] in int8), model.state_dict())
 
     def param_needs_quantization(self, model: PreTrainedModel, param_name: str, **kwargs: Any) -> bool:
-        return self._becomes_int8(param_name) or self.recipe.changes(param_name)
+        # Of the parts that transformers splits one stored tensor into, it asks about the first alone.
+        may_be_a_part = self.quantization_config.calibration and param_name.rpartition(".")[0] in self._linear_layers
+        return self._becomes_int8(param_name) or self.recipe.changes(param_name) or bool(may_be_a_part)
 
     def _becomes_int8(self, param_name: str) -> bool:
         return param_name.endswith(".weight") and param_name.removesuffix(".weight") in self._planned
@@ -153,6 +157,7 @@ class W8A8Quantizer(HfQuantizer):
             else:
                 self.recipe.convert(name, layers[name], weight)
         self.recipe.check_weights()
+        self.recipe.check_all_adjusted(model)
         loading.check_static_scales(model)
         loading.copy_out_of_file(model, only_unaligned=self.pre_quantized)
         self.finish(model)
@@ -171,7 +176,7 @@ class W8A8Quantizer(HfQuantizer):
             self.quantization_config.calibration = True  # the model holds all of it that matters
             for layer in layers.values():
                 setattr(layer, SMOOTHED, True)
-        self._planned, self._tied_heads, self._placeholders = set(), set(), {}
+        self._planned, self._tied_heads, self._linear_layers, self._placeholders = set(), set(), set(), {}
         self.recipe = Recipe(self.quantization_config.rotate)
 
         if self.quantization_config.quantize_lm_head and not self.pre_quantized:

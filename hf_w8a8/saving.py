@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from hf_w8a8.checkpoint.conversions import conversions_for_saving, is_converted_on_save
+from hf_w8a8.checkpoint.conversions import conversions_for_saving, count_in_file, is_converted_on_save
 from hf_w8a8.checkpoint.format import Layout
 from hf_w8a8.config import W8A8Config
 from hf_w8a8.fusion.int8_attention import Int8Attention
@@ -17,7 +17,7 @@ def describe_in_configs(model: PreTrainedModel, config: W8A8Config) -> None:
     model._weight_conversions = conversions_for_saving(model)
     layers = linear_layers(model)
     float_layers = [name for name, layer in layers.items() if not isinstance(layer, W8A8Linear)]
-    divisors = sum(hasattr(layer, "input_divisor") for layer in layers.values())
+    divisors = count_in_file(model, (name for name, _ in model.named_buffers() if name.endswith(".input_divisor")))
     stock_loader_is_right = (
         not config.rotate
         and not divisors

@@ -92,6 +92,7 @@ class PublishedRecipe(Recipe):
         return parameter.endswith(".bias") and parameter.removesuffix(".bias") in self.layers
 
     def adjusted(self, model: nn.Module, parameter: str, tensor: torch.Tensor) -> torch.Tensor:
+        self._adjusted.add(parameter)
         return (tensor.flatten().float() * self.layers[parameter.removesuffix(".bias")][2]).to(tensor.dtype)
 
     def convert(self, name: str, layer: nn.Module, weight: torch.Tensor) -> W8A8Linear:

@@ -28,6 +28,7 @@ class Recipe:
     ) -> None:
         self._rotate, self._tensors, self._fingerprints = rotate, tensors or {}, fingerprints or {}
         self._strangers: list[str] = []
+        self._adjusted: set[str] = set()
 
     def changes(self, parameter: str) -> bool:
         """Whether a parameter that stays float must go through `adjusted`."""
@@ -40,6 +41,7 @@ class Recipe:
         owner = parameter.rpartition(".")[0]
         if tensor.shape != model.get_parameter(parameter).shape:
             return tensor
+        self._adjusted.add(parameter)
         result = tensor.detach().to(torch.promote_types(tensor.dtype, torch.float32), copy=True)
         rows = as_rows(model.get_submodule(owner), result) if result.ndim == 2 else result[:, None]
         if (of_outputs := self._get(owner, "output_divisor", tensor.device)) is not None:
@@ -69,6 +71,12 @@ class Recipe:
     def check_weights(self) -> None:
         if self._strangers:
             _refuse(f"{self._strangers[0]} has other weights than were calibrated")
+
+    def check_all_adjusted(self, model: nn.Module) -> None:
+        """One divisor that is folded on one side only makes a wrong model, which nothing else would show."""
+        for name, parameter in model.named_parameters():
+            if parameter.is_floating_point() and self.changes(name) and name not in self._adjusted:
+                raise ValueError(f"{name} was not smoothed on load. Load the float model and quantize() it.")
 
     def finish(self, model: nn.Module) -> None:
         """Once all layers are INT8."""

@@ -62,9 +62,12 @@ class Batcher:
         elif isinstance(sample, Mapping):
             yield self._placed(sample)
         elif isinstance(sample, torch.Tensor):
-            if sample.numel():
-                name = getattr(self._model, "main_input_name", "")
-                axes = {"input_ids": 2, "pixel_values": 4}.get(name, 0)
+            name = getattr(self._model, "main_input_name", "")
+            axes = {"input_ids": 2, "pixel_values": 4}.get(name, 0)
+            if name == "input_ids" and sample.ndim > axes:  # a stack of batches, which some models would misread
+                for batch in sample:
+                    yield from self.batches(batch)
+            elif sample.numel():
                 yield self._placed({name: sample[None] if sample.ndim == axes - 1 else sample})
         elif isinstance(sample, list | tuple) and sample and all(type(item) is int for item in sample):
             yield from self.batches(torch.tensor(sample))

@@ -10,8 +10,9 @@ from hf_w8a8.ops import reference
 
 # None is no smoothing.
 ALPHAS = (None, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)
-# A static scale's range, as a share of the largest value seen.
-CLIPS = (1.0, 0.8, 0.6, 0.45, 0.3, 0.2)
+# The range of a static scale for rotated inputs, as a share of the largest value seen. Without rotation the largest
+# values are the ones that matter most, and clipping them makes models worse.
+CLIPS = (1.0, 0.8, 0.6, 0.45, 0.3)
 
 
 class Choice(NamedTuple):
@@ -50,13 +51,9 @@ def best_choices(evidence: Evidence, divisors: Sequence[torch.Tensor | None], ro
     """For dynamic scales, and for a static one."""
     ranges, rows, counts, weights = evidence
     expected = rows @ weights.T
-    importance = counts
-    if RELATIVE:
-        size = expected.square().sum(1)
-        importance = counts / (size + RELATIVE * size.median()).clamp_min(1e-30)
 
     def error(values: torch.Tensor, scale: torch.Tensor, rounded_weights: torch.Tensor) -> torch.Tensor:
-        return (_rounded(values, scale) @ rounded_weights.T - expected).square().sum(1) @ importance
+        return (_rounded(values, scale) @ rounded_weights.T - expected).square().sum(1) @ counts
 
     dynamic, static = [], []
     for divisor in divisors:
@@ -66,12 +63,9 @@ def best_choices(evidence: Evidence, divisors: Sequence[torch.Tensor | None], ro
         smoothed = _rounded(smoothed, _row_scales(smoothed))
         dynamic.append((error(values, _row_scales(values), smoothed), Choice(divisor, None)))
         largest = values.abs().max() if rotate else reference.smooth(ranges, divisor).max()
-        scales = (static_scale_of(largest * clip) for clip in CLIPS)
+        scales = (static_scale_of(largest * clip) for clip in (CLIPS if rotate else (1.0,)))
         static += [(error(values, scale, smoothed), Choice(divisor, scale)) for scale in scales]
     return _least(dynamic), _least(static)
-
-
-RELATIVE = 0.0
 
 
 def _least(tried: list[tuple[torch.Tensor, Choice]]) -> Choice:

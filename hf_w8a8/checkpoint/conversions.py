@@ -71,7 +71,8 @@ def match_to_model(model: PreTrainedModel, tensors: Mapping[str, torch.Tensor]) 
     rules = _loading_rules(model)
     state = model.state_dict()
     # The loader adds or strips the base model's prefix by what the model has, and it has no scales yet.
-    state |= {f"{name}_scale": tensor for name, tensor in state.items() if name.endswith(".weight")}
+    added = {key.rpartition(".")[2] for key in tensors if key.endswith(("_scale", "_divisor"))}
+    state |= {f"{name}.{kind}": torch.empty(0) for name, _ in model.named_modules() for kind in added}
 
     matched = {}
     for key, tensor in tensors.items():
@@ -88,6 +89,12 @@ def is_converted_on_save(model: PreTrainedModel) -> bool:
     """Whether any tensor is named or arranged differently in the file."""
     rules = _saving_rules(model)
     return any(rules.apply(name, reverse=True) != (name, None) for name in model.state_dict())
+
+
+def count_in_file(model: PreTrainedModel, names: Iterable[str]) -> int:
+    """At least this many tensors of the file hold the named ones."""
+    rules = _saving_rules(model)
+    return len({rules.apply(name, reverse=True)[0] for name in names})
 
 
 def layers_that_cannot_be_saved(model: PreTrainedModel, names: Iterable[str]) -> set[str]:

@@ -18,7 +18,7 @@ class Layout:
 
     float_layers: tuple[str, ...]
     stock_loader_is_right: bool
-    divisors: int = 0  # how many layers have an `input_divisor`: nothing else would show that one was lost
+    divisors: int = 0  # how many `input_divisor` tensors the files hold: nothing else would show that one was lost
 
 
 def is_ours(entry: Mapping[str, Any]) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import nn
-from transformers import Cache
+from transformers import Cache, DynamicCache, DynamicLayer
 
 from hf_w8a8.decode.attention import Handle, Uncapturable
 from hf_w8a8.interception import recorded_outputs
@@ -70,7 +70,7 @@ class Int8Attention(KeepsScales):
             )
         (keys, values), (batch, _, count, _) = new, new[0].shape
         if cache is not None:
-            keys, values = update_cache(cache, keys, values, self.layer_idx, {})
+            keys, values = _with_cached(cache, keys, values, self.layer_idx)
             if isinstance(keys, Handle):
                 if mask is not keys.layer.mask:
                     raise Uncapturable("its attention takes a mask of its own")
@@ -123,3 +123,13 @@ class Int8Attention(KeepsScales):
             mask = mask.to(queries.dtype)
         out = F.scaled_dot_product_attention(queries, keys, values, mask, is_causal=mask is None, scale=self.scaling)
         return (out - out.detach()).transpose(1, 2).flatten(2)
+
+
+def _with_cached(cache: Cache, keys: torch.Tensor, values: torch.Tensor, index: int) -> tuple[Any, Any]:
+    """An empty stock layer is given the tensors themselves: it would copy them byte by byte, a tenth of a prefill."""
+    is_stock = type(cache) is DynamicCache and not cache.offloading and index < len(cache.layers)
+    if not is_stock or type(layer := cache.layers[index]) is not DynamicLayer or layer.is_initialized:
+        return update_cache(cache, keys, values, index, {})
+    layer.lazy_initialization(keys, values)
+    layer.keys, layer.values = keys, values
+    return keys, values

@@ -12,6 +12,16 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from hf_w8a8_kernels.int8_attention_operands import (
+    load_tokens,
+    load_values,
+    packed_mask,
+    padded_size,
+    span_of_mask,
+    to_operand_order,
+    transposed_values,
+    unpack_mask,
+)
 from hf_w8a8_kernels.kv_cache import from_table, with_aligned_rows
 from hf_w8a8_kernels.program import Gpu, Program, address_of, describe_gpu, element_type, multiple_of_16, pointer_to
 from hf_w8a8_kernels.quantize import saturate_to_codes
@@ -19,21 +29,6 @@ from hf_w8a8_kernels.tiles import AttentionTile, choose_int8_attention_tile
 
 _LOG2_E = tl.constexpr(1.4426950408889634)
 _HIDDEN = tl.constexpr(-(2**30))  # below any product of codes
-
-
-@triton.jit
-def _load_tokens(
-    tensor: tl.tensor, stride: tl.tensor, start: tl.tensor, end: tl.tensor, SHAPE: tl.constexpr, SIZE: tl.constexpr
-) -> tl.tensor:
-    """Codes [tokens, padded size] from token `start` on. `end` is None where all of them exist."""
-    tokens, channels = tl.arange(0, SHAPE[0])[:, None], tl.arange(0, SHAPE[1])[None, :]
-    at = tensor + tl.cast(start, tl.int64) * stride + (tokens * stride + channels)
-    if end is not None:
-        return tl.load(at, (start + tokens < end) & (channels < SIZE), 0)
-    elif SIZE < SHAPE[1]:
-        return tl.load(at, channels < SIZE, 0)
-    else:
-        return tl.load(at)
 
 
 @triton.jit
@@ -45,34 +40,46 @@ def _scores(
     MASK: tl.constexpr,
     SIZE: tl.constexpr,
     BLOCK_N: tl.constexpr,
-) -> tl.tensor:
-    """Integers; or under a float mask, base-2 logits. Only a tile AT_EDGE may have keys that are hidden."""
+) -> tl.tuple:
+    """Integers, or under a float mask base-2 logits; and which of them count. Only a tile AT_EDGE hides any."""
     keys, stride, length, last_seen, mask_rows, mask_length, unit = context
-    tile = _load_tokens(keys, stride, start, length if AT_EDGE else None, (BLOCK_N, queries.shape[1]), SIZE)
+    tile = load_tokens(keys, stride, start, tl.arange(0, BLOCK_N), length if AT_EDGE else None, queries.shape[1], SIZE)
     scores = tl.dot(queries, tl.trans(tile), out_dtype=tl.int32)
     slots = start + tl.arange(0, BLOCK_N)[None, :]
-    if not AT_EDGE:
-        return scores
-    elif MASK is None:
-        return tl.where(slots <= last_seen, scores, _HIDDEN)
-    elif MASK == tl.uint8:
-        return tl.where((tl.load(mask_rows + slots, slots < mask_length, 1) != 0) & (slots < length), scores, _HIDDEN)
-    else:
-        added = tl.load(mask_rows + slots, slots < length, float("-inf")).to(tl.float32)
-        return scores.to(tl.float32) * unit + added * _LOG2_E
+    seen = tl.full((1, 1), 1, tl.int1)
+    if AT_EDGE:
+        if MASK is None:
+            seen = slots <= last_seen
+        elif MASK == tl.int32:
+            seen = unpack_mask(mask_rows, start, BLOCK_N)
+        elif MASK == tl.uint8:
+            seen = (tl.load(mask_rows + slots, slots < mask_length, 1) != 0) & (slots < length)
+        else:
+            added = tl.load(mask_rows + slots, slots < length, float("-inf")).to(tl.float32)
+            scores = scores.to(tl.float32) * unit + added * _LOG2_E
+    return scores, seen
 
 
 @triton.jit
-def _add_values(state: tl.tuple, scores: tl.tensor, largest: tl.tensor, unit: tl.tensor, tile: tl.tensor) -> tl.tuple:
+def _with_largest(largest: tl.tensor, scored: tl.tuple) -> tl.tensor:
+    scores, seen = scored
+    return tl.maximum(largest, tl.max(tl.where(seen, scores, _HIDDEN) if scores.dtype == tl.int32 else scores, 1))
+
+
+@triton.jit
+def _add_values(state: tl.tuple, scored: tl.tuple, largest: tl.tensor, unit: tl.tensor, tile: tl.tensor) -> tl.tuple:
     high, low, total = state
+    scores, seen = scored
+    below = scores - largest[:, None]
     if scores.dtype == tl.int32:
-        below = tl.where(scores == _HIDDEN, float("-inf"), (scores - largest[:, None]).to(tl.float32) * unit)
-    else:
-        below = scores - largest[:, None]
-    weights = tl.fma(tl.exp2(below), 16383.0, 12582912.0).to(tl.int32, bitcast=True) & 16383
-    high = tl.dot((weights >> 7).to(tl.int8), tile, high, out_dtype=tl.int32)
-    low = tl.dot((weights & 127).to(tl.int8), tile, low, out_dtype=tl.int32)
-    return high, low, total + tl.sum(weights, 1)
+        below = below.to(tl.float32) * unit
+    shares = to_operand_order(tl.where(seen, tl.exp2(below), 0.0))
+    # Adding 1.5 * 2**23 leaves the rounded weight in the low bits. Its low byte is signed, so the high one rounds up.
+    bits = tl.fma(shares, 16383.0, 12582912.0).to(tl.int32, bitcast=True)
+    raised = tl.fma(shares, 16383.0, 12582912.0 + 128).to(tl.int32, bitcast=True)
+    high = tl.dot((raised >> 8).to(tl.int8), tile, high, out_dtype=tl.int32)
+    low = tl.dot(bits.to(tl.int8), tile, low, out_dtype=tl.int32)
+    return high, low, total + tl.sum(bits - 0x4B400000, 1)
 
 
 @triton.jit
@@ -103,11 +110,15 @@ def _int8_attention_kernel(
     PADDED: tl.constexpr,
     MASK: tl.constexpr,
     ONE_QUERY: tl.constexpr,
+    PREPARED: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """Without a MASK, the T queries are the last of `length` tokens and attend causally."""
+    """Without a MASK, the T queries are the last of `length` tokens and attend causally. An int32 MASK is packed.
+
+    PREPARED values are what `transposed_values` gives. Others are laid out as the keys.
+    """
     blocks = tl.cdiv(T, BLOCK_M)
     sequences = tl.num_programs(0) // blocks
     first = (blocks - 1 - tl.program_id(0) // sequences) * BLOCK_M  # the longest rows start first
@@ -119,13 +130,15 @@ def _int8_attention_kernel(
         mask, mask_batch_stride = from_table(table, 6, 0), from_table(table, 7, 0)
     offset = batch * batch_stride + head * head_stride
     keys = tl.multiple_of((keys + offset).to(tl.pointer_type(tl.int8)), 16)
+    if PREPARED:
+        offset = (batch * HEADS + head) * tl.cdiv(length, BLOCK_N) * (BLOCK_N * PADDED)
     values = tl.multiple_of((values + offset).to(tl.pointer_type(tl.int8)), 16)
     if OVERLAP:
         gdc_wait()
         gdc_launch_dependents()
 
     queries += batch * query_batch_stride + head * query_head_stride
-    block = _load_tokens(queries, query_token_stride, first, T, (BLOCK_M, PADDED), SIZE)
+    block = load_tokens(queries, query_token_stride, first, tl.arange(0, BLOCK_M), T, PADDED, SIZE)
     unit = tl.load(query_scale) * tl.load(key_scale) * scaling * _LOG2_E
     rows = first + tl.arange(0, BLOCK_M)[:, None]
     real_rows = tl.minimum(rows, T - 1)
@@ -137,34 +150,36 @@ def _int8_attention_kernel(
         mask_rows = mask.to(tl.pointer_type(MASK)) + batch * mask_batch_stride
         if not ONE_QUERY:
             mask_rows += real_rows.to(tl.int64) * mask_row_stride
+        if MASK == tl.int32:
+            whole, end = span_of_mask(mask_rows, length, BLOCK_N)
     context = (keys, stride, length, length - T + real_rows, mask_rows, tl.where(mask == 0, 0, length), unit)
 
-    if MASK is None or MASK == tl.uint8:
+    if MASK is None or MASK.is_int():
         largest = tl.full((BLOCK_M,), _HIDDEN, tl.int32)
     else:
         largest = tl.full((BLOCK_M,), -3e38, tl.float32)
     if MASK is None:
         for start in range(0, whole, BLOCK_N):
-            largest = tl.maximum(largest, tl.max(_scores(block, context, start, False, MASK, SIZE, BLOCK_N), 1))
+            largest = _with_largest(largest, _scores(block, context, start, False, MASK, SIZE, BLOCK_N))
     for start in tl.range(whole, end, BLOCK_N, num_stages=1 if MASK is None else None):
-        largest = tl.maximum(largest, tl.max(_scores(block, context, start, True, MASK, SIZE, BLOCK_N), 1))
+        largest = _with_largest(largest, _scores(block, context, start, True, MASK, SIZE, BLOCK_N))
 
     zeros = tl.zeros((BLOCK_M, PADDED), tl.int32)
     state = zeros, zeros, tl.zeros((BLOCK_M,), tl.int32)
     if MASK is None:
         for start in range(0, whole, BLOCK_N):
             scores = _scores(block, context, start, False, MASK, SIZE, BLOCK_N)
-            tile = _load_tokens(values, stride, start, None, (BLOCK_N, PADDED), SIZE)
+            tile = load_values(values, stride, start, None, PREPARED, BLOCK_N, PADDED, SIZE)
             state = _add_values(state, scores, largest, unit, tile)
     for start in tl.range(whole, end, BLOCK_N, num_stages=1 if MASK is None else None):
         scores = _scores(block, context, start, True, MASK, SIZE, BLOCK_N)
-        tile = _load_tokens(values, stride, start, length, (BLOCK_N, PADDED), SIZE)
+        tile = load_values(values, stride, start, length, PREPARED, BLOCK_N, PADDED, SIZE)
         state = _add_values(state, scores, largest, unit, tile)
 
     factor = tl.load(value_scale) / tl.maximum(state[2], 1).to(tl.float32)
     if out_scale is not None:
         factor /= tl.load(out_scale)
-    result = tl.fma(state[0].to(tl.float32), 128.0, state[1].to(tl.float32)) * factor[:, None]
+    result = tl.fma(state[0].to(tl.float32), 256.0, state[1].to(tl.float32)) * factor[:, None]
     if out_scale is not None:
         result = saturate_to_codes(result)
     channels = tl.arange(0, PADDED)[None, :]
@@ -194,9 +209,10 @@ def int8_attention_program(
     constants = {
         "HEADS": heads,
         "SIZE": size,
-        "PADDED": max(triton.next_power_of_2(size), 32),
+        "PADDED": padded_size(size),
         "MASK": mask_dtype and element_type(mask_dtype),
         "ONE_QUERY": one_query,
+        "PREPARED": tile.is_tall,
         "BLOCK_M": tile.queries,
         "BLOCK_N": tile.keys,
         "OVERLAP": gpu.overlaps_launches,
@@ -220,6 +236,8 @@ def attend_codes(
     """
     batch, heads, T, size = queries.shape
     queries, of_queries = with_aligned_rows(queries)
+    gpu = describe_gpu(queries.get_device())
+    tile = choose_int8_attention_tile(gpu, T, batch * heads)
     mask_dtype, of_mask = None, (0, 0, 0)
     located: tuple[int, ...]
     if isinstance(context, int):
@@ -228,14 +246,16 @@ def attend_codes(
         (keys, of_keys), (values, of_values) = map(with_aligned_rows, context)
         if of_keys[1:] != of_values[1:]:
             (keys, of_keys), (values, of_values) = map(with_aligned_rows, (keys.contiguous(), values.contiguous()))
-        located = 0, of_keys[0], *of_values, keys.shape[2]
+        if tile.is_tall:
+            values = transposed_values(gpu, values, of_values, tile.keys)
+        located = 0, of_keys[0], values.data_ptr(), *of_keys[1:], keys.shape[2]
         if mask is not None:
             mask = mask if mask.stride(3) == 1 else mask.contiguous()
+            if tile.is_tall and mask.dtype is torch.bool:
+                mask = packed_mask(gpu, mask)
             mask_dtype, of_mask = mask.dtype, (mask.data_ptr(), mask.stride(0), mask.stride(2))
 
     dtype, out_scale = (out, None) if isinstance(out, torch.dtype) else (torch.int8, out)
-    gpu = describe_gpu(queries.get_device())
-    tile = choose_int8_attention_tile(gpu, T)
     program = int8_attention_program(gpu, tile, heads, size, dtype, mask_dtype, T == 1, isinstance(context, int))
     result = queries.new_empty((batch, T, heads * size), dtype=dtype)
     tensors = *of_queries, result.data_ptr(), *map(address_of, (*scales, out_scale))

@@ -133,14 +133,14 @@ def quantize_tile(
 
     if calibrated[1] is not None:
         static_scale = tl.load(calibrated[1])
-        inverse, bits = tl.div_rn(1.0, static_scale), tl.zeros((ROWS,), tl.int32)
-        for start in range(0, WIDTH, SPAN):
+        inverse, bits = tl.div_rn(1.0, static_scale), tl.zeros((ROWS * SPAN // 64, 64), tl.int32)
+        for start in tl.static_range(0, WIDTH, SPAN):
             at = start + column
             inside = is_row & (at < K)
             values = _blocks(COMPUTE(operands, row, at, inside, K), floats, calibrated[0], row, at, inside, K, ROTATE)
             tl.store(codes + (row * WIDTH + at), saturate_to_codes(values * inverse), is_row & (at < WIDTH))
-            bits = tl.maximum(bits, magnitude_bits(values, ROWS))
-        scale = tl.where(bits < 0x7F800000, static_scale, float("nan"))
+            bits = tl.maximum(bits, values.to(tl.int32, bitcast=True) & 0x7FFFFFFF)
+        scale = tl.where(magnitude_bits(bits, ROWS) < 0x7F800000, static_scale, float("nan"))
     elif WIDTH <= SPAN:
         inside = is_row & (column < K)
         values = COMPUTE(operands, row, column, inside, K)

@@ -45,6 +45,11 @@ class AttentionTile(NamedTuple):
     stages: int
     warps: int
 
+    @property
+    def is_tall(self) -> bool:
+        """Whether enough queries read each value for a pass that rearranges them to pay."""
+        return self.queries >= 64
+
 
 def knows_this_gluon() -> bool:
     return _TRITON <= NEWEST_CHECKED_TRITON
@@ -104,5 +109,9 @@ def choose_attention_tile(gpu: Gpu, length: int, size: int, itemsize: int) -> Fl
     return FloatTile(64, 64, 16, 2 if length <= 128 or gpu.capability != 90 else 3, 4)
 
 
-def choose_int8_attention_tile(gpu: Gpu, queries: int) -> AttentionTile:
-    return AttentionTile(16, 128, 2, 4) if queries <= 16 else AttentionTile(64, 64, 2, 4)
+def choose_int8_attention_tile(gpu: Gpu, queries: int, sequences: int) -> AttentionTile:
+    """`sequences` counts each head. While they leave multiprocessors idle, a block must be wide to finish early."""
+    if queries > 16:
+        return AttentionTile(64, 64, 3, 4)
+    is_wide = gpu.capability == 90 and sequences <= gpu.multiprocessors
+    return AttentionTile(16, 256, 3, 8) if is_wide else AttentionTile(16, 64, 4, 4)

@@ -88,14 +88,13 @@ def test_every_cache_holds_codes_and_changes_nothing(kind, fuse, any_device):
     assert cache.layers[0].keys.dtype == cache.layers[1].values.dtype == torch.int8
 
 
-@each_variant
-@pytest.mark.parametrize(("padded", "options"), [(False, {}), (True, {}), (True, {"num_beams": 2})])
-def test_generate_replays_graphs(variant, padded, options, kernel_device):
+@pytest.mark.parametrize(("variant", "padded"), [("pre_norm", False), ("post_norm", True), ("gelu", True)])
+def test_generate_replays_graphs(variant, padded, kernel_device):
     ours = opt.quantized(variant, kernel_device)
     plain = copy.deepcopy(ours)
     switch_off(plain)
     inputs = decoders.prompt(ours, padded)
-    decoders.assert_same(*(decoders.generate(model, inputs, 5, **options) for model in (ours, plain)), tolerance=0.03)
+    decoders.assert_same(*(decoders.generate(model, inputs, 5) for model in (ours, plain)), tolerance=0.03)
     assert hf_w8a8.summary(ours).graphs == "1 captured"
 
 
@@ -104,6 +103,12 @@ def test_generate_gives_the_tokens_of_the_simulation(options, any_device):
     model = opt.quantized(device=any_device, **options)
     result = decoders.generate(model, decoders.prompt(model, padded=False), 5)
     assert_same_within_rounding(torch.stack(result.logits, 1), opt.simulate(model, result.sequences.cpu())[:, 8:-1])
+
+
+def test_beam_search_reorders_the_codes(device):
+    model = opt.quantized(device=device)
+    cached, uncached = (decoders.generate(model, num_beams=3, use_cache=use) for use in (True, False))
+    decoders.assert_same(cached, uncached, tolerance=0.03)
 
 
 @each_variant
@@ -119,7 +124,7 @@ def test_loading_saving_and_reloading_agree(variant, device, tmp_path):
 
 
 def test_a_cast_leaves_the_scales_and_dequantize_undoes_it_all():
-    model, expected = opt.quantized().half(), opt.build()(IDS).logits
+    model, expected = opt.quantized().to(torch.float16), opt.build()(IDS).logits
     assert {buffer.dtype for buffer in model.buffers()} == {torch.float32}
     assert relative_error(model(IDS).logits, expected) < 0.06
     model.dequantize(torch.float32)
