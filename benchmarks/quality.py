@@ -1,10 +1,12 @@
 """The accuracy measures and their inputs, for benchmarks/accuracy*.py and tests/test_accuracy.py."""
 
+import copy
+
 import torch
 import torch.nn.functional as F
 from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
 
-from hf_w8a8 import W8A8Config
+from hf_w8a8 import W8A8Config, quantize
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "openai-community/gpt2"
@@ -103,3 +105,9 @@ def encoder_cosine(name, inputs, rotate=True):
     original = AutoModel.from_pretrained(name, dtype=torch.float32)
     model = AutoModel.from_pretrained(name, dtype=torch.float32, quantization_config=W8A8Config(rotate=rotate))
     return mean_cosine(hidden_states(model, inputs), hidden_states(original, inputs))
+
+
+def calibrated_divergence(original, windows, calibration, **options):
+    """`original` is a float32 model, and stays one."""
+    model = quantize(copy.deepcopy(original), W8A8Config(calibration=calibration, **options))
+    return divergence_of(lambda ids: model(ids).logits, lambda ids: original(ids).logits, windows)[0]

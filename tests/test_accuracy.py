@@ -1,22 +1,36 @@
 """The accuracy bars, on real weights."""
 
+import functools
+
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks import cache_quality, quality, vision_quality
-from hf_w8a8 import Int8Cache, W8A8Config
+from hf_w8a8 import Int8Cache, W8A8Config, calibrate
 from tests.support.processes import ROOT
 
 pytestmark = pytest.mark.real_weights
 
 
+def wikitext(split):
+    file = ROOT.parent / "shared" / "data" / f"wikitext2-{split}-head.txt"
+    if not file.exists():
+        pytest.skip(f"needs the head of WikiText-2's {split} text in ../shared/data")
+    return file.read_text(encoding="utf-8")
+
+
 @pytest.fixture
 def text():
-    file = ROOT.parent / "shared" / "data" / "wikitext2-test-head.txt"
-    if not file.exists():
-        pytest.skip("needs the head of WikiText-2's test text in ../shared/data")
-    return file.read_text(encoding="utf-8")
+    return wikitext("test")
+
+
+def calibrated(name, text, outliers=False):
+    """From options of the config to the KL."""
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    model = quality.plant_outliers(model) if outliers else model
+    calibration = calibrate(model, quality.windows(name, wikitext("valid"))[:4])
+    return functools.partial(quality.calibrated_divergence, model, quality.windows(name, text), calibration)
 
 
 @pytest.mark.parametrize(
@@ -25,6 +39,18 @@ def text():
 )
 def test_language_models(name, dtype, bar, text):
     assert 0 < quality.divergence(name, text, dtype)[0] <= bar
+
+
+@pytest.mark.parametrize(("name", "bar", "static_bar"), [(quality.SMOLLM2, 2.0, 87), (quality.GPT2, 1.1 * 1.25, 31)])
+def test_calibrated_language_models(name, bar, static_bar, text):
+    kl = calibrated(name, text)
+    assert 0 < kl() <= bar
+    assert 0 < kl(activations="static") < kl(activations="static", rotate=False) < static_bar
+
+
+@pytest.mark.parametrize(("name", "bar"), [(quality.SMOLLM2, 2.5), (quality.GPT2, 2.0)])
+def test_calibration_removes_planted_outliers(name, bar, text):
+    assert 0 < calibrated(name, text, outliers=True)() <= bar
 
 
 @pytest.mark.parametrize("name", [quality.SMOLLM2, quality.GPT2])

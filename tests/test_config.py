@@ -13,6 +13,8 @@ from hf_w8a8 import W8A8Config, quantize
         ({"Rotate": False}, TypeError, "Did you mean 'rotate'"),
         ({"bits": 4}, TypeError, "no option 'bits'"),
         ({"quant_method": "awq"}, TypeError, "no option 'quant_method'"),
+        ({"activations": "per-tensor"}, ValueError, "'dynamic' or 'static'"),
+        ({"calibration": ["a text"]}, TypeError, r"what calibrate\(\) returns"),
         ({"rotate": "false"}, TypeError, "True or False"),
         ({"modules_to_not_convert": [nn.Linear]}, TypeError, "module names"),
         ({"modules_to_not_convert": ["*.mlp"]}, ValueError, "no valid name or pattern"),
@@ -33,6 +35,10 @@ def test_a_misspelt_attribute_is_caught_when_the_config_is_used():
 @pytest.mark.parametrize("names", ["mlp", ("mlp",), {"mlp"}, [" mlp\r\n", ""]])
 def test_names_as_people_write_them(names):
     assert W8A8Config(names).modules_to_not_convert == ["mlp"]
+
+
+def test_activations_in_any_letter_case():
+    assert W8A8Config(activations=" Static\n") == W8A8Config(activations="static") != W8A8Config()
 
 
 def test_options_survive_json():

@@ -1,6 +1,7 @@
 import pytest
 from safetensors.torch import load_file
 
+from benchmarks.quality import GPT2
 from tests.support import internlm, internvl
 from tests.support.processes import python
 
@@ -11,6 +12,17 @@ def test_generate_then_again_from_the_saved_model(tmp_path):
     assert "210 of 211 layers in INT8" in first
     assert "Paris" in first
     assert python("examples/generate.py", "--model", tmp_path) == first
+
+
+@pytest.mark.real_weights
+def test_calibrate(tmp_path):
+    (tmp_path / "text.txt").write_text(
+        "\ufeffThe river rose in spring, and the town moved uphill.\r\n\r\n" * 12, "utf-8"
+    )
+    printed = python("examples/calibrate.py", tmp_path / "text.txt", "--model", GPT2, "--save", tmp_path / "model")
+    without, calibrated = (float(line.split()[-1]) for line in printed.splitlines() if line.startswith("KL"))
+    assert 0 < without < 0.01 and 0 < calibrated < 0.01 and without != calibrated
+    assert '"calibration": true' in (tmp_path / "model" / "config.json").read_text()
 
 
 @pytest.mark.real_weights

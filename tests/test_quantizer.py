@@ -122,16 +122,16 @@ def test_footprint_and_device_map_count_int8_bytes(load, float_folder):
 
 
 def test_float_weights_are_released_one_by_one(load, monkeypatch):
-    from hf_w8a8 import loading
+    from hf_w8a8.calibration import recipe
 
-    seen, convert = [], loading.convert
+    seen, convert = [], recipe.convert
 
-    def watched(layer, weight, rotate):
+    def watched(layer, weight, *options):
         assert all(earlier.expired() for earlier in seen)
         seen.append(torch.multiprocessing.reductions.StorageWeakRef(weight.untyped_storage()))
-        return convert(layer, weight, rotate)
+        return convert(layer, weight, *options)
 
-    monkeypatch.setattr(loading, "convert", watched)
+    monkeypatch.setattr(recipe, "convert", watched)
     load(dtype=torch.bfloat16)  # a cast, so that each tensor has a storage of its own
     assert len(seen) == 14
 

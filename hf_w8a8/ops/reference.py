@@ -90,7 +90,8 @@ def scale_product(
     total: torch.Tensor, scales: torch.Tensor, weight_scale: torch.Tensor, bias: torch.Tensor | None, dtype: torch.dtype
 ) -> torch.Tensor:
     """The GEMM's epilogue: integers [M, N] to `dtype` [..., N], each step rounded to float32 in this order."""
-    out = total.float().view(*scales.shape[:-1], len(weight_scale)).mul_(weight_scale[:, 0]).mul_(scales)
+    # A new tensor, since autograd lets nobody write into a view that an operator returned.
+    out = (total.view(*scales.shape[:-1], len(weight_scale)) * weight_scale[:, 0]).mul_(scales)
     return (out if bias is None else out.add_(bias)).to(dtype)
 
 

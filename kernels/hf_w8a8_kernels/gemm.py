@@ -10,7 +10,7 @@ import torch
 
 from hf_w8a8_kernels.gemm_portable import MAX_PARTS, Operands, portable_program
 from hf_w8a8_kernels.program import Gpu, Program, address_of, describe_gpu
-from hf_w8a8_kernels.tiles import Kind, Tile, choose_tile, count_tiles
+from hf_w8a8_kernels.tiles import Kind, Tile, choose_tile, count_tiles, rows_in_whole_rounds
 
 # Rows and columns are 32-bit in the kernels (addresses are 64-bit), with room for a last, partial tile.
 MAX_ROWS = 2**30
@@ -88,7 +88,27 @@ def plan_gemm(
         if tile.kind is Kind.WARP_SPECIALIZED and tile.n >= 128:
             return plan_with_tile(gpu, tile, M, widths, operands._replace(even_n=True, gate=gate, half=N // 2))
     whole_boxes = all(width % 64 == 0 for width in widths[:-1])
-    return plan_with_tile(gpu, choose_tile(gpu, M, N, K, aligned, whole_boxes), M, widths, operands)
+    tile = choose_tile(gpu, M, N, K, aligned, whole_boxes)
+    rows = rows_in_whole_rounds(gpu, tile, M, N, K)
+    plan = plan_with_tile(gpu, tile, rows, widths, operands)
+    if rows == M:
+        return plan
+    rest = plan_with_tile(gpu, choose_tile(gpu, M - rows, N, K, aligned), M - rows, widths, operands)
+    return _one_after_another(plan, rest, rows, operands)
+
+
+def _one_after_another(first: Plan, rest: Plan, rows: int, operands: Operands) -> Plan:
+    """`first` covers that many rows."""
+    of_codes, of_scales = rows * operands.K, 0 if operands.one_scale else 4 * rows
+    of_out = rows * first.width * operands.dtype.itemsize
+
+    def run(codes: int, scales: int, gain: int, addend: int, out: int, *parts: int, **options: Sequence[int]) -> None:
+        first.run(codes, scales, gain, addend, out, *parts, **options)
+        rest.run(
+            codes + of_codes, scales + of_scales, gain, addend and addend + of_out, out + of_out, *parts, **options
+        )
+
+    return first._replace(run=run)
 
 
 def project(
@@ -100,7 +120,7 @@ def project(
     gate: str | None = None,
     gain: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """The `matmul`s with up to three parts side by side, times `gain` [N], plus `addend`, in one launch.
+    """The `matmul`s with up to three parts side by side, times `gain` [N], plus `addend`, in one kernel.
 
     The parts' biases are all None or all of one dtype. `addend` is like the result, and starts on a 16-byte boundary.
     `gate` names an activation. If the kernel for this shape can, it gives activation(first half) * second half, padded

@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from hf_w8a8_kernels.gemm_portable import prefetch
 from hf_w8a8_kernels.int8_attention_operands import (
     load_tokens,
     load_values,
@@ -113,6 +114,7 @@ def _int8_attention_kernel(
     PREPARED: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
+    AHEAD: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     """Without a MASK, the T queries are the last of `length` tokens and attend causally. An int32 MASK is packed.
@@ -134,6 +136,10 @@ def _int8_attention_kernel(
         offset = (batch * HEADS + head) * tl.cdiv(length, BLOCK_N) * (BLOCK_N * PADDED)
     values = tl.multiple_of((values + offset).to(tl.pointer_type(tl.int8)), 16)
     if OVERLAP:
+        if AHEAD:
+            early = tl.minimum(tl.arange(0, AHEAD), length - 1).to(tl.int64) * stride
+            prefetch(keys + early)
+            prefetch(values + early)
         gdc_wait()
         gdc_launch_dependents()
 
@@ -215,6 +221,7 @@ def int8_attention_program(
         "PREPARED": tile.is_tall,
         "BLOCK_M": tile.queries,
         "BLOCK_N": tile.keys,
+        "AHEAD": tile.ahead,
         "OVERLAP": gpu.overlaps_launches,
     }
     return Program(_int8_attention_kernel, gpu, types, constants, tile.warps, tile.stages)

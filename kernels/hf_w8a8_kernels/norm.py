@@ -20,6 +20,7 @@ from hf_w8a8_kernels.quantize import (
     quantize_tile,
     tile_indices,
 )
+from hf_w8a8_kernels.tiles import DECODE_ROWS
 
 
 @triton.jit
@@ -173,10 +174,11 @@ def norm_quantize_program(
     rotate: bool,
     keep_floats: bool,
     calibrated: Calibrated = UNCALIBRATED,
+    in_pieces: bool = False,
 ) -> Program:
     inputs, options = _input_types(dtype, has_bias), {"KIND": kind}
     return producer_program(
-        _norm_quantize_kernel, gpu, inputs, options, K, dtype, rotate, calibrated, True, keep_floats, True
+        _norm_quantize_kernel, gpu, inputs, options, K, dtype, rotate, calibrated, True, keep_floats, True, in_pieces
     )
 
 
@@ -202,7 +204,10 @@ def norm_quantize(
 ) -> tuple[torch.Tensor, ...]:
     kind, weight, bias, eps = norm
     gpu, calibrated = describe_gpu(x.get_device()), calibrated_by(divisor, static_scale)
-    program = norm_quantize_program(gpu, x.shape[-1], x.dtype, kind, bias is not None, rotate, keep_floats, calibrated)
+    K, has_bias = x.shape[-1], bias is not None
+    # A static scale needs no whole row, and one span would be partly empty. Few rows would wait for each piece.
+    in_pieces = static_scale is not None and 4096 < K < 8192 and x.numel() > DECODE_ROWS * K
+    program = norm_quantize_program(gpu, K, x.dtype, kind, has_bias, rotate, keep_floats, calibrated, in_pieces)
     return produce(program, x, divisor, static_scale, weight.data_ptr(), address_of(bias), eps)
 
 

@@ -223,10 +223,12 @@ def producer_program(
     aligned: bool = True,
     keep_floats: bool = False,
     computes: bool = False,
+    in_pieces: bool = False,
 ) -> Program:
     """For a kernel whose parameters are `inputs`, those of `_quantize_kernel` after its `x`, and `options`.
 
-    One that `computes` much on each value gets more warps for a wide row, and so holds a wider one.
+    One that `computes` much on each value gets more warps for a wide row, and so holds a wider one. `in_pieces`
+    takes each row in short spans.
     """
     span = max(triton.next_power_of_2(padded_width(K, rotate)), 64)
     # What the warps hold without spilling. Float32's three products and narrow loads need more registers.
@@ -239,6 +241,8 @@ def producer_program(
     if span > fitting_span:
         span = min(fitting_span, 8192)
     rows = max(min(4096, fitting_span) // span, 1)
+    if in_pieces:
+        span, rows = 1024, 1
     outputs = {
         "divisor": multiple_of_16(pointer_to(torch.float32)) if calibrated.divisor else None,
         "static_scale": pointer_to(torch.float32) if calibrated.static_scale else None,

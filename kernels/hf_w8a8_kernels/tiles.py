@@ -31,6 +31,9 @@ class Tile(NamedTuple):
     stages: int
 
 
+_LARGEST = Tile(Kind.WARP_SPECIALIZED, 128, 256, 128, 4)
+
+
 class FloatTile(NamedTuple):
     m: int
     n: int
@@ -44,6 +47,7 @@ class AttentionTile(NamedTuple):
     keys: int
     stages: int
     warps: int
+    ahead: int = 0  # cached tokens that are drawn into L2 while the kernel before still runs
 
     @property
     def is_tall(self) -> bool:
@@ -87,7 +91,17 @@ def _warp_specialized_tile(gpu: Gpu, M: int, N: int) -> Tile:
         tile = Tile(Kind.WARP_SPECIALIZED, m, n, k, stages)
         if count_tiles(tile, M, N) <= gpu.multiprocessors:
             return tile
-    return Tile(Kind.WARP_SPECIALIZED, 128, 256, 128, 4)
+    return _LARGEST
+
+
+def rows_in_whole_rounds(gpu: Gpu, tile: Tile, M: int, N: int, K: int) -> int:
+    """Less than M where a last round would leave half of the GPU idle: its rows then get a launch of smaller tiles."""
+    rounds = -(-count_tiles(tile, M, N) // gpu.multiprocessors)
+    if tile != _LARGEST or rounds not in (3, 4) or K < 4096 or N > 8192:  # elsewhere it saves nothing, or costs
+        return M
+    rows = (rounds - 1) * gpu.multiprocessors // count_tiles(tile, 1, N) * tile.m
+    rest = _warp_specialized_tile(gpu, M - rows, N)
+    return rows if rows and 2 * rest.m * rest.n <= tile.m * tile.n else M
 
 
 def choose_low_rank_tiles(gpu: Gpu, rows: int, rank: int, branches: int, itemsize: int) -> tuple[FloatTile, FloatTile]:
@@ -114,4 +128,4 @@ def choose_int8_attention_tile(gpu: Gpu, queries: int, sequences: int) -> Attent
     if queries > 16:
         return AttentionTile(64, 64, 3, 4)
     is_wide = gpu.capability == 90 and sequences <= gpu.multiprocessors
-    return AttentionTile(16, 256, 3, 8) if is_wide else AttentionTile(16, 64, 4, 4)
+    return AttentionTile(16, 128, 3, 8, 1024) if is_wide else AttentionTile(16, 64, 4, 4)

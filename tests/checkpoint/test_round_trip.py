@@ -147,7 +147,9 @@ print(torch.equal(models.run(AutoModelForCausalLM.from_pretrained("team/model"))
     assert b'"hf_w8a8"' in server.files["config.json"]
 
 
-@pytest.mark.parametrize("name", ["v1-llama-rotated", "v1-gpt2-plain", "v1-dinov2-rotated"])
+@pytest.mark.parametrize(
+    "name", ["v1-llama-rotated", "v1-gpt2-plain", "v1-dinov2-rotated", "v2-gpt2-static", "v2-opt-all-int8"]
+)
 def test_released_checkpoints_still_open(name, device):
     """These folders are never written again. A new format version adds its own."""
     folder = RELEASED / name

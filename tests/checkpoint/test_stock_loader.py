@@ -1,14 +1,15 @@
 """Without `import hf_w8a8`, a saved model is right or fails loudly."""
 
+import copy
 import json
 
 import pytest
 import torch
 import transformers
 
-from hf_w8a8 import W8A8Config
+from hf_w8a8 import W8A8Config, calibrate, quantize
 from hf_w8a8.checkpoint.format import NEEDS_US
-from tests.support import models
+from tests.support import models, opt
 from tests.support.oracle import relative_error
 from tests.support.processes import python, without
 
@@ -55,6 +56,24 @@ def test_with_the_compressed_tensors_library(load, tmp_path):
     loaded = {name for name, result in results.items() if not isinstance(result, str)}
     assert {"llama False", "tied_qwen2 False", "bert False"} <= loaded
     assert not any(name.endswith("True") or name.startswith(("gpt2", "mixtral")) for name in loaded)
+
+
+def test_calibrated_models_with_the_library(tmp_path):
+    pytest.importorskip("compressed_tensors")
+    originals = {family: models.build(family) for family in ("llama", "gpt2")} | {"opt": opt.build()}
+    cases, expected, inputs = {}, {}, {"input_ids": opt.SAMPLES[0, :, :16]}
+    for family, original in originals.items():
+        calibration = calibrate(original, opt.SAMPLES[..., :16], 0.5)
+        for activations in ("dynamic", "static"):
+            config = W8A8Config(rotate=False, activations=activations, calibration=calibration)
+            model, name = quantize(copy.deepcopy(original), config), f"{family} {activations}"
+            model.save_pretrained(tmp_path / name)
+            cases[name], expected[name] = ("AutoModelForCausalLM", str(tmp_path / name), inputs), model(**inputs)[0]
+    results = load_elsewhere(cases, tmp_path)
+    loaded = {name for name, result in results.items() if not isinstance(result, str)}
+    assert loaded == {"llama dynamic", "llama static", "opt dynamic"}
+    assert all(relative_error(torch.tensor(results[name]), expected[name]) < 0.04 for name in loaded)
+    assert all(NEEDS_US in results[name] for name in results.keys() - loaded)
 
 
 def test_under_another_class_with_the_library(load, float_folder, tmp_path):

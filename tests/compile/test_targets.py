@@ -9,10 +9,12 @@ pytest.importorskip("triton")
 
 from hf_w8a8_kernels import activation, attention, kv_cache, low_rank, norm, queries_keys, rotary
 from hf_w8a8_kernels.gemm import plan_gemm
+from hf_w8a8_kernels.int8_attention import int8_attention_program
+from hf_w8a8_kernels.int8_attention_operands import pack_program, transpose_program
 from hf_w8a8_kernels.program import Gpu
-from hf_w8a8_kernels.quantize import quantize_program
+from hf_w8a8_kernels.quantize import Calibrated, quantize_program
 from hf_w8a8_kernels.segment_attention import segment_attention_program
-from hf_w8a8_kernels.tiles import choose_attention_tile, knows_this_gluon
+from hf_w8a8_kernels.tiles import choose_attention_tile, choose_int8_attention_tile, knows_this_gluon
 
 SHARED_MEMORY = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024, 120: 99 * 1024}
 each_target = pytest.mark.parametrize("sm", SHARED_MEMORY)
@@ -127,3 +129,31 @@ def test_the_encoders_kernels_compile(sm, size, dtype):
         queries_keys.turn_program(gpu, 16, size, dtype, dtype),
     ):
         assert "ld.global.v4" in assembly(program)
+
+
+@each_target
+@pytest.mark.parametrize(
+    ("queries", "sequences", "mask"),
+    [(512, 160, None), (512, 160, torch.int32), (512, 160, torch.float32), (1, 40, torch.bool), (1, 640, torch.bool)],
+    ids=str,
+)
+def test_int8_attention_fits_and_multiplies_only_integers(sm, queries, sequences, mask):
+    gpu = Gpu(0, sm, 132)
+    tile = choose_int8_attention_tile(gpu, queries, sequences)
+    ptx = assembly(int8_attention_program(gpu, tile, 40, 128, torch.int8, mask, queries == 1, queries == 1))
+    products = re.findall(r"^\s*(?:@\S+ )?\S*mma\S*(?:\.m\d+n\d+k\d+|kind::)\S*", ptx, re.MULTILINE)
+    assert products and all("s32.s8.s8" in product or "kind::i8" in product for product in products)
+
+
+@each_target
+def test_the_other_kernels_of_a_calibrated_model_compile(sm):
+    gpu, dtype, both = Gpu(0, sm, 132), torch.float16, Calibrated(divisor=True, static_scale=True)
+    programs = [
+        transpose_program(gpu, 40, 80, 64),
+        pack_program(gpu),
+        quantize_program(gpu, 20480, dtype, True, True, Calibrated(divisor=True)),
+        norm.norm_quantize_program(gpu, 5120, dtype, "layer", True, False, False, both, in_pieces=True),
+        activation.activation_program(gpu, 14336, dtype, "silu", True, True, False, both),
+        *(plan_gemm(gpu, M, (5120,) * 3, 5120, torch.int8, dtype, True, relu=True).program for M in (1, 2048)),
+    ]
+    assert all(".entry" in assembly(program) for program in programs)

@@ -59,7 +59,7 @@ CHANGES = {
     other_norm: "input_layernorm is no LlamaRMSNorm",
     removed_mlp: "it has no mlp.gate_proj",
     other_activation: "there is no kernel for Tanh",
-    one_bias: "differ in width, rotation or bias",
+    one_bias: "differ in width, rotation, bias or calibration",
 }
 
 

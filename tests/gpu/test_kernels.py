@@ -47,6 +47,19 @@ def test_every_tile_equals_the_definition_at_real_sizes(N, K):
             assert torch.equal(matmul(*arguments, torch.bfloat16), expected), M
 
 
+@pytest.mark.parametrize("M", [2049, 2300, 3400])
+@pytest.mark.parametrize("one_scale", [False, True])
+def test_a_product_that_ends_in_smaller_tiles_equals_the_definition(M, one_scale):
+    from hf_w8a8_kernels import gemm
+
+    codes, scales, *part = operands(M, 4096, 4096, "cuda", torch.bfloat16)
+    addend, scales = rows(M, 4096), scales[:1].expand(M, 1) if one_scale else scales
+    expected = reference.matmul(codes, scales, *part, torch.bfloat16) + addend
+    assert torch.equal(
+        gemm.project(codes, scales[0] if one_scale else scales, [part], torch.bfloat16, addend), expected
+    )
+
+
 @pytest.mark.parametrize("M", [5, 300, 4096])
 def test_the_tiles_of_older_gpus_are_right(M, monkeypatch):
     from hf_w8a8_kernels import gemm, tiles

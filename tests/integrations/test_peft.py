@@ -42,6 +42,14 @@ def test_adapters_that_read_the_weight_are_refused(load):
         peft.get_peft_model(load(), peft.HRAConfig(target_modules=["q_proj"]))
 
 
+def test_a_calibrated_model_refuses_adapters_also_after_a_reload(tmp_path):
+    model = models.build()
+    hf_w8a8.quantize(model, hf_w8a8.W8A8Config(calibration=hf_w8a8.calibrate(model))).save_pretrained(tmp_path)
+    for each in (model, type(models.build()).from_pretrained(tmp_path)):
+        with pytest.raises(NotImplementedError, match="takes no adapters"):
+            with_lora(each)
+
+
 def test_adapters_are_not_quantized_by_accident():
     with pytest.raises(ValueError, match="PEFT adapters"):
         hf_w8a8.quantize(with_lora(models.build()))

@@ -131,6 +131,13 @@ def test_unaligned_weight(route, M):
     assert torch.equal(*results)
 
 
+@pytest.mark.parametrize("M", [1, 70])
+def test_the_result_is_no_view(route, M):
+    """Autograd would refuse an in-place activation or residual add after the layer."""
+    _, _, *part = operands(M, 32, 64, route.device)
+    assert route.linear(torch.randn(1, M, 64, device=route.device), *part, True)._base is None
+
+
 @pytest.mark.parametrize(("M", "N", "K"), [(0, 8, 64), (8, 0, 64), (8, 8, 0), (0, 0, 0)])
 def test_empty_sides(route, M, N, K):
     _, _, weight, weight_scale, bias = operands(M, N, K, route.device)
