@@ -48,10 +48,10 @@ def from_samples(
         if not weight_ranges.isfinite().all():
             raise ValueError(f"The weights of {' or '.join(group.readers)} hold NaN or infinite values.")
         gain = _gain(group, read, device)
-        divisors = [
-            None if each is None else search.divisor_of(seen.ranges, weight_ranges, each, group.source, gain)
+        divisors = {
+            each: None if each is None else search.divisor_of(seen.ranges, weight_ranges, each, group.source, gain)
             for each in (search.ALPHAS if alpha is None else (alpha,))
-        ]
+        }
         evidence = search.Evidence(seen.ranges, *seen.sample(), torch.cat(sampled))
         for rotate in (False, True):
             for static, choice in zip((False, True), search.best_choices(evidence, divisors, rotate), strict=True):

@@ -1,6 +1,6 @@
 """SmoothQuant's divisors for one group of layers, and the choice of strength and static scale by output error."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
@@ -13,6 +13,9 @@ ALPHAS = (None, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)
 # The range of a static scale for rotated inputs, as a share of the largest value seen. Without rotation the largest
 # values are the ones that matter most, and clipping them makes models worse.
 CLIPS = (1.0, 0.8, 0.6, 0.45, 0.3)
+# Strong smoothing brings the largest value seen of every channel to the edge of an unrotated static range, and other
+# text then saturates. The samples cannot show that, so the errors of these strengths count this many times.
+HANDICAPS: Mapping[float | None, float] = {0.8: 2.0, 0.9: 4.0}
 
 
 class Choice(NamedTuple):
@@ -47,8 +50,10 @@ def static_scale_of(largest: torch.Tensor) -> torch.Tensor:
     return (largest.clamp_min(reference.SMALLEST_MAGNITUDE) / 127).reshape(1)
 
 
-def best_choices(evidence: Evidence, divisors: Sequence[torch.Tensor | None], rotate: bool) -> tuple[Choice, Choice]:
-    """For dynamic scales, and for a static one."""
+def best_choices(
+    evidence: Evidence, divisors: Mapping[float | None, torch.Tensor | None], rotate: bool
+) -> tuple[Choice, Choice]:
+    """For dynamic scales, and for a static one. `divisors` has one for each alpha."""
     ranges, rows, counts, weights = evidence
     expected = rows @ weights.T
 
@@ -56,7 +61,7 @@ def best_choices(evidence: Evidence, divisors: Sequence[torch.Tensor | None], ro
         return (_rounded(values, scale) @ rounded_weights.T - expected).square().sum(1) @ counts
 
     dynamic, static = [], []
-    for divisor in divisors:
+    for alpha, divisor in divisors.items():
         values, smoothed = (rows, weights) if divisor is None else (rows / divisor, weights * divisor)
         if rotate:
             values, smoothed = reference.rotate_rows(values), reference.rotate_rows(smoothed)
@@ -64,7 +69,8 @@ def best_choices(evidence: Evidence, divisors: Sequence[torch.Tensor | None], ro
         dynamic.append((error(values, _row_scales(values), smoothed), Choice(divisor, None)))
         largest = values.abs().max() if rotate else reference.smooth(ranges, divisor).max()
         scales = (static_scale_of(largest * clip) for clip in (CLIPS if rotate else (1.0,)))
-        static += [(error(values, scale, smoothed), Choice(divisor, scale)) for scale in scales]
+        handicap = 1.0 if rotate else HANDICAPS.get(alpha, 1.0)
+        static += [(handicap * error(values, scale, smoothed), Choice(divisor, scale)) for scale in scales]
     return _least(dynamic), _least(static)
 
 

@@ -169,6 +169,20 @@ def test_auto_leaves_a_layer_alone_where_smoothing_harms():
     assert not hasattr(layer[0], "input_divisor")
 
 
+def test_auto_leaves_a_static_range_room_for_inputs_that_it_has_not_seen():
+    """With heavy tails, the strongest smoothing fits the samples best, and saturates on other inputs."""
+    torch.manual_seed(0)
+    layer = torch.nn.Sequential(torch.nn.Linear(256, 64))
+    seen, unseen = torch.randn(2, 1000, 256) ** 3 * torch.logspace(0, 2, 256)
+
+    def error(alpha, x):
+        config = W8A8Config(calibration=calibrate(layer, [seen], alpha), **SCHEMES["static_plain"])
+        return relative_error(quantize(copy.deepcopy(layer), config)(x), layer(x))
+
+    assert error(0.9, seen) < error("auto", seen)
+    assert error("auto", unseen) < 0.8 * error(0.9, unseen)
+
+
 @pytest.mark.parametrize("kept", ["gate_proj", "up_proj", "down_proj", "v_proj"])
 @pytest.mark.filterwarnings("ignore:.*matches no module")
 @pytest.mark.parametrize("family", ["llama", "dinov2"])

@@ -21,7 +21,9 @@ def assert_rounds(codes, exact, slack=0.002):
 
 @each_dtype
 @pytest.mark.parametrize(("divides", "is_static"), [(True, False), (False, True), (True, True)])
-@pytest.mark.parametrize(("M", "K", "rotate"), [(37, 100, True), (5, 576, False), (3 if INTERPRETED else 65, 4200, True), (2, 16400, True)])
+@pytest.mark.parametrize(
+    ("M", "K", "rotate"), [(37, 100, True), (5, 576, False), (3 if INTERPRETED else 65, 4200, True), (2, 16400, True)]
+)
 def test_every_producer_divides_and_saturates(ops, any_device, M, K, rotate, divides, is_static, dtype):
     x, norm = torch.randn(M, K).to(any_device, dtype), random_norm("layer", K, dtype, any_device)
     divisor = torch.randn(K).exp().to(any_device) if divides else None
