@@ -26,7 +26,8 @@ def assert_rounds(codes, exact, slack=0.002):
 )
 def test_every_producer_divides_and_saturates(ops, any_device, M, K, rotate, divides, is_static, dtype):
     x, norm = torch.randn(M, K).to(any_device, dtype), random_norm("layer", K, dtype, any_device)
-    divisor = torch.randn(K).exp().to(any_device) if divides else None
+    # A GPU's division may be two bits off. With divisors of 8 bits, no quotient lies that close to a tie.
+    divisor = torch.randn(K).exp().bfloat16().float().to(any_device) if divides else None
     calibrated = divisor, torch.tensor([0.01], device=any_device) if is_static else None
     for codes, scales, floats in (
         (*ops.quantize_rows(x, rotate, *calibrated), x),
