@@ -9,6 +9,7 @@ transformers.logging.disable_progress_bar()
 
 
 def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: not item.get_closest_marker("real_weights"))  # the longest must not start last
     if not torch.cuda.is_available():
         for item in items:
             if item.get_closest_marker("gpu"):
