@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-# Only a calibrated model is saved as version 2, so that earlier releases go on reading the others.
-FORMAT_VERSION = 2
+# A model is saved as the lowest version that describes it, so that earlier releases go on reading what they can.
+FORMAT_VERSION = 3
 MARKER = "hf_w8a8"
 
 # The stock loader validates this field against a list, so it fails and prints the sentence.
@@ -19,6 +19,7 @@ class Layout:
     float_layers: tuple[str, ...]
     stock_loader_is_right: bool
     divisors: int = 0  # how many `input_divisor` tensors the files hold: nothing else would show that one was lost
+    int8_experts: bool = False
 
 
 def is_ours(entry: Mapping[str, Any]) -> bool:
@@ -34,6 +35,8 @@ def write_entry(options: Mapping[str, Any], layout: Layout) -> dict[str, Any]:
     of_format = (
         {"format_version": 2, "divisors": layout.divisors} if options.get("calibration") else {"format_version": 1}
     )
+    if layout.int8_experts:
+        of_format["format_version"] = 3
     return {
         "quant_method": "compressed-tensors",
         "format": "int-quantized",
