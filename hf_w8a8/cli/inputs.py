@@ -1,0 +1,69 @@
+"""The text files and checkpoints that users name."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import transformers
+from transformers import AutoConfig, PreTrainedConfig
+
+MAX_TEXT_CHARACTERS = 2**26
+# In the order of preference: the first that knows a config gives the whole model, with its head and towers.
+_AUTO_CLASSES = (
+    transformers.AutoModelForImageTextToText,
+    transformers.AutoModelForCausalLM,
+    transformers.AutoModelForSeq2SeqLM,
+    transformers.AutoModel,
+)
+
+
+def read_text(path: Path) -> str:
+    """A UTF-8 file's text, the same with any line ends, a BOM, or blank space around it."""
+    remedy = "Save it as plain text in UTF-8."
+    try:
+        with path.expanduser().open(encoding="utf-8-sig") as file:
+            text = file.read(MAX_TEXT_CHARACTERS + 1)
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{path} is not UTF-8 text ({error.reason}). {remedy}") from None
+    if len(text) > MAX_TEXT_CHARACTERS:
+        raise ValueError(f"{path} has more than {MAX_TEXT_CHARACTERS:,} characters. A few pages are enough.")
+    if "\0" in text:
+        raise ValueError(f"{path} holds null characters, so it is binary or UTF-16. {remedy}")
+    if not text.strip():
+        raise ValueError(f"{path} holds no text.")
+    return text.strip()
+
+
+def model_name(model: str) -> str:
+    """`model` as `from_pretrained` takes it. The Hub would call a mistyped path an invalid repository name."""
+    name = os.path.expanduser(model)
+    if os.path.isfile(name):
+        raise ValueError(f"{model} is a file. Pass the folder that holds the model's config.json.")
+    if os.path.isdir(name):
+        if not os.path.isfile(os.path.join(name, transformers.CONFIG_NAME)):
+            raise ValueError(f"{model} has no config.json. Pass a folder that save_pretrained wrote.")
+    elif os.path.isabs(name) or name.startswith(".") or name.count("/") > 1:
+        raise FileNotFoundError(f"There is no folder {model}.")
+    return name
+
+
+def read_config(model: str, revision: str | None = None, trust_remote_code: bool = False) -> PreTrainedConfig:
+    return AutoConfig.from_pretrained(model_name(model), revision=revision, trust_remote_code=trust_remote_code)
+
+
+def is_quantized(config: PreTrainedConfig) -> bool:
+    return any(getattr(each, "quantization_config", None) for each in (config, config.get_text_config(decoder=True)))
+
+
+def model_class(config: PreTrainedConfig) -> Any:
+    """The class that the checkpoint was saved from, or the Auto class that gives it. Both have `from_pretrained`."""
+    if type(config).__module__.startswith("transformers."):
+        for name in config.architectures or ():
+            saved = getattr(transformers, name, None)
+            if saved is not None and saved.config_class is type(config):
+                return saved
+    remote = getattr(config, "auto_map", None) or {}
+    for auto in _AUTO_CLASSES:
+        if type(config) in auto._model_mapping or auto.__name__ in remote:
+            return auto
+    raise ValueError(f"transformers has no model class for a checkpoint of type {config.model_type!r}.")
