@@ -2,6 +2,11 @@
 
 import typer
 
+from hf_w8a8.cli.check import check
+from hf_w8a8.cli.serve import PASS_THROUGH, serve
+
+from hf_w8a8.cli.quantize import quantize
+
 app = typer.Typer(
     add_completion=False,
     no_args_is_help=True,
@@ -14,3 +19,10 @@ app = typer.Typer(
 @app.callback()
 def main() -> None:
     """INT8 weights and activations for Hugging Face transformers."""
+
+
+app.command()(quantize)
+
+
+app.command()(check)
+app.command(context_settings=PASS_THROUGH, options_metavar="[MODEL] [OPTIONS]")(serve)

@@ -1,0 +1,1 @@
+"""Converts a checkpoint on disk piece by piece, so that the model never has to fit in memory."""

@@ -1,0 +1,23 @@
+"""What a conversion made. The command prints it, and the model card shows part of it."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+
+@dataclass
+class Converted:
+    """The bytes are those of the tensors in the files. `float_layers` gives each one's reason."""
+
+    output: Path
+    model_class: str
+    dtype: str
+    settings: dict[str, Any]
+    int8_layers: int
+    float_layers: dict[str, str]
+    bytes_before: int
+    bytes_after: int
+    shards: int
+    copied_files: list[str]
+    unused_tensors: list[str]
+    url: str | None = None

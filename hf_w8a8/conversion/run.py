@@ -1,0 +1,93 @@
+"""The steps of a conversion, in order. All that can be checked without the weights is checked first."""
+
+import os
+import warnings
+from pathlib import Path
+
+from transformers import CONFIG_NAME, GenerationConfig, PreTrainedConfig, PreTrainedModel
+from transformers.utils import GENERATION_CONFIG_NAME
+
+from hf_w8a8.checkpoint.staging import staged_folder
+from hf_w8a8.config import W8A8Config
+from hf_w8a8.conversion import pushing
+from hf_w8a8.conversion.card import write_card
+from hf_w8a8.conversion.companions import copy_companions
+from hf_w8a8.conversion.offloaded import calibrate_from_files
+from hf_w8a8.conversion.result import Converted
+from hf_w8a8.conversion.shards import ShardWriter, check_space
+from hf_w8a8.conversion.skeleton import empty_model
+from hf_w8a8.conversion.source import Source
+from hf_w8a8.conversion.weights import WeightStream
+from hf_w8a8.quantizer import W8A8Quantizer
+from hf_w8a8.report import summary
+
+LARGEST_DEFAULT_SHARD = 2 * 10**9
+
+
+def convert(
+    source: Source,
+    output: Path,
+    model_class: type[PreTrainedModel],
+    model_config: PreTrainedConfig,
+    config: W8A8Config,
+    *,
+    dtype: str = "auto",
+    calibration_text: str | None = None,
+    calibration_device: str = "cpu",
+    shard_bytes: int | None = None,
+    repository: str | None = None,
+    private: bool = False,
+) -> Converted:
+    """Writes to `output` what `from_pretrained` with `config`, and then `save_pretrained`, would write."""
+    output = output.expanduser().absolute()
+    with staged_folder(output, source.folder) as folder:
+        model, unused = empty_model(source, model_class, model_config, dtype)
+        if unused:
+            kind = type(model).__name__
+            warnings.warn(f"{kind} has no use for {len(unused)} stored tensors, such as {unused[0]}.", stacklevel=2)
+        quantizer = W8A8Quantizer(config, pre_quantized=False)
+        quantizer.update_dtype(model.config.dtype)
+        copied = copy_companions(source.folder, folder)
+        repository = None if repository is None else pushing.reserve(repository, private)
+
+        if calibration_text is not None:
+            quantizer.quantization_config.calibration = calibrate_from_files(
+                model, source, calibration_text, config.modules_to_not_convert, calibration_device
+            )
+        quantizer.preprocess_model(model, device_map=None, checkpoint_files=source.files)
+        like_the_source = min(max(map(os.path.getsize, source.files)), LARGEST_DEFAULT_SHARD)
+        writer = ShardWriter(folder, shard_bytes or like_the_source)
+        stream = WeightStream(model, quantizer, source, writer)
+        check_space(folder, stream.expected_bytes())
+        stream.run()
+        shards = writer.close()
+
+        layers = summary(model).layers
+        result = Converted(
+            output=output,
+            model_class=type(model).__name__,
+            dtype=str(model.config.dtype).removeprefix("torch."),
+            settings=quantizer.quantization_config._options(),
+            int8_layers=sum(layer.quantized for layer in layers),
+            float_layers={layer.name: layer.reason for layer in layers if layer.reason},
+            bytes_before=sum(tensor.nbytes for tensor in source.headers.values()),
+            bytes_after=writer.total_bytes,
+            shards=shards,
+            copied_files=copied,
+            unused_tensors=unused,
+        )
+        write_card(folder, source, model, result, location=repository or output.name)
+        _write_configs(folder, source, model)
+    if repository:
+        result.url = pushing.push(output, repository)
+    return result
+
+
+def _write_configs(folder: Path, source: Source, model: PreTrainedModel) -> None:
+    """config.json comes last: without it, even the staged folder does not load."""
+    if model.can_generate() and not (folder / GENERATION_CONFIG_NAME).exists():
+        # Older checkpoints keep these settings in config.json, from which saving drops them.
+        settings = GenerationConfig.from_pretrained(source.folder, CONFIG_NAME, _from_model_config=True)
+        settings.to_json_file(folder / GENERATION_CONFIG_NAME)
+    model.config.architectures = [type(model).__name__]
+    model.config.save_pretrained(folder)

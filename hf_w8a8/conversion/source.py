@@ -1,0 +1,100 @@
+"""The float checkpoint that is being converted. It is only ever read, a few tensors at a time."""
+
+import functools
+import os
+import zipfile
+from collections import defaultdict
+from collections.abc import Iterable
+from pathlib import Path
+
+import torch
+from huggingface_hub import snapshot_download
+from transformers import CONFIG_NAME
+from transformers.modeling_utils import load_state_dict
+from transformers.utils import ADAPTER_CONFIG_NAME
+
+from hf_w8a8.checkpoint.contents import naming_damage, read_tensors
+from hf_w8a8.checkpoint.format import is_ours
+from hf_w8a8.conversion import companions
+from hf_w8a8.selection import PUBLISHED_OPT
+from hf_w8a8.towers.files import Checkpoint
+
+CARD_NAME = "README.md"
+
+
+class Source:
+    """`folder` holds its small files at once. A repository's weights are downloaded when they are first needed."""
+
+    def __init__(self, name: str, revision: str | None = None) -> None:
+        self.repository: str | None = None
+        self.commit: str | None = None
+        if os.path.isdir(name):
+            if revision is not None:
+                raise ValueError(f"{name} is a folder, so it has no revision {revision!r}.")
+            self.folder = Path(name)
+        else:
+            small_files = [CONFIG_NAME, ADAPTER_CONFIG_NAME, CARD_NAME, *companions.TO_DOWNLOAD]
+            self.folder = Path(snapshot_download(name, revision=revision, allow_patterns=small_files))
+            self.repository, self.commit = name, self.folder.name
+        if (self.folder / ADAPTER_CONFIG_NAME).exists():
+            raise ValueError(f"{name} holds a PEFT adapter. Merge it into its model first, or add it after quantizing.")
+        self._checkpoint = Checkpoint(name, {"revision": self.commit})
+        self._whole_file: dict[str, dict[str, torch.Tensor]] = {}
+        self._check_is_float()
+
+    def _check_is_float(self) -> None:
+        config = self._checkpoint.config
+        parts = (config, *(value for value in config.values() if isinstance(value, dict)))
+        methods = [
+            "hf_w8a8" if is_ours(entry) else entry.get("quant_method", "bitsandbytes")
+            for part in parts
+            if (entry := part.get("quantization_config"))
+        ]
+        methods += ["SmoothQuant"] * (PUBLISHED_OPT in (config.get("architectures") or ()))
+        if methods:
+            raise ValueError(f"{self._checkpoint.name} is already quantized ({methods[0]}). Pass its float model.")
+
+    @functools.cached_property
+    def file_of(self) -> dict[str, str]:
+        """The path of the file that holds each tensor, as the index has it."""
+        index, paths = self._checkpoint.index(), {}
+        for name in sorted(set(index.values())):
+            if (path := self._checkpoint._find(name)) is None:
+                raise OSError(f"{self._checkpoint.name} lacks {name}, which its index lists.")
+            paths[name] = path
+        return {key: paths[name] for key, name in index.items()}
+
+    @property
+    def files(self) -> list[str]:
+        return sorted(set(self.file_of.values()))
+
+    @functools.cached_property
+    def headers(self) -> dict[str, torch.Tensor]:
+        """Each tensor on the meta device."""
+        headers = {}
+        for file in self.files:
+            with naming_damage(file):
+                stored = load_state_dict(file, map_location="meta")
+            headers.update(stored)
+            self.file_of.update(dict.fromkeys(stored, file))  # as in transformers, the files count and not the index
+        if lost := self.file_of.keys() - headers.keys():
+            raise ValueError(f"The checkpoint is incomplete: {self.file_of[min(lost)]} lacks {min(lost)}.")
+        return headers
+
+    def read(self, keys: Iterable[str]) -> dict[str, torch.Tensor]:
+        """The tensors are mapped from their files, whose pages leave memory with the last of them."""
+        by_file = defaultdict(set)
+        for key in keys:
+            by_file[self.file_of[key]].add(key)
+        tensors = {}
+        for file in sorted(by_file):
+            can_be_mapped = file.endswith(".safetensors") or zipfile.is_zipfile(file)
+            tensors |= read_tensors(file, by_file[file]) if can_be_mapped else self._read_old(file, by_file[file])
+        return tensors
+
+    def _read_old(self, file: str, keys: set[str]) -> dict[str, torch.Tensor]:
+        """The format of torch before 1.6 can only be read whole, so the last such file is kept."""
+        if file not in self._whole_file:
+            self._whole_file.clear()
+            self._whole_file[file] = read_tensors(file, self.headers)
+        return {key: self._whole_file[file][key] for key in keys}
