@@ -13,6 +13,7 @@ from hf_w8a8.decode.prompt import GraphedPrompt
 from hf_w8a8.decode.tower import GraphedTower
 from hf_w8a8.fusion import switch
 from hf_w8a8.fusion.int8_attention import Int8Attention
+from hf_w8a8.layers.experts import W8A8Experts
 from hf_w8a8.layers.linear import W8A8Linear
 from hf_w8a8.layers.patches import PatchProduct, cuts_patches
 from hf_w8a8.models import family_of, graph_mixin
@@ -44,7 +45,8 @@ def switch_off(model: nn.Module) -> None:
     for module in model.modules():
         switch.forget(module)
         generation.disable(module)
-        remove_mixins(module)
+        if not isinstance(module, W8A8Experts):
+            remove_mixins(module)
 
 
 def describe(model: nn.Module) -> dict[str, str]:
@@ -98,4 +100,4 @@ def _describe_graphs(model: PreTrainedModel, obstacle: str | None) -> str:
 
 
 def _has_int8_layers(module: nn.Module) -> bool:
-    return any(isinstance(child, W8A8Linear) for child in module.modules())
+    return any(isinstance(child, W8A8Linear | W8A8Experts) for child in module.modules())

@@ -7,6 +7,7 @@ from transformers import PreTrainedModel
 
 from hf_w8a8.calibration.recipe import recipe_for
 from hf_w8a8.config import METHOD, W8A8Config
+from hf_w8a8.layers.experts import convert_stack
 from hf_w8a8.loading import check_finite
 from hf_w8a8.quantizer import W8A8Quantizer
 from hf_w8a8.selection import check_is_float
@@ -28,6 +29,8 @@ def quantize(model: Model, config: W8A8Config | None = None) -> Model:
     layers = {name: model.get_submodule(name) for name in sorted(quantizer.plan(model))}
     for layer in layers.values():
         quantizer.update_dtype(layer.get_parameter("weight").dtype)
+    for name in quantizer.planned_stacks:
+        quantizer.update_dtype(model.get_parameter(name).dtype)
     check_finite(model)
     recipe = quantizer.recipe = recipe_for(model, quantizer.quantization_config, layers.keys(), model.get_parameter)
     for name, layer in layers.items():
@@ -39,6 +42,11 @@ def quantize(model: Model, config: W8A8Config | None = None) -> Model:
             parameter.data = recipe.adjusted(model, name, parameter.data)
     for name, layer in layers.items():
         recipe.convert(name, layer, layer.get_parameter("weight"))
+    for name in sorted(quantizer.planned_stacks, reverse=True):
+        owner, _, stack = name.rpartition(".")
+        convert_stack(
+            model.get_submodule(owner), stack, model.get_parameter(name), quantizer.quantization_config.rotate
+        )
     if isinstance(model, PreTrainedModel):
         vars(model).update(is_quantized=True, quantization_method=METHOD, hf_quantizer=quantizer)
         quantizer.postprocess_model(model)

@@ -1,6 +1,6 @@
 """The steps of `from_pretrained` that concern single tensors: quantizing each one, and checking what arrived."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -9,19 +9,23 @@ from transformers import PreTrainedModel
 from transformers.core_model_loading import ConversionOps
 
 from hf_w8a8.calibration.recipe import Recipe
+from hf_w8a8.checkpoint.experts import STACKS
 from hf_w8a8.fusion.int8_attention import SCALES
+from hf_w8a8.layers.experts import W8A8Experts, convert_stack
 from hf_w8a8.layers.linear import CALIBRATED, KeepsScales
-from hf_w8a8.selection import matches_fp32_pattern
+from hf_w8a8.selection import expert_modules, matches_fp32_pattern
+
+_WEIGHTS = {"bias", *(name + kind for name in ("weight", *STACKS) for kind in ("", "_scale", "_bias"))}
 
 
 class QuantizeOnLoad(ConversionOps):
-    """Converts each planned layer at the moment that its float weight arrives.
+    """Converts each planned layer, or stack of experts, at the moment that its float weight arrives.
 
     Until then the placeholder is float: transformers 5.17 casts a tensor to its placeholder's dtype.
     """
 
-    def __init__(self, planned: set[str], recipe: Recipe) -> None:
-        self.planned, self.recipe = planned, recipe
+    def __init__(self, planned: set[str], recipe: Recipe, stacks: Collection[str] = ()) -> None:
+        self.planned, self.recipe, self.stacks = planned, recipe, stacks
 
     def convert(
         self, input_dict: Mapping[str, Any], model: nn.Module, missing_keys: set[str], **kwargs: Any
@@ -30,6 +34,10 @@ class QuantizeOnLoad(ConversionOps):
         for key, value in input_dict.items():
             tensors[key] = weight = value[0] if isinstance(value, list) else value
             name = key.removesuffix(".weight")
+            if key in self.stacks and weight.shape == model.get_parameter(key).shape and is_finite(weight):
+                owner, _, stack = key.rpartition(".")
+                module = convert_stack(model.get_submodule(owner), stack, weight, self.recipe._rotate)
+                tensors |= {key: module.get_parameter(stack), f"{key}_scale": module.get_buffer(f"{stack}_scale")}
             if name not in self.planned:
                 if self.recipe.changes(key):
                     tensors[key] = self.recipe.adjusted(model, key, weight)
@@ -48,7 +56,8 @@ class QuantizeOnLoad(ConversionOps):
 
 def mark_initialized(layer: nn.Module) -> None:
     """Keeps transformers from drawing random numbers into INT8 tensors."""
-    for item in (layer, layer.weight, *layer.buffers(recurse=False)):
+    codes = (tensor for tensor in layer.parameters(recurse=False) if tensor.dtype == torch.int8)
+    for item in (layer, *codes, *layer.buffers(recurse=False)):
         item._is_hf_initialized = True  # type: ignore[union-attr]
 
 
@@ -60,7 +69,7 @@ def is_finite(tensor: torch.Tensor) -> bool:
 def check_finite(model: nn.Module) -> None:
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
         # Other tensors, such as masks and clipping bounds, may be infinite on purpose.
-        if name.rpartition(".")[2] in ("weight", "bias", "weight_scale") and _holds_floats(tensor):
+        if name.rpartition(".")[2] in _WEIGHTS and _holds_floats(tensor):
             is_mask = name.endswith("bias") and not isinstance(tensor, nn.Parameter)
             if not is_mask and not is_finite(tensor):
                 raise ValueError(f"{name} holds NaN or infinite values (as {tensor.dtype}), so the model is unusable.")
@@ -74,6 +83,19 @@ def check_static_scales(model: nn.Module) -> None:
         )
         if is_ours and not tensor.is_meta and not (is_finite(tensor) and tensor.min() > 0):
             raise ValueError(f"{name} must be positive and finite, so the model is unusable.")
+
+
+def check_experts(model: nn.Module) -> None:
+    """A checkpoint may lack one of a module's two stacks, or the scales of one expert."""
+    for name, module in expert_modules(model).items():
+        if isinstance(module, W8A8Experts):
+            for stack, (count, outputs, _) in module.stack_shapes.items():
+                scales = getattr(module, f"{stack}_scale", None)
+                if scales is None or scales.shape != (count, outputs, 1) or scales.dtype != torch.float32:
+                    raise ValueError(
+                        f"The checkpoint is incomplete: {name}.{stack} needs {count} experts, each with its weight "
+                        f"and, if that is INT8, float32 scales of shape ({outputs}, 1)."
+                    )
 
 
 def check_shapes(tensors: Iterable[tuple[str, torch.Tensor]], expected: Mapping[str, torch.Tensor]) -> None:

@@ -1,6 +1,5 @@
 """The `HfQuantizer` that transformers calls while it loads, saves and dequantizes a model."""
 
-import warnings
 from typing import Any
 
 import torch
@@ -12,8 +11,10 @@ from hf_w8a8 import acceleration, head, loading, report, saving, selection
 from hf_w8a8.calibration import published, saved
 from hf_w8a8.calibration.recipe import Recipe, recipe_for
 from hf_w8a8.checkpoint import contents
-from hf_w8a8.checkpoint.conversions import with_rules_for_scales
+from hf_w8a8.checkpoint.conversions import Stored, with_rules_for_scales
+from hf_w8a8.checkpoint.experts import stored_as_int8
 from hf_w8a8.config import W8A8Config
+from hf_w8a8.layers import experts
 from hf_w8a8.layers.linear import SMOOTHED, W8A8Linear, convert, features, restore
 from hf_w8a8.models import opt
 from hf_w8a8.ops.linear import FLOAT_TYPES
@@ -28,6 +29,7 @@ class W8A8Quantizer(HfQuantizer):
         super().__init__(quantization_config._fresh_copy(), **kwargs)
         self.recipe = Recipe(self.quantization_config.rotate)
         self._planned: set[str] = set()
+        self.planned_stacks: set[str] = set()
         self._tied_heads: set[str] = set()
         self._linear_layers: set[str] = set()
         self._float_reasons: dict[str, str] = {}
@@ -58,10 +60,13 @@ class W8A8Quantizer(HfQuantizer):
         return dtype
 
     def plan(self, model: nn.Module) -> set[str]:
-        """Choose the layers of a float model that become INT8."""
+        """Choose the layers of a float model that become INT8, and its `planned_stacks` of experts."""
         selection.warn_of_unmatched_names(model, self.quantization_config.modules_to_not_convert)
         self._float_reasons = selection.float_reasons(model, self.quantization_config)
+        self._float_reasons |= selection.expert_reasons(model, self.quantization_config)
         selection.refuse_if_nothing_is_left(model, self._float_reasons)
+        modules = (item for item in selection.expert_modules(model).items() if item[0] not in self._float_reasons)
+        self.planned_stacks = {f"{name}.{stack}" for name, module in modules for stack in experts.stack_names(module)}
         self._linear_layers = set(selection.linear_layers(model))
         self._planned = self._linear_layers - self._float_reasons.keys()
         return self._planned
@@ -111,11 +116,21 @@ class W8A8Quantizer(HfQuantizer):
         for name in int8:
             layer = layers[name]
             loading.mark_initialized(convert(layer, layer.get_parameter("weight"), self.quantization_config.rotate))
+        self._prepare_for_saved_experts(model, stored)
         if self.quantization_config.calibration:
             saved.add_placeholders(model, self.quantization_config, stored, files)
         head.detach_int8_heads(model)
         unconverted = ((name, item.tensor) for name, item in stored.items() if item.as_is)
         loading.check_shapes((item for item in unconverted if item[0].rpartition(".")[0] in int8), model.state_dict())
+
+    def _prepare_for_saved_experts(self, model: PreTrainedModel, stored: dict[str, Stored]) -> None:
+        reasons = selection.expert_reasons(model, self.quantization_config)
+        for name, module in selection.expert_modules(model).items():
+            if stored_as_int8(stored, name, experts.stack_names(module)):
+                experts.convert(module, self.quantization_config.rotate)
+                loading.mark_initialized(module)
+            else:
+                self._float_reasons[name] = reasons.get(name, "float in the checkpoint")
 
     def param_needs_quantization(self, model: PreTrainedModel, param_name: str, **kwargs: Any) -> bool:
         # Of the parts that transformers splits one stored tensor into, it asks about the first alone.
@@ -123,13 +138,16 @@ class W8A8Quantizer(HfQuantizer):
         return self._becomes_int8(param_name) or self.recipe.changes(param_name) or bool(may_be_a_part)
 
     def _becomes_int8(self, param_name: str) -> bool:
-        return param_name.endswith(".weight") and param_name.removesuffix(".weight") in self._planned
+        is_planned = param_name.endswith(".weight") and param_name.removesuffix(".weight") in self._planned
+        return is_planned or param_name in self.planned_stacks
 
     def param_element_size(self, model: PreTrainedModel, param_name: str, param: torch.Tensor) -> float:
         """What `device_map="auto"` budgets for a float placeholder: its codes, their padding and their scales."""
         if not self._becomes_int8(param_name):
             return param.element_size()
-        _, K = features(model.get_submodule(param_name.removesuffix(".weight")))
+        owner, _, name = param_name.rpartition(".")
+        module = model.get_submodule(owner)
+        K = (features(module) if name == "weight" else experts.stack_shapes(module)[name])[-1]
         return (stored_width(K, self.quantization_config.rotate) + 4) / K
 
     def update_weight_conversions(self, weight_conversions: list[Any], *args: Any, **kwargs: Any) -> list[Any]:
@@ -137,11 +155,12 @@ class W8A8Quantizer(HfQuantizer):
         return with_rules_for_scales(super().update_weight_conversions(weight_conversions, *args, **kwargs))
 
     def get_quantize_ops(self) -> loading.QuantizeOnLoad:
-        return loading.QuantizeOnLoad(self._planned, self.recipe)
+        return loading.QuantizeOnLoad(self._planned, self.recipe, self.planned_stacks)
 
     def _process_model_after_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> PreTrainedModel:
         layers = selection.linear_layers(model)
         converted = {f"{name}.weight" for name in self._planned if isinstance(layers[name], W8A8Linear)}
+        converted |= {name for name in self.planned_stacks if model.get_parameter(name).dtype == torch.int8}
         expected = {name: tensor for name, tensor in self._placeholders.items() if name not in converted}
         loading.check_shapes(model.named_parameters(), expected)
         if self.pre_quantized:
@@ -151,6 +170,7 @@ class W8A8Quantizer(HfQuantizer):
                 if isinstance(layer, W8A8Linear):
                     restore(layer, model.dtype)
         loading.check_finite(model)
+        loading.check_experts(model)
         for name in self._tied_heads:
             if (weight := layers[name].get_parameter("weight")).is_meta:
                 self._float_reasons[name] = "tied to an offloaded embedding"
@@ -166,7 +186,8 @@ class W8A8Quantizer(HfQuantizer):
     def finish(self, model: nn.Module) -> None:
         """Record what became of each layer, for `summary` and for config.json, and turn on the fast paths."""
         layers = selection.linear_layers(model)
-        in_float = (name for name, layer in layers.items() if not isinstance(layer, W8A8Linear))
+        modules = layers | selection.expert_modules(model)
+        in_float = (name for name, item in modules.items() if not isinstance(item, W8A8Linear | experts.W8A8Experts))
         reasons = {name: self._float_reasons.get(name, "not in the checkpoint") for name in in_float}
         if not self.pre_quantized:
             selection.refuse_if_nothing_is_left(model, reasons)
@@ -177,19 +198,13 @@ class W8A8Quantizer(HfQuantizer):
             for layer in layers.values():
                 setattr(layer, SMOOTHED, True)
         self._planned, self._tied_heads, self._linear_layers, self._placeholders = set(), set(), set(), {}
-        self.recipe = Recipe(self.quantization_config.rotate)
+        self.planned_stacks, self.recipe = set(), Recipe(self.quantization_config.rotate)
 
         if self.quantization_config.quantize_lm_head and not self.pre_quantized:
             head.warn_if_float(model, reasons)
         head.detach_int8_heads(model)
         acceleration.switch_on(model, self.quantization_config)
-
-        experts = sum(tensor.nbytes for tensor in selection.stacked_experts(model).values())
-        if experts:
-            share = experts / sum(parameter.nbytes for parameter in model.parameters())
-            warnings.warn(
-                f"Stacked expert weights stay float. They are {share:.0%} of the model's bytes.", stacklevel=2
-            )
+        selection.warn_of_float_experts(model, reasons)
 
         if isinstance(model, PreTrainedModel):
             saving.describe_in_configs(model, self.quantization_config)
@@ -200,12 +215,15 @@ class W8A8Quantizer(HfQuantizer):
 
     def _dequantize(self, model: PreTrainedModel, dtype: torch.dtype) -> PreTrainedModel:
         layers = [module for module in model.modules() if isinstance(module, W8A8Linear)]
-        if any(layer.weight.is_meta for layer in layers):
+        mixtures = [module for module in model.modules() if isinstance(module, experts.W8A8Experts)]
+        if any(tensor.is_meta for module in (*layers, *mixtures) for tensor in module.parameters()):
             raise ValueError("A model with offloaded layers cannot be dequantized. Load it without offload.")
         opt.restore_attentions(model)
         cast_all = dtype != model.dtype
         for layer in layers:
             restore(layer, self.update_dtype(dtype))
+        for module in mixtures:
+            experts.restore(module, self.update_dtype(dtype))
         if cast_all:
             for parameter in model.parameters():
                 parameter.data = parameter.data.to(dtype) if parameter.is_floating_point() else parameter.data

@@ -1,5 +1,6 @@
 """`summary`: what was quantized, what it saved, and which code runs it."""
 
+import math
 import re
 from collections import defaultdict
 from dataclasses import dataclass
@@ -9,9 +10,10 @@ import torch
 from torch import nn
 
 from hf_w8a8.acceleration import describe
+from hf_w8a8.layers.experts import W8A8Experts, is_experts
 from hf_w8a8.layers.linear import W8A8Linear, calibrated_buffers, features, is_linear
 from hf_w8a8.ops.dispatch import route_for
-from hf_w8a8.selection import linear_layers, stacked_experts
+from hf_w8a8.selection import expert_modules, linear_layers, stacked_experts
 
 _FLOAT_REASON = "_w8a8_float_reason"
 
@@ -74,9 +76,7 @@ def summary(model: nn.Module) -> Summary:
         raise TypeError(f"summary() takes a model, not {type(model).__name__}.")
     float_size = next((p.element_size() for p in model.parameters() if p.is_floating_point()), 4)
     layers = [_summarize(name, layer, float_size) for name, layer in linear_layers(model).items()]
-    for name, experts in stacked_experts(model).items():
-        size = experts.nbytes
-        layers.append(LayerSummary(name, False, "stacked experts are not quantized", None, size, size))
+    layers += (_summarize_stack(model, name, float_size) for name in stacked_experts(model))
     total = _bytes(model)
     saved = sum(layer.bytes_before - layer.bytes_after for layer in layers)
     return Summary(type(model).__name__, tuple(layers), total + saved, total, **describe(model))
@@ -84,7 +84,7 @@ def summary(model: nn.Module) -> Summary:
 
 def record_reasons(model: nn.Module, reasons: dict[str, str]) -> None:
     """Kept on the layers themselves, where wrapping or copying the model does not lose them."""
-    for name, layer in linear_layers(model).items():
+    for name, layer in (linear_layers(model) | expert_modules(model)).items():
         vars(layer).pop(_FLOAT_REASON, None)
         if name in reasons:
             setattr(layer, _FLOAT_REASON, reasons[name])
@@ -97,18 +97,33 @@ def _summarize(name: str, layer: nn.Module, float_size: int) -> LayerSummary:
 
     N, K = features(layer)
     before = size - layer.weight.nbytes - sum(buffer.nbytes for buffer in layer.buffers()) + N * K * float_size
-    # An offloaded weight is on the meta device, while its scale stays where the layer runs.
-    device = layer.weight_scale.device
-    if device.type == "meta":
-        device = torch.device(getattr(getattr(layer, "_hf_hook", None), "execution_device", "meta"))
-    path = f"{device}: {route_for(device)}"
-    if device.type == "cuda" and layer.weight.shape[1] % 16:
-        path += ", with narrow loads (the width is no multiple of 16; rotate=True pads it)"
+    path = _path(layer, layer.weight, layer.weight_scale)
     divisor, static_scale = calibrated_buffers(layer)
     path += ", divides its input" * (divisor is not None) + ", static scale" * (static_scale is not None)
-    if layer.weight.is_meta:
-        path += ", offloaded"
     return LayerSummary(name, True, None, path, before, size)
+
+
+def _summarize_stack(model: nn.Module, name: str, float_size: int) -> LayerSummary:
+    owner, _, stack = name.rpartition(".")
+    module, weight = model.get_submodule(owner), model.get_parameter(name)
+    if not isinstance(module, W8A8Experts):
+        reason = getattr(module, _FLOAT_REASON, "not quantized")
+        if not is_experts(module):
+            reason = f"{type(module).__name__} does not follow transformers' interface for experts"
+        return LayerSummary(name, False, reason, None, weight.nbytes, weight.nbytes)
+    scales, before = module.get_buffer(f"{stack}_scale"), math.prod(module.stack_shapes[stack]) * float_size
+    return LayerSummary(name, True, None, _path(module, weight, scales), before, weight.nbytes + scales.nbytes)
+
+
+def _path(module: nn.Module, codes: torch.Tensor, scales: torch.Tensor) -> str:
+    # An offloaded weight is on the meta device, while its scale stays where the layer runs.
+    device = scales.device
+    if device.type == "meta":
+        device = torch.device(getattr(getattr(module, "_hf_hook", None), "execution_device", "meta"))
+    path = f"{device}: {route_for(device)}"
+    if device.type == "cuda" and codes.shape[-1] % 16:
+        path += ", with narrow loads (the width is no multiple of 16; rotate=True pads it)"
+    return path + ", offloaded" * codes.is_meta
 
 
 def _bytes(module: nn.Module) -> int:

@@ -1,4 +1,4 @@
-"""Which linear layers of a model become INT8, and why the others do not."""
+"""Which linear layers and experts of a model become INT8, and why the others do not."""
 
 import re
 import warnings
@@ -10,9 +10,10 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from hf_w8a8.checkpoint.conversions import layers_that_cannot_be_saved
+from hf_w8a8.checkpoint.conversions import weights_that_cannot_be_saved
 from hf_w8a8.config import METHOD, W8A8Config
 from hf_w8a8.head import output_heads
+from hf_w8a8.layers.experts import W8A8Experts, is_experts, stack_names, stack_shapes
 from hf_w8a8.layers.linear import W8A8Linear, features, is_linear
 from hf_w8a8.layers.partial_lora import PartialLora, PartialLoraLinear
 from hf_w8a8.ops.reference import MAX_WIDTH
@@ -21,6 +22,8 @@ from hf_w8a8.weight_readers import directly_read_layers
 # Subclasses whose own `forward` is known to compute the plain product.
 _PLAIN_SUBCLASSES = {"FalconLinear"}
 _ROUTER_NAMES = {"gate", "router", "shared_expert_gate"}
+ASKED_FOR = "in modules_to_not_convert"
+_REARRANGED = "the checkpoint stores it in another arrangement"
 LOW_RANK = "low-rank branch"
 PUBLISHED_OPT = "Int8OPTForCausalLM"
 
@@ -32,7 +35,7 @@ def is_published_opt(model: nn.Module) -> bool:
 
 def check_is_float(model: nn.Module) -> None:
     for module in model.modules():
-        if isinstance(module, W8A8Linear) or getattr(module, "hf_quantizer", None) is not None:
+        if isinstance(module, W8A8Linear | W8A8Experts) or getattr(module, "hf_quantizer", None) is not None:
             method = getattr(module, "quantization_method", METHOD)
             raise ValueError(f"This model is already quantized ({getattr(method, 'value', method)}).")
         if is_published_opt(module):
@@ -47,7 +50,13 @@ def linear_layers(model: nn.Module) -> dict[str, nn.Module]:
     return {name: module for name, module in model.named_modules() if is_linear(module)}
 
 
+def expert_modules(model: nn.Module) -> dict[str, nn.Module]:
+    """Those that have an INT8 form, or are in it."""
+    return {name: module for name, module in model.named_modules() if is_experts(module)}
+
+
 def stacked_experts(model: nn.Module) -> dict[str, torch.Tensor]:
+    """Float or INT8, and also in modules that we do not know."""
     return {name: tensor for name, tensor in model.named_parameters() if tensor.ndim == 3 and "expert" in name}
 
 
@@ -65,8 +74,40 @@ def float_reasons(model: nn.Module, config: W8A8Config) -> dict[str, str]:
     return reasons
 
 
+def expert_reasons(model: nn.Module, config: W8A8Config) -> dict[str, str]:
+    """The same for `expert_modules`. Both stacks of a module stay float if one must."""
+    modules, reasons = expert_modules(model), {}
+    stacks = {name: [f"{name}.{stack}" for stack in stack_names(module)] for name, module in modules.items()}
+    unsavable = _unsavable(model, (stack for own in stacks.values() for stack in own)) if modules else set()
+    in_fp32, tied = _kept_in_fp32(model), _tied_weights(model)
+    for name, module in modules.items():
+        others = {own for own, _ in module.named_parameters() if own.removesuffix("_bias") not in stack_names(module)}
+        if any(_names_module(pattern, stack) for pattern in config.modules_to_not_convert for stack in stacks[name]):
+            reasons[name] = ASKED_FOR
+        elif any(matches_fp32_pattern(stack, in_fp32) for stack in stacks[name]):
+            reasons[name] = "the model keeps it in float32"
+        elif tied.intersection(stacks[name]):
+            reasons[name] = "tied weight"
+        elif others or getattr(module, "has_post_expert_norm", False):
+            reasons[name] = f"{type(module).__name__} is more than two products and a gate"
+        elif any(0 in shape or shape[2] > MAX_WIDTH for shape in stack_shapes(module).values()):
+            reasons[name] = f"empty, or wider than {MAX_WIDTH} inputs"
+        elif unsavable.intersection(stacks[name]):
+            reasons[name] = _REARRANGED
+    return reasons
+
+
+def warn_of_float_experts(model: nn.Module, reasons: dict[str, str]) -> None:
+    """They hold most of a model's weights, so nobody should have to find out from its size."""
+    stacks = (item for item in stacked_experts(model).items() if reasons.get(item[0].rpartition(".")[0]) != ASKED_FOR)
+    if size := sum(tensor.nbytes for _, tensor in stacks if tensor.is_floating_point()):
+        share = size / sum(parameter.nbytes for parameter in model.parameters())
+        message = f"Stacked expert weights stay float. They are {share:.0%} of the model's bytes; summary() says why."
+        warnings.warn(message, stacklevel=2)
+
+
 def warn_of_unmatched_names(model: nn.Module, modules_to_not_convert: list[str]) -> None:
-    names = [name for name, _ in model.named_modules(remove_duplicate=False)]
+    names = [name for name, _ in model.named_modules(remove_duplicate=False)] + list(stacked_experts(model))
     for pattern in modules_to_not_convert:
         if not any(_names_module(pattern, name) for name in names):
             message = f"{pattern!r} in `modules_to_not_convert` matches no module of {type(model).__name__}."
@@ -74,7 +115,7 @@ def warn_of_unmatched_names(model: nn.Module, modules_to_not_convert: list[str])
 
 
 def refuse_if_nothing_is_left(model: nn.Module, reasons: dict[str, str]) -> None:
-    if len(reasons) == len(linear_layers(model)):
+    if reasons.keys() >= {*linear_layers(model), *expert_modules(model)}:
         counts = "; ".join(f"{count} x {reason}" for reason, count in Counter(reasons.values()).items())
         cause = f"all its linear layers stay float ({counts})" if reasons else "it has no nn.Linear or Conv1D layer"
         raise ValueError(f"{type(model).__name__} has nothing to quantize: {cause}.")
@@ -84,7 +125,7 @@ def _all_reasons(model: nn.Module, layers: dict[str, nn.Module], config: W8A8Con
     heads, tied, readers = _heads(model), _tied_weights(model), directly_read_layers(model)
     in_fp32 = _kept_in_fp32(model)
     routers, asked_for = _routers(model), output_heads(model) if config.quantize_lm_head else set()
-    unsavable = layers_that_cannot_be_saved(model, list(layers)) if isinstance(model, PreTrainedModel) else set()
+    unsavable = _unsavable(model, (f"{name}.weight" for name in layers))
     low_rank = {half for layer in layers.values() if isinstance(layer, PartialLora) for half in layer.children()}
 
     for name, layer in layers.items():
@@ -97,7 +138,7 @@ def _all_reasons(model: nn.Module, layers: dict[str, nn.Module], config: W8A8Con
         if matches_fp32_pattern(f"{name}.weight", in_fp32):
             yield name, "the model keeps it in float32"
         if any(_names_module(pattern, name) for pattern in config.modules_to_not_convert):
-            yield name, "in modules_to_not_convert"
+            yield name, ASKED_FOR
         if layer in routers:
             yield name, "router of a mixture of experts"
         if layer in readers:
@@ -106,8 +147,12 @@ def _all_reasons(model: nn.Module, layers: dict[str, nn.Module], config: W8A8Con
             yield name, f"{type(layer).__name__} is more than a plain product"
         elif 0 in features(layer) or features(layer)[1] > MAX_WIDTH:
             yield name, f"empty, or wider than {MAX_WIDTH} inputs"
-        if name in unsavable:
-            yield name, "the checkpoint stores it in another arrangement"
+        if f"{name}.weight" in unsavable:
+            yield name, _REARRANGED
+
+
+def _unsavable(model: nn.Module, weights: Iterable[str]) -> set[str]:
+    return weights_that_cannot_be_saved(model, weights) if isinstance(model, PreTrainedModel) else set()
 
 
 def _names_module(pattern: str, name: str) -> bool:

@@ -11,6 +11,8 @@ from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import PrefixChange, WeightConverter, WeightRenaming, rename_source_key
 
+from hf_w8a8.checkpoint import experts
+
 # These only regroup or reorder rows (given `dim` 0), so codes and scales can each go through them.
 _ROW_OPERATIONS = {"Chunk", "Concatenate", "Interleave", "PermuteForRope"}
 
@@ -38,15 +40,18 @@ class _Rules:
 
 
 def with_rules_for_scales(conversions: list[Any]) -> list[Any]:
-    """Each rule that names `weight`, followed by its twin for `weight_scale`."""
+    """Each rule that names `weight` or a stack of experts, followed by its twin for the scales."""
     if WeightRenaming("weight", "other").rename_source_key("weight_scale")[1] is not None:
-        return conversions  # in transformers 5.17, a pattern also matches longer names
+        # In transformers 5.17, a pattern also matches longer names.
+        return list(map(experts.safe_for_longer_names, conversions))
     known = {tuple(conversion._original_source_patterns) for conversion in conversions}
     extended = []
     for conversion in conversions:
         extended.append(conversion)
         sides = conversion._original_source_patterns, conversion._original_target_patterns
         names_weights = all(pattern.removesuffix("$").endswith("weight") for side in sides for pattern in side)
+        if experts.fills_a_stack(conversion):
+            names_weights = not isinstance(conversion, WeightConverter) or experts.only_stacks(conversion)
         if type(conversion) in (WeightRenaming, WeightConverter) and names_weights:
             sources, targets = ([f"{pattern.removesuffix('$')}_scale" for pattern in side] for side in sides)
             if tuple(sources) not in known:
@@ -72,7 +77,8 @@ def match_to_model(model: PreTrainedModel, tensors: Mapping[str, torch.Tensor]) 
     state = model.state_dict()
     # The loader adds or strips the base model's prefix by what the model has, and it has no scales yet.
     added = {key.rpartition(".")[2] for key in tensors if key.endswith(("_scale", "_divisor"))}
-    state |= {f"{name}.{kind}": torch.empty(0) for name, _ in model.named_modules() for kind in added}
+    added |= {f"{stack}_scale" for stack in experts.STACKS if added}
+    state |= dict.fromkeys((f"{name}.{kind}" for name, _ in model.named_modules() for kind in added), torch.empty(0))
 
     matched = {}
     for key, tensor in tensors.items():
@@ -97,16 +103,19 @@ def count_in_file(model: PreTrainedModel, names: Iterable[str]) -> int:
     return len({rules.apply(name, reverse=True)[0] for name in names})
 
 
-def layers_that_cannot_be_saved(model: PreTrainedModel, names: Iterable[str]) -> set[str]:
-    """Those of the named layers whose codes and scales would not travel together to the file and back."""
+def weights_that_cannot_be_saved(model: PreTrainedModel, names: Iterable[str]) -> set[str]:
+    """Those of the named weights and stacks whose codes and scales would not travel together to the file and back."""
     saving, loading = _saving_rules(model), _loading_rules(model)
 
     def survives(name: str) -> bool:
-        weight, scale = f"{name}.weight", f"{name}.weight_scale"
+        weight, scale = name, f"{name}_scale"
+        is_stack = name.endswith(experts.STACKS)
         for rules, reverse in ((saving, True), (loading, False)):
             (weight, converter), (scale, _) = rules.apply(weight, reverse=reverse), rules.apply(scale, reverse=reverse)
-            if scale != f"{weight}_scale" or (converter is not None and not _keeps_rows(converter)):
+            if scale != f"{weight}_scale" or (not is_stack and converter is not None and not _keeps_rows(converter)):
                 return False
+        if is_stack and converter is not None:
+            return experts.only_stacks(converter) or experts.transposes_to_fit(converter)
         return True
 
     return {name for name in names if not survives(name)}

@@ -9,6 +9,7 @@ from transformers import Cache
 from hf_w8a8.fusion.attention import attention
 from hf_w8a8.fusion.family import FAMILY, DecoderFamily
 from hf_w8a8.fusion.guard import Block, gather
+from hf_w8a8.fusion.mixture import Mixture, add_mixture
 from hf_w8a8.fusion.parts import Projection, Unfusable, check_input
 from hf_w8a8.layers.partial_lora import IMAGE_TOKENS
 from hf_w8a8.logs import log_once
@@ -87,10 +88,13 @@ def _run(block: Block, family: DecoderFamily, x: torch.Tensor, kwargs: dict[str,
     h = quantize(dense(h) if keep_floats else h, block.out)
     x = project_onto(h, block.out, after_attention, x)
 
-    h = ops.norm_quantize(x, block.mlp_norm, *block.up.rounding(keep_floats))
-    h = project(h, block.up, gate=block.activation if family.gated else None)
-    if h.shape[-1] < sum(block.up.widths):  # the projection has applied the gate
-        h = quantize(block.down.input_of(h), block.down)
+    if isinstance(block.mlp, Mixture):
+        return add_mixture(x, block.mlp_norm, block.mlp)
+    up, activation, down = block.mlp
+    h = ops.norm_quantize(x, block.mlp_norm, *up.rounding(keep_floats))
+    h = project(h, up, gate=activation if family.gated else None)
+    if h.shape[-1] < sum(up.widths):  # the projection has applied the gate
+        h = quantize(down.input_of(h), down)
     else:
-        h = ops.activate_quantize(h, block.activation, family.gated, *block.down.rounding(keep_floats))
-    return project_onto(h, block.down, after_mlp, x)
+        h = ops.activate_quantize(h, activation, family.gated, *down.rounding(keep_floats))
+    return project_onto(h, down, after_mlp, x)

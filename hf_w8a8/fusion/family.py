@@ -57,6 +57,18 @@ class DecoderFamily:
 
 
 @dataclass(frozen=True)
+class MixtureFamily(DecoderFamily):
+    """Its MLP is a stack of experts. The router takes the `top_k` largest shares of a softmax over its product.
+
+    They are made to sum to one unless the router's `norm_topk_prob` is False.
+    """
+
+    up: tuple[str, ...] = ("mlp.experts",)
+    down: str = "mlp.experts"
+    router: str = "mlp.gate"
+
+
+@dataclass(frozen=True)
 class Int8DecoderFamily(DecoderFamily):
     """A layer without rotary angles whose attention module holds static scales, so that codes pass from step to step.
 

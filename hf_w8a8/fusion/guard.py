@@ -5,9 +5,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from hf_w8a8.fusion.family import DecoderFamily
+from hf_w8a8.fusion.family import DecoderFamily, MixtureFamily
+from hf_w8a8.fusion.mixture import Mixture, gather_mixture
 from hf_w8a8.fusion.parts import MISFIT, Parts, Projection, Unfusable, check_mlp, children_of
 from hf_w8a8.ops.blocks import Norm
+
+
+class Mlp(NamedTuple):
+    up: Projection
+    activation: str
+    down: Projection
 
 
 class Block(NamedTuple):
@@ -19,9 +26,7 @@ class Block(NamedTuple):
     head_norms: tuple[Norm, ...]
     out: Projection
     mlp_norm: Norm
-    up: Projection
-    activation: str
-    down: Projection
+    mlp: Mlp | Mixture
     output_norms: tuple[Norm, ...]
 
 
@@ -32,7 +37,6 @@ def gather(
     parts = Parts(children_of(layer, family.borrows_from), family.norm_kinds, dtype, device, has_images)
 
     qkv, out = parts.projection(*family.qkv), parts.projection(family.out)
-    up, down = parts.projection(*family.up), parts.projection(family.down)
     attention, width = parts.child(family.attention), qkv.inputs
     size = attention.head_dim
     query_heads, kv_heads = out.inputs // size, (sum(qkv.widths) - out.inputs) // (2 * size)
@@ -43,10 +47,14 @@ def gather(
         or out.widths[0] != width
     ):
         raise Unfusable(MISFIT)
-    check_mlp(up, down, family.gated, width)
-    activation, head_norms = parts.activation(family.activation), parts.twin_norms(family.head_norms, size)
+    mlp = gather_mixture(parts, family, width) if isinstance(family, MixtureFamily) else _mlp(parts, family, width)
+    head_norms = parts.twin_norms(family.head_norms, size)
     output_norms = tuple(parts.norm(name, width) for name in family.output_norms)
     first, second = parts.norm(family.attention_norm, width), parts.norm(family.mlp_norm, width)
-    return Block(
-        attention, query_heads, kv_heads, first, qkv, head_norms, out, second, up, activation, down, output_norms
-    )
+    return Block(attention, query_heads, kv_heads, first, qkv, head_norms, out, second, mlp, output_norms)
+
+
+def _mlp(parts: Parts, family: DecoderFamily, width: int) -> Mlp:
+    up, down = parts.projection(*family.up), parts.projection(family.down)
+    check_mlp(up, down, family.gated, width)
+    return Mlp(up, parts.activation(family.activation), down)

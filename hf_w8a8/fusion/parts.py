@@ -13,19 +13,11 @@ from torch import nn
 from hf_w8a8.interception import has_global_hooks, intercepted, is_defined_in, is_replica
 from hf_w8a8.layers.linear import W8A8Linear, calibrated_buffers
 from hf_w8a8.layers.partial_lora import W8A8PartialLoraLinear
-from hf_w8a8.ops.blocks import BlockOps, Branch, Norm, Part, Rows
+from hf_w8a8.ops.blocks import ACTIVATION_OF_CLASS, BlockOps, Branch, Norm, Part, Rows
 from hf_w8a8.ops.linear import FLOAT_TYPES
 from hf_w8a8.ops.reference import stored_width
 from hf_w8a8.subclassing import original_class
 
-_ACTIVATIONS = {
-    "SiLU": "silu",
-    "SiLUActivation": "silu",
-    "GELUActivation": "gelu",
-    "GELUTanh": "gelu_tanh",
-    "QuickGELUActivation": "gelu_quick",
-    "NewGELUActivation": "gelu_tanh",
-}
 _PLAIN_HOMES = ("torch.nn.", "transformers.activations", "transformers.integrations.", "kernels.", "hf_w8a8.")
 _INT8_CLASSES = (W8A8Linear, W8A8PartialLoraLinear)
 MISFIT = "the widths of its layers do not fit together"
@@ -124,10 +116,10 @@ class Parts(NamedTuple):
                 raise Unfusable(f"{name} is not INT8")
             weight, bias, scale = layer._parameters["weight"], layer._parameters["bias"], layer._buffers["weight_scale"]
             N, K = layer.out_features, layer.in_features
-            self._check(name, weight, torch.int8, (N, stored_width(K, layer.rotate)))
-            self._check(name, scale, torch.float32, (N, 1))
+            self.check(name, weight, torch.int8, (N, stored_width(K, layer.rotate)))
+            self.check(name, scale, torch.float32, (N, 1))
             if bias is not None:
-                self._check(name, bias, self.dtype, (N,))
+                self.check(name, bias, self.dtype, (N,))
             parts.append((weight, scale, bias))
             widths.append(N)
             divisor, static_scale = calibrated_buffers(layer)
@@ -136,9 +128,9 @@ class Parts(NamedTuple):
             raise Unfusable(f"{' and '.join(names)} differ in width, rotation, bias or calibration")
         # The last layer's serve all: `switch.fuse` has compared them.
         if divisor is not None:
-            self._check(name, divisor, torch.float32, (K,), aligned=True)
+            self.check(name, divisor, torch.float32, (K,), aligned=True)
         if static_scale is not None:
-            self._check(name, static_scale, torch.float32, (1,))
+            self.check(name, static_scale, torch.float32, (1,))
         branches = [self._branch(name) for name in names] if self.has_images else []
         if len(branches) > 1 and branches[0][0].shape != branches[1][0].shape:
             raise Unfusable(f"the low-rank branches of {' and '.join(names)} differ in rank")
@@ -153,8 +145,8 @@ class Parts(NamedTuple):
             matrices.append(half._parameters["weight"])
         down, up = matrices
         rank = down.shape[0]
-        self._check(name, down, self.dtype, (rank, layer.in_features), aligned=True)
-        self._check(name, up, self.dtype, (layer.out_features, rank), aligned=True)
+        self.check(name, down, self.dtype, (rank, layer.in_features), aligned=True)
+        self.check(name, up, self.dtype, (layer.out_features, rank), aligned=True)
         return down, up, layer.lora_scaling
 
     def norm(self, name: str, width: int) -> Norm:
@@ -162,7 +154,7 @@ class Parts(NamedTuple):
             raise Unfusable(f"{name} is no {' or '.join(self.norm_kinds)}")
         weight, bias, state = module._parameters.get("weight"), module._parameters.get("bias"), vars(module)
         for tensor in (weight,) if bias is None else (weight, bias):
-            self._check(name, tensor, self.dtype, (width,), aligned=True)
+            self.check(name, tensor, self.dtype, (width,), aligned=True)
         return Norm(kind, weight, bias, state["eps"] if "eps" in state else state["variance_epsilon"])
 
     def twin_norms(self, names: tuple[str, ...], width: int) -> tuple[Norm, ...]:
@@ -173,22 +165,22 @@ class Parts(NamedTuple):
         return norms
 
     def activation(self, name: str) -> str:
-        if (function := _ACTIVATIONS.get(kind := type(self.child(name)).__name__)) is None:
+        if (function := ACTIVATION_OF_CLASS.get(kind := type(self.child(name)).__name__)) is None:
             raise Unfusable(f"there is no kernel for {kind}")
         return function
 
     def vector(self, layer: nn.Module, path: str, width: int) -> torch.Tensor:
         owner, _, name = path.rpartition(".")
         tensor: Any = (self.child(owner) if owner else layer)._parameters.get(name)
-        self._check(path, tensor, self.dtype, (width,))
+        self.check(path, tensor, self.dtype, (width,))
         return tensor
 
     def scale(self, owner: str, name: str) -> torch.Tensor:
         tensor: torch.Tensor = self.child(owner)._buffers.get(name)
-        self._check(f"{owner}.{name}", tensor, torch.float32, (1,))
+        self.check(f"{owner}.{name}", tensor, torch.float32, (1,))
         return tensor
 
-    def _check(self, name: str, tensor: Any, dtype: torch.dtype, shape: tuple[int, ...], aligned: bool = False) -> None:
+    def check(self, name: str, tensor: Any, dtype: torch.dtype, shape: tuple[int, ...], aligned: bool = False) -> None:
         if (
             type(tensor) not in (nn.Parameter, torch.Tensor)
             or tensor.dtype is not dtype

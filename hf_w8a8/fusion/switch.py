@@ -9,7 +9,7 @@ from torch import nn
 from hf_w8a8.fusion import encoder_guard, guard, int8_decoder
 from hf_w8a8.fusion.decoder import FusedDecoderLayer
 from hf_w8a8.fusion.encoder import FusedEncoderLayer
-from hf_w8a8.fusion.family import FAMILY, DecoderFamily, EncoderFamily, Family, Int8DecoderFamily
+from hf_w8a8.fusion.family import FAMILY, DecoderFamily, EncoderFamily, Family, Int8DecoderFamily, MixtureFamily
 from hf_w8a8.fusion.parts import Unfusable
 from hf_w8a8.layers.linear import CALIBRATED
 from hf_w8a8.logs import log_once
@@ -17,6 +17,7 @@ from hf_w8a8.subclassing import mix_in
 
 _BLOCKS: dict[type, tuple[type, Callable[..., Any]]] = {
     DecoderFamily: (FusedDecoderLayer, guard.gather),
+    MixtureFamily: (FusedDecoderLayer, guard.gather),
     EncoderFamily: (FusedEncoderLayer, encoder_guard.gather),
     Int8DecoderFamily: (int8_decoder.FusedInt8DecoderLayer, int8_decoder.gather),
 }

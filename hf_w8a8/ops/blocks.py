@@ -24,6 +24,14 @@ ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
     "gelu_quick": lambda x: x * (x * 1.702).sigmoid_(),
 }
+ACTIVATION_OF_CLASS = {
+    "SiLU": "silu",
+    "SiLUActivation": "silu",
+    "GELUActivation": "gelu",
+    "GELUTanh": "gelu_tanh",
+    "QuickGELUActivation": "gelu_quick",
+    "NewGELUActivation": "gelu_tanh",
+}
 
 
 class Norm(NamedTuple):

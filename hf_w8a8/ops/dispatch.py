@@ -9,6 +9,7 @@ import torch
 
 from hf_w8a8.logs import logger
 from hf_w8a8.ops import blocks, cpu, reference
+from hf_w8a8.ops.experts import ExpertOps, from_matmul
 
 
 class CacheKernels(NamedTuple):
@@ -26,6 +27,7 @@ class Route(NamedTuple):
     name: str
     linear: Callable[..., torch.Tensor]
     blocks: blocks.BlockOps
+    experts: ExpertOps
     why_slower: str | None = None
     cache: CacheKernels | None = None
 
@@ -65,8 +67,10 @@ def in_two_steps(quantize_rows: Callable[..., Any], matmul: Callable[..., torch.
 
 def kernel_route(name: str, why_slower: str | None = None) -> Route:
     from hf_w8a8_kernels import activation, attention, gemm, kv_cache, linear, low_rank, norm, quantize, rotary
+    from hf_w8a8_kernels.gemm_grouped import project_pairs
     from hf_w8a8_kernels.int8_attention import attend_codes
     from hf_w8a8_kernels.queries_keys import norm_in_place, turn_in_place
+    from hf_w8a8_kernels.routing import choose_experts, group_pairs, weighted_sum
     from hf_w8a8_kernels.segment_attention import attend_in_segments
 
     producers = quantize.quantize_rows, norm.norm_quantize, activation.activate_quantize
@@ -74,13 +78,15 @@ def kernel_route(name: str, why_slower: str | None = None) -> Route:
     of_encoders = norm_in_place, turn_in_place, attend_in_segments
     operations = blocks.BlockOps(*producers, gemm.project, gemm.project_to_codes, *of_decoders, *of_encoders)
     of_caches = CacheKernels(kv_cache.center_of, kv_cache.write, attention.attend, attend_codes)
-    return Route(name, linear.linear, operations, why_slower, of_caches)
+    of_experts = ExpertOps(group_pairs, project_pairs, weighted_sum, choose_experts)
+    return Route(name, linear.linear, operations, of_experts, why_slower, of_caches)
 
 
 def _stepwise_route(
     name: str, quantize_rows: Callable[..., Any], matmul: Callable[..., torch.Tensor], why_slower: str | None = None
 ) -> Route:
-    return Route(name, in_two_steps(quantize_rows, matmul), blocks.from_steps(quantize_rows, matmul), why_slower)
+    operations = blocks.from_steps(quantize_rows, matmul), from_matmul(matmul)
+    return Route(name, in_two_steps(quantize_rows, matmul), *operations, why_slower)
 
 
 def _torch_route(why: str) -> Route:

@@ -42,6 +42,14 @@ class FloatTile(NamedTuple):
     warps: int
 
 
+class GroupedTile(NamedTuple):
+    m: int
+    n: int
+    k: int
+    stages: int
+    warps: int
+
+
 class AttentionTile(NamedTuple):
     queries: int
     keys: int
@@ -102,6 +110,24 @@ def rows_in_whole_rounds(gpu: Gpu, tile: Tile, M: int, N: int, K: int) -> int:
     rows = (rounds - 1) * gpu.multiprocessors // count_tiles(tile, 1, N) * tile.m
     rest = _warp_specialized_tile(gpu, M - rows, N)
     return rows if rows and 2 * rest.m * rest.n <= tile.m * tile.n else M
+
+
+def choose_group_height(tokens: int, pairs: int, experts: int) -> int:
+    """The pairs that share a tile. While few of them would share an expert, sorting them costs more than it saves."""
+    if tokens == 1 or 2 * pairs <= experts:
+        return 1
+    return 16 if pairs <= 8 * experts else 64 if pairs <= 64 * experts else 128
+
+
+def choose_grouped_tile(gpu: Gpu, height: int, K: int, aligned: bool) -> GroupedTile:
+    m = max(height, 16)
+    if not aligned or K % 16:
+        return GroupedTile(m, 32, 64, 3, 8 if m == 128 else 4)
+    if height <= 16:
+        return GroupedTile(m, 32 if height == 1 else 64, 256, 4, 4)
+    if gpu.capability == 90:
+        return GroupedTile(m, 128, 128, 3 if m == 128 else 4, 4)
+    return GroupedTile(m, 128, 64, 4, 4)
 
 
 def choose_low_rank_tiles(gpu: Gpu, rows: int, rank: int, branches: int, itemsize: int) -> tuple[FloatTile, FloatTile]:

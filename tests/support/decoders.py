@@ -19,6 +19,7 @@ SMALL = models.TOKENS | {
     "initializer_range": 0.12,
 }
 MIXED = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
+MIXTURE = {"num_experts": 5, "num_experts_per_tok": 3, "moe_intermediate_size": 48}
 GEMMA = SMALL | MIXED | {"head_dim": 16, "query_pre_attn_scalar": 20}
 
 
@@ -35,6 +36,8 @@ FUSED = {
     "mistral": lambda **more: t.MistralConfig(**SMALL | more, sliding_window=5),
     "qwen2": lambda: t.Qwen2Config(**SMALL, **MIXED, use_sliding_window=True),
     "qwen3": lambda: t.Qwen3Config(**SMALL, head_dim=48),
+    "mixtral": lambda **more: t.MixtralConfig(**SMALL | more, num_local_experts=4, sliding_window=5),
+    "qwen3_moe": lambda **more: t.Qwen3MoeConfig(**SMALL | MIXTURE | more, mlp_only_layers=[0]),
     "phi3": lambda **more: t.Phi3Config(**SMALL | {"partial_rotary_factor": 0.75} | more),
     "gemma": lambda: t.GemmaConfig(**SMALL, head_dim=16),
     "gemma2": lambda: t.Gemma2Config(**GEMMA, attn_logit_softcapping=1.0, attn_implementation="eager"),

@@ -1,0 +1,171 @@
+"""The INT8 form of transformers' stacked experts, and how a float module becomes one and turns back."""
+
+from typing import Any, cast
+
+import torch
+from torch import nn
+from transformers.integrations import moe
+
+from hf_w8a8.interception import intercepted
+from hf_w8a8.layers.linear import KeepsScales
+from hf_w8a8.ops import mixture, reference
+from hf_w8a8.ops.blocks import ACTIVATION_OF_CLASS, Part, dense
+from hf_w8a8.ops.dispatch import route_for
+from hf_w8a8.ops.experts import weighted_sum
+from hf_w8a8.ops.linear import FLOAT_TYPES
+from hf_w8a8.subclassing import mix_in, remove_mixins
+
+
+class W8A8Experts(KeepsScales):
+    """A mixin. Each stack is int8 [experts, outputs, stored_width(inputs)], whatever its float layout was.
+
+    Its float32 scales [experts, outputs, 1] are the buffer `<stack>_scale`. `stack_shapes` gives, by the stack's name,
+    the number of experts, outputs and inputs. Tokens always get their own scales, so calibration leaves experts alone.
+    """
+
+    rotate: bool
+    stack_shapes: dict[str, tuple[int, int, int]]
+
+    def forward(self: Any, hidden_states: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        index, weights = *args, *kwargs.values()  # their names differ between the families
+        if index.is_floating_point():
+            index, weights = weights, index
+        device = hidden_states.device.type
+        if device != "meta" and torch.is_autocast_enabled(device):
+            with torch.autocast(device, enabled=False):
+                x = hidden_states.to(torch.get_autocast_dtype(device))
+                return _run(self, x, index, weights).to(hidden_states.dtype)
+        return _run(self, hidden_states, index, weights)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        for name in self.stack_shapes:
+            if (stack := state_dict.get(prefix + name)) is not None and stack.dtype != torch.int8:
+                raise TypeError(
+                    f"{prefix}{name} is INT8 and cannot take {stack.dtype} values. Call dequantize() first."
+                )
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+
+def _run(module: Any, x: torch.Tensor, index: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+    # The kernels take bare addresses, so nothing after these checks would catch a wrong tensor.
+    count, _, width = next(iter(module.stack_shapes.values()))
+    if x.dtype not in FLOAT_TYPES or weights.dtype not in FLOAT_TYPES:
+        raise TypeError(f"INT8 experts take bfloat16, float16 or float32, not {x.dtype} with {weights.dtype} weights.")
+    if x.ndim != 2 or x.shape[1] != width or index.ndim != 2 or len(index) != len(x) or weights.shape != index.shape:
+        shapes = ", ".join(str(tuple(tensor.shape)) for tensor in (x, index, weights))
+        raise ValueError(f"These experts take tokens (T, {width}), an index (T, k) and weights (T, k), not {shapes}.")
+    if index.device != x.device or weights.device != x.device:
+        raise RuntimeError(f"The tokens are on {x.device}, but their experts were chosen on {index.device}.")
+    up, down = stacks_of(module, x.device)
+    if not index.numel():
+        return x.new_zeros((len(x), down[0].shape[1]))
+
+    index, activation = index.long(), activation_of(module)
+    tracks = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (x, weights, up[2], down[2]))
+    is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing() or type(x) is not torch.Tensor or x.is_meta
+    if activation and not tracks and not is_traced:
+        route, experts = route_for(x.device), mixture.Experts(up, activation, down, module.rotate)
+        return mixture.mix(
+            route, route.blocks.quantize_rows(x, module.rotate), dense(index), dense(weights), experts, x.dtype
+        )
+
+    h = mixture.project_pairs(x, index, *up, module.rotate).flatten(0, 1)
+    h = module._apply_gate(h) if module.has_gate else module.act_fn(h)
+    h = mixture.project_pairs(h.to(x.dtype).unflatten(0, index.shape), index, *down, module.rotate)
+    return weighted_sum(h, index, weights, count)
+
+
+def stacks_of(module: Any, device: torch.device) -> list[Part]:
+    """Up and down. Raises `TypeError` for a tensor that the kernels could not read."""
+    stacks = []
+    for name, (E, N, K) in module.stack_shapes.items():
+        stack = module._parameters[name], getattr(module, f"{name}_scale"), module._parameters.get(f"{name}_bias")
+        wanted = ((torch.int8,), (E, N, reference.stored_width(K, module.rotate))), ((torch.float32,), (E, N, 1))
+        for tensor, (dtypes, shape) in zip(stack, (*wanted, (FLOAT_TYPES, (E, N))), strict=True):
+            if tensor is not None and not (
+                tensor.dtype in dtypes and tensor.shape == shape and tensor.device == device and tensor.is_contiguous()
+            ):
+                raise TypeError(
+                    f"{name} of INT8 experts needs a contiguous tensor of shape {shape} on {device}, "
+                    f"but holds {tensor.dtype} {tuple(tensor.shape)} on {tensor.device}."
+                )
+        stacks.append(stack)
+    return stacks
+
+
+def activation_of(module: Any) -> str | None:
+    """The name of the gate's function, if it is the usual gate and a kernel has that function."""
+    if not module.has_gate or getattr(module._apply_gate, "__func__", None) is not moe._default_apply_gate:
+        return None
+    function = module._modules.get("act_fn")
+    if function is None or torch.compiler.is_compiling() or intercepted(function):
+        return None
+    return ACTIVATION_OF_CLASS.get(type(function).__name__)
+
+
+def is_experts(module: nn.Module) -> bool:
+    """Whether it follows transformers' interface for experts, which says all that `forward` computes."""
+    return isinstance(module, W8A8Experts) or (
+        getattr(getattr(type(module).forward, "__code__", None), "co_filename", None) == moe.__file__
+        and hasattr(module, "has_gate")
+        and all(getattr(module._parameters.get(name), "ndim", 0) == 3 for name in stack_names(module))
+    )
+
+
+def stack_names(module: Any) -> tuple[str, str]:
+    return "gate_up_proj" if module.has_gate else "up_proj", "down_proj"
+
+
+def stack_shapes(module: Any) -> dict[str, tuple[int, int, int]]:
+    """(experts, outputs, inputs) of each stack, float or INT8."""
+    if isinstance(module, W8A8Experts):
+        return module.stack_shapes
+    return {name: tuple(as_rows(module, getattr(module, name)).shape) for name in stack_names(module)}  # type: ignore[misc]
+
+
+def as_rows(module: Any, stack: torch.Tensor) -> torch.Tensor:
+    """A view [experts, outputs, inputs] of a float stack that is laid out as the module's own."""
+    return stack.mT if module.is_transposed else stack
+
+
+def quantize_stack(rows: torch.Tensor, rotate: bool) -> tuple[torch.Tensor, torch.Tensor]:
+    """Codes and scales for float [experts, outputs, inputs]. On the meta device they are placeholders."""
+    E, N, K = rows.shape
+    codes = rows.new_empty((E, N, reference.stored_width(K, rotate)), dtype=torch.int8)
+    scales = rows.new_empty((E, N, 1), dtype=torch.float32)
+    if not rows.is_meta:
+        # Small experts go together, for few launches. A transposed stack would be copied whole.
+        step = max(2**23 // (N * K), 1) if rows.is_contiguous() else 1
+        with torch.autocast(rows.device.type, enabled=False):
+            for parts in zip(rows.detach().split(step), codes.split(step), scales.split(step), strict=True):
+                floats, *targets = (part.flatten(0, 1) for part in parts)
+                for target, result in zip(targets, reference.quantize_weight(floats, rotate), strict=True):
+                    target.copy_(result)
+    return codes, scales
+
+
+def convert_stack(module: nn.Module, name: str, float_stack: torch.Tensor, rotate: bool) -> W8A8Experts:
+    """Turn one stack INT8, in place. The module runs once both are."""
+    converted = cast(W8A8Experts, module)
+    converted.stack_shapes, converted.rotate = stack_shapes(module), rotate
+    mix_in(module, W8A8Experts)
+    codes, scales = quantize_stack(as_rows(module, float_stack), rotate)
+    setattr(module, name, nn.Parameter(codes, requires_grad=False))
+    module.register_buffer(f"{name}_scale", scales)
+    return converted
+
+
+def convert(module: nn.Module, rotate: bool) -> None:
+    for name in stack_names(module):
+        convert_stack(module, name, module.get_parameter(name), rotate)
+
+
+def restore(module: W8A8Experts, dtype: torch.dtype) -> None:
+    """Undo `convert`, as far as the rounding allows."""
+    for name, (E, N, K) in module.stack_shapes.items():
+        codes, scales = module.get_parameter(name).flatten(0, 1), module.get_buffer(f"{name}_scale").flatten(0, 1)
+        rows = reference.dequantize_weight(codes, scales, K, module.rotate, dtype).view(E, N, K)
+        setattr(module, name, nn.Parameter(as_rows(module, rows).contiguous()))
+        delattr(module, f"{name}_scale")
+    remove_mixins(module)
+    del module.stack_shapes, module.rotate
