@@ -2,10 +2,10 @@
 
 import typer
 
+from hf_w8a8.cli.chat import chat
 from hf_w8a8.cli.check import check
-from hf_w8a8.cli.serve import PASS_THROUGH, serve
-
 from hf_w8a8.cli.quantize import quantize
+from hf_w8a8.cli.serve import PASS_THROUGH, serve
 
 app = typer.Typer(
     add_completion=False,
@@ -22,7 +22,6 @@ def main() -> None:
 
 
 app.command()(quantize)
-
-
 app.command()(check)
+app.command()(chat)
 app.command(context_settings=PASS_THROUGH, options_metavar="[MODEL] [OPTIONS]")(serve)

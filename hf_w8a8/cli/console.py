@@ -13,6 +13,7 @@ from typing import Any, TextIO
 import torch
 import typer
 from huggingface_hub.errors import StrictDataclassError
+from jinja2 import TemplateError
 from safetensors import SafetensorError
 from transformers.utils.logging import tqdm
 
@@ -25,6 +26,7 @@ USER_ERRORS = (
     NotImplementedError,
     SafetensorError,
     StrictDataclassError,
+    TemplateError,  # how a chat template refuses a conversation
     torch.OutOfMemoryError,
 )
 

@@ -5,7 +5,9 @@ from pathlib import Path
 from typing import Any
 
 import transformers
-from transformers import AutoConfig, PreTrainedConfig
+from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig
+
+from hf_w8a8.config import W8A8Config
 
 MAX_TEXT_CHARACTERS = 2**26
 # In the order of preference: the first that knows a config gives the whole model, with its head and towers.
@@ -67,3 +69,36 @@ def model_class(config: PreTrainedConfig) -> Any:
         if type(config) in auto._model_mapping or auto.__name__ in remote:
             return auto
     raise ValueError(f"transformers has no model class for a checkpoint of type {config.model_type!r}.")
+
+
+class LanguageModel:
+    """A checkpoint that predicts the next token. All that needs no weights is checked before they are read."""
+
+    def __init__(self, model: str, revision: str | None, trust_remote_code: bool) -> None:
+        self.name, self.config = model_name(model), read_config(model, revision, trust_remote_code)
+        self._hub = {"revision": revision, "trust_remote_code": trust_remote_code}
+        self._class = model_class(self.config)
+        generates = self._class in _AUTO_CLASSES[:2] or hasattr(self._class, "generate")
+        if self.config.is_encoder_decoder or not generates:
+            kind = (self.config.architectures or [self.config.model_type])[0]
+            raise ValueError(f"This command takes a causal language model, with or without images, and not {kind}.")
+
+    @property
+    def context_length(self) -> int | None:
+        return getattr(self.config.get_text_config(), "max_position_embeddings", None)
+
+    def read(self, auto: Any, **kwargs: Any) -> Any:
+        return auto.from_pretrained(self.name, **self._hub, **kwargs)
+
+    def tokenizer(self) -> Any:
+        missing = f"{self.name} has no tokenizer that loads. Save the model's tokenizer beside it."
+        try:
+            tokenizer = self.read(AutoTokenizer)
+        except ValueError as error:
+            raise ValueError(f"{missing} {error}") from error
+        if not tokenizer("a", add_special_tokens=False).input_ids:  # what transformers makes of some such folders
+            raise ValueError(missing)
+        return tokenizer
+
+    def load(self, config: W8A8Config | None, **placement: Any) -> Any:
+        return self.read(self._class, **placement, **({"quantization_config": config} if config else {}))

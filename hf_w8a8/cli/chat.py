@@ -1,0 +1,125 @@
+"""`hf-w8a8 chat`: a conversation in the terminal, or with questions from a pipe."""
+
+import contextlib
+import math
+import os
+import sys
+from collections.abc import Generator, Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+import torch
+import typer
+from PIL import Image
+
+from hf_w8a8.cli import inputs, options
+from hf_w8a8.cli.console import USER_ERRORS, Output, reporting
+from hf_w8a8.cli.conversation import Conversation, Turn, conversation_with
+from hf_w8a8.models.internlm.images import opened
+from hf_w8a8.report import summary
+
+COMMANDS = "/image PATH adds a picture to the next question, /clear starts anew, and /exit ends the chat."
+
+
+def chat(
+    model: options.Model,
+    image: Annotated[
+        list[Path] | None, typer.Option(metavar="FILE", help="A picture for the first question. It may be repeated.")
+    ] = None,
+    system: Annotated[str | None, typer.Option(metavar="TEXT", help="The system message.")] = None,
+    max_new_tokens: Annotated[int, typer.Option(min=1, help="The longest answer.")] = 1024,
+    temperature: Annotated[
+        float | None, typer.Option(min=0, help="0 takes the likeliest token. The default is the model's.")
+    ] = None,
+    seed: Annotated[int | None, typer.Option(min=0, max=2**63 - 1, help="Makes sampling repeatable.")] = None,
+    keep_float: options.KeepFloat = None,
+    rotate: options.Rotate = True,
+    quantize_lm_head: options.QuantizeLmHead = False,
+    activations: options.Activations = options.Activation.dynamic,
+    calibration: options.CalibrationFile = None,
+    int8_kv_cache: options.Int8KvCache = False,
+    device: options.Device = "auto",
+    dtype: options.Dtype = options.FloatType.auto,
+    revision: options.Revision = None,
+    trust_remote_code: options.TrustRemoteCode = False,
+    as_json: options.Json = False,
+) -> None:
+    """Chat with a model in INT8. A float checkpoint is quantized as it loads.
+
+    Each line of the input is a question. /image PATH adds a picture to the next one, /clear starts anew, and /exit
+    ends the chat.
+    """
+    with reporting(as_json) as output:
+        config = options.make_config(keep_float, rotate, quantize_lm_head, activations, calibration, int8_kv_cache)
+        placement, generation = options.placement(device, dtype), _generation(max_new_tokens, temperature)
+        source = inputs.LanguageModel(model, revision, trust_remote_code)
+        conversation = conversation_with(source, system)
+        pictures = [_picture(conversation, path) for path in image or ()]
+        loaded = source.load(config, **placement)
+        print(str(summary(loaded)).splitlines()[0], file=sys.stderr)
+        if seed is not None:
+            torch.manual_seed(seed)
+
+        at_terminal = sys.stdin.isatty()
+        for line in _typed_lines() if at_terminal else _piped_lines():
+            command, _, argument = line.partition(" ")
+            with _forgiving(output) if at_terminal else contextlib.nullcontext():
+                if command.lower() == "/image":
+                    pictures.append(_picture(conversation, argument.strip().strip("'\"")))
+                elif line.lower() == "/clear":
+                    conversation.turns, pictures = [], []
+                elif line.lower() in ("/exit", "/quit"):
+                    break
+                elif line:
+                    _print_answer(output, line, conversation.ask(loaded, Turn(line, pictures), generation))
+                    pictures = []
+
+
+def _generation(max_new_tokens: int, temperature: float | None) -> dict[str, Any]:
+    if temperature is not None and not math.isfinite(temperature):
+        raise ValueError(f"--temperature must be a number from 0 up, not {temperature}.")
+    sampling = {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
+    return {"max_new_tokens": max_new_tokens} | ({} if temperature is None else sampling)
+
+
+def _picture(conversation: Conversation, path: str | Path) -> Image.Image:
+    if not conversation.takes_images:
+        raise ValueError("This model takes no images.")
+    if not path:
+        raise ValueError("/image needs the path of a picture.")
+    return opened(os.path.expanduser(path))
+
+
+def _print_answer(output: Output, question: str, answers: Generator[str, None, None]) -> None:
+    shown = ""
+    with contextlib.closing(answers):  # which stops the model after Ctrl+C
+        for answer in answers:
+            output.partial(answer.lstrip()[len(shown) :])
+            shown = answer.lstrip()
+    output.result({"question": question, "answer": shown}, "")
+
+
+def _typed_lines() -> Iterator[str]:
+    print(COMMANDS, file=sys.stderr)
+    with contextlib.suppress(EOFError, KeyboardInterrupt):
+        while True:
+            yield input("\n> ").strip()
+    print(file=sys.stderr)
+
+
+def _piped_lines() -> Iterator[str]:
+    try:
+        yield from map(str.strip, typer.get_text_stream("stdin", encoding="utf-8-sig"))
+    except UnicodeDecodeError as error:
+        raise ValueError(f"The input is not UTF-8 text ({error.reason}).") from None
+
+
+@contextlib.contextmanager
+def _forgiving(output: Output) -> Iterator[None]:
+    """A person can try again. The later questions of a pipe would be answered without what they refer to."""
+    try:
+        yield
+    except KeyboardInterrupt:
+        output.partial("\n")
+    except USER_ERRORS as error:
+        output.error(error)

@@ -1,0 +1,116 @@
+"""`hf-w8a8 check`: float against INT8 on the user's own text and machine."""
+
+import dataclasses
+import gc
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+import torch
+import typer
+
+from hf_w8a8.cli import inputs, options
+from hf_w8a8.cli.check_report import as_text
+from hf_w8a8.cli.console import progress, reporting
+from hf_w8a8.comparison import plot as plotting
+from hf_w8a8.comparison.cost import NEW_TOKENS, SHORT_PROMPT, cost_of
+from hf_w8a8.comparison.layers import layer_errors, worth_leaving_in_float
+from hf_w8a8.comparison.predictions import FloatRecord, Tally
+from hf_w8a8.config import W8A8Config
+
+LEAST_TOKENS, MOST_TOKENS = SHORT_PROMPT + NEW_TOKENS, 2**18
+_CHARACTERS_PER_TOKEN = 64  # generous: it only spares the tokenizer the rest of a large file
+
+
+def check(
+    model: options.Model,
+    text: Annotated[Path, typer.Option(metavar="FILE", help="A few pages like those the model will see, in UTF-8.")],
+    tokens: Annotated[int, typer.Option(min=LEAST_TOKENS, max=MOST_TOKENS, help="How much of the text to use.")] = 4096,
+    window: Annotated[int, typer.Option(min=LEAST_TOKENS, help="The tokens in one pass of the model.")] = 512,
+    plot: Annotated[Path, typer.Option(metavar="FILE", help="A .png, .svg or .pdf.")] = Path("error-by-layer.png"),
+    no_plot: Annotated[bool, typer.Option("--no-plot", help="Write no file.")] = False,
+    layers: Annotated[bool, typer.Option(help="Estimate each layer's error, which takes a backward pass.")] = True,
+    keep_float: options.KeepFloat = None,
+    rotate: options.Rotate = True,
+    quantize_lm_head: options.QuantizeLmHead = False,
+    activations: options.Activations = options.Activation.dynamic,
+    calibration: options.CalibrationFile = None,
+    device: options.Device = "auto",
+    dtype: options.Dtype = options.FloatType.auto,
+    revision: options.Revision = None,
+    trust_remote_code: options.TrustRemoteCode = False,
+    as_json: options.Json = False,
+) -> None:
+    """Compare a float language model with its INT8 version, on your text and this machine."""
+    with reporting(as_json) as output:
+        config = options.make_config(keep_float, rotate, quantize_lm_head, activations, calibration)
+        placement, passage = options.placement(device, dtype), inputs.read_text(text)
+        picture = _checked_plot(plot) if layers and not no_plot else None
+        source = inputs.LanguageModel(model, revision, trust_remote_code)
+        if inputs.is_quantized(source.config):
+            raise ValueError(f"{model} is already quantized. Pass the float model, which check quantizes itself.")
+        windows = _windows(source, passage, tokens, window)
+
+        result = {"model": model} | _measure(lambda each: source.load(each, **placement), config, windows, layers)
+        result["plot"] = picture
+        if picture:
+            title = f"{model}: KL {result['int8']['kl']:.3g} with all these layers in INT8"
+            plotting.draw(result["layers"], result["worth_leaving_in_float"], title, picture)
+        output.result(result | {"layers": list(map(dataclasses.asdict, result["layers"]))}, as_text(result))
+
+
+def _measure(
+    load: Callable[[W8A8Config | None], Any], config: W8A8Config, windows: list[torch.Tensor], by_layer: bool
+) -> dict[str, Any]:
+    """Holds one model at a time."""
+
+    def column(model: Any, tally: Tally) -> dict[str, Any]:
+        quality = {name: getattr(tally, name) for name in ("kl", "perplexity", "top1_agreement")}
+        return quality | dataclasses.asdict(cost_of(model, windows[0]))
+
+    def int8_column(config: W8A8Config, title: str) -> dict[str, Any]:
+        gc.collect()  # models have cycles, which would keep the last one in memory
+        model = load(config)
+        return column(model, record.compare(model, progress(windows, title)))
+
+    original = load(None)
+    record = FloatRecord(original, progress(windows, "Float"))
+    devices = sorted({str(parameter.device) for parameter in original.parameters()})
+    result = {"device": ", ".join(devices), "dtype": str(original.dtype).removeprefix("torch.")}
+    result |= {"tokens": record.tally.tokens, "float": column(original, record.tally)}
+    errors = layer_errors(original, config, progress(windows, "Error by layer")) if by_layer else []
+    del original
+
+    result["int8"] = int8_column(config, "INT8")
+    suggested, mixed = worth_leaving_in_float(errors), config._fresh_copy()
+    mixed.modules_to_not_convert += suggested
+    return result | {
+        "mixed": int8_column(mixed, "Mixed") if suggested else None,
+        "worth_leaving_in_float": suggested,
+        "modules_to_not_convert": mixed.modules_to_not_convert,
+        "layers": errors,
+    }
+
+
+def _windows(source: inputs.LanguageModel, text: str, most: int, width: int) -> list[torch.Tensor]:
+    """Each begins with the first token that the tokenizer gives every text, if it has one."""
+    tokenizer, config = source.tokenizer(), source.config.get_text_config()
+    ids = tokenizer(text[: most * _CHARACTERS_PER_TOKEN], add_special_tokens=False, verbose=False).input_ids[:most]
+    if len(ids) < LEAST_TOKENS:
+        raise ValueError(f"The text has {len(ids)} tokens, and check needs {LEAST_TOKENS}. A few pages are best.")
+    if max(ids) >= config.vocab_size:
+        raise ValueError(f"The tokenizer gives token {max(ids)}, but the model knows only {config.vocab_size}.")
+    start = [token for token in tokenizer("a").input_ids[:1] if token == tokenizer.bos_token_id]
+    step = min(width, source.context_length or width) - len(start)
+    return [torch.tensor(start + ids[first : first + step]) for first in range(0, len(ids), step)]
+
+
+def _checked_plot(path: Path) -> Path:
+    """Before the long work, not after it."""
+    path = path.expanduser()
+    if path.suffix.lower() not in plotting.SUFFIXES:
+        raise ValueError(f"The plot's name must end in {' or '.join(plotting.SUFFIXES)}, unlike {path}.")
+    if path.is_dir() or not path.parent.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise OSError(f"Cannot write {path}. Pass another place to --plot, or --no-plot.")
+    return path

@@ -1,0 +1,57 @@
+"""`hf-w8a8 serve`: `transformers serve`, with a loader that quantizes."""
+
+import typer
+
+from hf_w8a8.cli import inputs, options
+from hf_w8a8.cli.console import reporting
+
+PASS_THROUGH = {"allow_extra_args": True, "ignore_unknown_options": True}
+
+
+def serve(
+    context: typer.Context,
+    keep_float: options.KeepFloat = None,
+    rotate: options.Rotate = True,
+    quantize_lm_head: options.QuantizeLmHead = False,
+    activations: options.Activations = options.Activation.dynamic,
+    calibration: options.CalibrationFile = None,
+    int8_kv_cache: options.Int8KvCache = False,
+) -> None:
+    """Serve models in INT8 over the OpenAI API. A float checkpoint is quantized as it loads.
+
+    MODEL and all other options, such as --port and --continuous-batching, go to `transformers serve`, whose --help
+    lists them.
+    """
+    with reporting(as_json=False):
+        from transformers.cli.serve import Serve
+        from transformers.utils.import_utils import is_serve_available
+
+        launcher = typer.Typer(add_completion=False, rich_markup_mode=None)
+        launcher.command()(Serve)
+        command = typer.main.get_command(launcher)
+        with command.make_context(context.command_path, list(context.args)) as theirs:
+            _check(theirs.params, int8_kv_cache)
+            config = options.make_config(keep_float, rotate, quantize_lm_head, activations, calibration, int8_kv_cache)
+            if not is_serve_available():
+                raise ImportError("Serving needs more packages. Install them with: pip install 'hf-w8a8[serve]'")
+            from hf_w8a8.cli.serve_loader import quantizing
+
+            with quantizing(config):
+                command.invoke(theirs)
+
+
+def _check(settings: dict, int8_kv_cache: bool) -> None:
+    """Ahead of the server, whose own errors come with a traceback."""
+    if settings["quantization"]:
+        raise ValueError("--quantization chooses bitsandbytes. Leave it out: this server runs every model in W8A8.")
+    if int8_kv_cache and settings["continuous_batching"]:
+        raise ValueError("Continuous batching has a float cache of its own. Leave out --int8-kv-cache.")
+    if model := settings["force_model"]:
+        if model.lower().endswith(".gguf"):
+            raise ValueError("A GGUF file is already quantized. Pass the float model.")
+        name, _, revision = model.partition("@")
+        config = inputs.read_config(name, revision or None, settings["trust_remote_code"])
+        if not type(config).__module__.startswith("transformers."):
+            raise ValueError(
+                f"`transformers serve` runs only the architectures of transformers itself, and not {config.model_type}."
+            )

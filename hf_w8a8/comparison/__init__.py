@@ -1,0 +1,1 @@
+"""Measures of an INT8 language model against its float original."""
