@@ -60,4 +60,9 @@ def calibrate_from_files(
         elif name in weights:
             buffers[name].data = weights[name].clone()
     attach_align_device_hook(model, execution_device=device, offload=True, weights_map=weights)
-    return calibrate(model, text, modules_to_not_convert=left_in_float)
+    try:
+        return calibrate(model, text, modules_to_not_convert=left_in_float)
+    except ValueError as error:
+        if "modules_to_not_convert" not in str(error):
+            raise
+        raise ValueError(f"{error} This command takes text alone, and those names in --keep-float.") from error

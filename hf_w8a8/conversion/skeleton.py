@@ -17,7 +17,7 @@ from transformers.utils.logging import set_tqdm_hook
 
 from hf_w8a8.checkpoint.contents import check_float_checkpoint, read_contents
 from hf_w8a8.conversion.source import Source
-from hf_w8a8.selection import linear_layers
+from hf_w8a8.selection import linear_layers, stacked_experts
 
 
 def empty_model(
@@ -31,6 +31,7 @@ def empty_model(
     with torch.device("meta"):
         bare = model_class(copy.deepcopy(config))
     check_float_checkpoint(source.files, read_contents(bare, source.files), linear_layers(bare))
+    _check_experts_are_float(bare, source)
     options = {"device_map": "meta", "use_kernels": False, "ignore_mismatched_sizes": True, "output_loading_info": True}
     try:
         with _without_bars():
@@ -44,6 +45,13 @@ def empty_model(
         name, stored, needed = min(misfits)
         raise ValueError(f"{name} has shape {tuple(stored)} in the checkpoint, but the model needs {tuple(needed)}.")
     return model, sorted(found["unexpected_keys"])
+
+
+def _check_experts_are_float(model: PreTrainedModel, source: Source) -> None:
+    pieces = _pieces(model, source.headers, get_model_conversion_mapping(model))
+    for key in (key for stack in stacked_experts(model) for key in pieces.get(stack, ())):
+        if not (dtype := source.headers[key].dtype).is_floating_point or dtype.itemsize == 1:
+            raise ValueError(f"The checkpoint is already quantized: {key} is {dtype}. Pass its float model.")
 
 
 class Loader:

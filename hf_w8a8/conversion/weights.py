@@ -9,6 +9,7 @@ from transformers.utils.logging import tqdm
 
 from hf_w8a8 import loading
 from hf_w8a8.checkpoint.conversions import conversions_for_saving
+from hf_w8a8.conversion.experts import Expert, take_apart
 from hf_w8a8.conversion.shards import ShardWriter
 from hf_w8a8.conversion.skeleton import Loader, held_by, release
 from hf_w8a8.conversion.source import Source
@@ -28,6 +29,7 @@ class WeightStream:
         self._ties = Ties(model.all_tied_weights_keys, self._loader.pieces)
         self._heads = {name: self._ties.filled_from(f"{name}.weight") for name in sorted(quantizer._tied_heads)}
         self._done: set[str] = set(model._keys_to_ignore_on_save or ())
+        self._experts: dict[str, Expert] = {}
 
     def expected_bytes(self) -> float:
         model, element_size = self._model, self._quantizer.param_element_size
@@ -38,17 +40,29 @@ class WeightStream:
     def run(self) -> None:
         total = sum(self._size(keys) for keys in self._loader.pieces.values())
         with tqdm(total=total, desc="Quantizing", unit="B", unit_scale=True, unit_divisor=1024) as bar:
-            for keys in self._batches():
+            for keys in self._batches(self._pieces()):
                 self._writer.make_room(self._size(keys))
-                self._convert(keys)
+                self._convert_experts([key for key in keys if key in self._experts])
+                if others := [key for key in keys if key not in self._experts]:
+                    self._convert(others)
                 bar.update(self._size(keys))
         self._quantizer.recipe.check_all_adjusted(self._model)
         self._quantizer.finish(self._model)
         self._save(self._new_tensors())
 
-    def _batches(self) -> Iterator[list[str]]:
+    def _pieces(self) -> dict[str, list[str]]:
+        """The loader's, with each expert as a piece of its own."""
+        pieces, rotate = dict(self._loader.pieces), self._quantizer.quantization_config.rotate
+        self._model._weight_conversions = conversions_for_saving(self._model)
+        for stack in sorted(self._quantizer.planned_stacks):
+            if parts := take_apart(self._model, stack, pieces[stack], rotate):
+                del pieces[stack]
+                self._experts |= parts
+        return pieces | {key: [key] for key in self._experts}
+
+    def _batches(self, pieces: dict[str, list[str]]) -> Iterator[list[str]]:
         """In the order of the files."""
-        pieces, limit = self._loader.pieces, min(_BATCH_BYTES, self._writer.limit // 4)
+        limit = min(_BATCH_BYTES, self._writer.limit // 4)
         batch: list[str] = []
         size = 0
         for name in sorted(pieces, key=lambda name: (self._ties.follows(name), self._source.file_of[pieces[name][0]])):
@@ -61,6 +75,11 @@ class WeightStream:
 
     def _size(self, keys: list[str]) -> int:
         return sum(self._source.headers[key].nbytes for key in keys)
+
+    def _convert_experts(self, keys: list[str]) -> None:
+        stored = self._source.read(keys)
+        for key in keys:
+            self._writer.add(self._experts[key].quantized(key, stored[key]))
 
     def _convert(self, keys: list[str]) -> None:
         model, recipe = self._model, self._quantizer.recipe
