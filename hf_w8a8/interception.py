@@ -27,6 +27,8 @@ def intercepted(module: nn.Module) -> str | None:
     if "forward" not in state or ("_kernel_repo" in state and "_hf_hook" not in state):
         return None
     forward = state["forward"]
+    if str(getattr(forward, "__module__", "")).startswith("transformers.distributed."):
+        return "is split across processes"
     if (placement := state.get("_hf_hook")) is not None:
         if getattr(placement, "offload", False):
             return "is offloaded"

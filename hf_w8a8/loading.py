@@ -13,6 +13,7 @@ from hf_w8a8.checkpoint.experts import STACKS
 from hf_w8a8.fusion.int8_attention import SCALES
 from hf_w8a8.layers.experts import W8A8Experts, convert_stack
 from hf_w8a8.layers.linear import CALIBRATED, KeepsScales
+from hf_w8a8.layers.shard import local
 from hf_w8a8.selection import expert_modules, matches_fp32_pattern
 
 _WEIGHTS = {"bias", *(name + kind for name in ("weight", *STACKS) for kind in ("", "_scale", "_bias"))}
@@ -22,10 +23,11 @@ class QuantizeOnLoad(ConversionOps):
     """Converts each planned layer, or stack of experts, at the moment that its float weight arrives.
 
     Until then the placeholder is float: transformers 5.17 casts a tensor to its placeholder's dtype.
+    A bad weight is passed on as it is, and noted in `flaws`. An error raised here would lose its cause.
     """
 
-    def __init__(self, planned: set[str], recipe: Recipe, stacks: Collection[str] = ()) -> None:
-        self.planned, self.recipe, self.stacks = planned, recipe, stacks
+    def __init__(self, planned: set[str], recipe: Recipe, stacks: Collection[str], flaws: list[str]) -> None:
+        self.planned, self.recipe, self.stacks, self.flaws = planned, recipe, stacks, flaws
 
     def convert(
         self, input_dict: Mapping[str, Any], model: nn.Module, missing_keys: set[str], **kwargs: Any
@@ -34,7 +36,7 @@ class QuantizeOnLoad(ConversionOps):
         for key, value in input_dict.items():
             tensors[key] = weight = value[0] if isinstance(value, list) else value
             name = key.removesuffix(".weight")
-            if key in self.stacks and weight.shape == model.get_parameter(key).shape and is_finite(weight):
+            if key in self.stacks and self._is_sound(model, key, weight):
                 owner, _, stack = key.rpartition(".")
                 module = convert_stack(model.get_submodule(owner), stack, weight, self.recipe._rotate)
                 tensors |= {key: module.get_parameter(stack), f"{key}_scale": module.get_buffer(f"{stack}_scale")}
@@ -43,8 +45,7 @@ class QuantizeOnLoad(ConversionOps):
                     tensors[key] = self.recipe.adjusted(model, key, weight)
                 continue
             layer = model.get_submodule(name)
-            # A bad weight is passed on as it is. An error raised here would reach the user without its cause.
-            if weight.shape == layer.weight.shape and is_finite(weight):
+            if self._is_sound(model, key, weight):
                 self.recipe.look_at(name, weight)
                 layer = self.recipe.convert(name, layer, weight)
                 tensors[key] = layer.weight
@@ -52,6 +53,16 @@ class QuantizeOnLoad(ConversionOps):
                 if f"{name}.bias" not in missing_keys:
                     mark_initialized(layer)
         return tensors
+
+    def _is_sound(self, model: nn.Module, key: str, weight: torch.Tensor) -> bool:
+        """Once it is offloaded or divided, no check of the model would see all of it."""
+        if weight.shape != (needed := model.get_parameter(key).shape):
+            self.flaws.append(_misshapen(key, weight, needed))
+        elif not is_finite(weight):
+            self.flaws.append(_not_finite(key, weight))
+        else:
+            return True
+        return False
 
 
 def mark_initialized(layer: nn.Module) -> None:
@@ -71,8 +82,8 @@ def check_finite(model: nn.Module) -> None:
         # Other tensors, such as masks and clipping bounds, may be infinite on purpose.
         if name.rpartition(".")[2] in _WEIGHTS and _holds_floats(tensor):
             is_mask = name.endswith("bias") and not isinstance(tensor, nn.Parameter)
-            if not is_mask and not is_finite(tensor):
-                raise ValueError(f"{name} holds NaN or infinite values (as {tensor.dtype}), so the model is unusable.")
+            if not is_mask and not is_finite(local(tensor)):
+                raise ValueError(_not_finite(name, tensor))
 
 
 def check_static_scales(model: nn.Module) -> None:
@@ -102,10 +113,7 @@ def check_shapes(tensors: Iterable[tuple[str, torch.Tensor]], expected: Mapping[
     """transformers checks few shapes, or none, when a quantizer is present."""
     for name, tensor in tensors:
         if name in expected and tensor.shape != expected[name].shape:
-            raise ValueError(
-                f"{name} has shape {tuple(tensor.shape)} in the checkpoint, "
-                f"but the model needs {tuple(expected[name].shape)}."
-            )
+            raise ValueError(_misshapen(name, tensor, expected[name].shape))
 
 
 def cast_as_requested(model: PreTrainedModel, placeholders: Mapping[str, torch.Tensor]) -> None:
@@ -114,7 +122,11 @@ def cast_as_requested(model: PreTrainedModel, placeholders: Mapping[str, torch.T
     for name, parameter in model.named_parameters():
         if name in placeholders and _holds_floats(parameter):
             kept = matches_fp32_pattern(name, in_fp32)
-            parameter.data = parameter.data.to(torch.float32 if kept else placeholders[name].dtype)
+            cast = parameter.data.to(torch.float32 if kept else placeholders[name].dtype)
+            if local(parameter) is parameter:
+                parameter.data = cast
+            elif cast.dtype != parameter.dtype:  # a DTensor would keep its old part beside new `data`
+                torch.utils.swap_tensors(parameter, nn.Parameter(cast, parameter.requires_grad))
 
 
 def copy_out_of_file(model: nn.Module, only_unaligned: bool) -> None:
@@ -123,9 +135,17 @@ def copy_out_of_file(model: nn.Module, only_unaligned: bool) -> None:
     One such tensor keeps all the pages of a float checkpoint resident. And BLAS sums in another order at another
     alignment, so a reloaded model would not be bit-identical.
     """
-    for tensor in (*model.parameters(), *model.buffers()):
+    for tensor in map(local, (*model.parameters(), *model.buffers())):
         if tensor.is_cpu and tensor.dtype != torch.int8 and (tensor.data_ptr() % 64 or not only_unaligned):
             tensor.data = tensor.data.clone()
+
+
+def _misshapen(name: str, tensor: torch.Tensor, needed: torch.Size) -> str:
+    return f"{name} has shape {tuple(tensor.shape)} in the checkpoint, but the model needs {tuple(needed)}."
+
+
+def _not_finite(name: str, tensor: torch.Tensor) -> str:
+    return f"{name} holds NaN or infinite values (as {tensor.dtype}), so the model is unusable."
 
 
 def _holds_floats(tensor: torch.Tensor) -> bool:

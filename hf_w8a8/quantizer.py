@@ -1,21 +1,24 @@
 """The `HfQuantizer` that transformers calls while it loads, saves and dequantizes a model."""
 
+import functools
 from typing import Any
 
 import torch
 from torch import nn
 from transformers import PreTrainedModel
+from transformers.core_model_loading import ConversionOps
 from transformers.quantizers import HfQuantizer
 
 from hf_w8a8 import acceleration, head, loading, report, saving, selection
-from hf_w8a8.calibration import published, saved
+from hf_w8a8.calibration import folds, published, saved
 from hf_w8a8.calibration.recipe import Recipe, recipe_for
 from hf_w8a8.checkpoint import contents
 from hf_w8a8.checkpoint.conversions import Stored, with_rules_for_scales
 from hf_w8a8.checkpoint.experts import stored_as_int8
 from hf_w8a8.config import W8A8Config
-from hf_w8a8.layers import experts
-from hf_w8a8.layers.linear import SMOOTHED, W8A8Linear, convert, features, restore
+from hf_w8a8.integrations import disk_offload, tensor_parallel
+from hf_w8a8.layers import experts, shard
+from hf_w8a8.layers.linear import W8A8Linear, convert, features, restore
 from hf_w8a8.models import opt
 from hf_w8a8.ops.linear import FLOAT_TYPES
 from hf_w8a8.ops.reference import stored_width
@@ -34,6 +37,8 @@ class W8A8Quantizer(HfQuantizer):
         self._linear_layers: set[str] = set()
         self._float_reasons: dict[str, str] = {}
         self._placeholders: dict[str, torch.Tensor] = {}
+        self._flaws: list[str] = []
+        self._map_with_disk: dict[str, Any] | None = None
 
     def is_serializable(self) -> bool:
         return True
@@ -49,10 +54,7 @@ class W8A8Quantizer(HfQuantizer):
 
     def validate_environment(self, device_map: Any = None, **kwargs: Any) -> None:
         if not self.pre_quantized and isinstance(device_map, dict) and "disk" in device_map.values():
-            raise ValueError(
-                "Disk offload is not possible while quantizing on load: offloaded layers would be read from the "
-                "float files. Load with device_map='cpu', call save_pretrained, then load that folder with offload."
-            )
+            self._map_with_disk = device_map
 
     def update_dtype(self, dtype: torch.dtype) -> torch.dtype:
         if dtype not in FLOAT_TYPES:
@@ -74,8 +76,7 @@ class W8A8Quantizer(HfQuantizer):
     def _process_model_before_weight_loading(
         self, model: PreTrainedModel, checkpoint_files: list[str] | None = None, **kwargs: Any
     ) -> None:
-        if getattr(model.config, "distributed_config", None) is not None:
-            raise NotImplementedError("hf_w8a8 does not support tensor parallelism. Use device_map='auto'.")
+        tensor_parallel.check_options(model)
         if self.pre_quantized:
             self._prepare_for_saved_layers(model, checkpoint_files)
         elif selection.is_published_opt(model):
@@ -93,6 +94,7 @@ class W8A8Quantizer(HfQuantizer):
             with torch.device("cpu"):  # transformers builds the model on the meta device
                 self.recipe = recipe_for(model, self.quantization_config, self._planned, read)
             self._planned -= self._tied_heads
+        tensor_parallel.prepare(model, checkpoint_files)
         self._placeholders = model.state_dict()
 
     def _prepare_for_saved_layers(self, model: PreTrainedModel, files: list[str] | None) -> None:
@@ -154,10 +156,17 @@ class W8A8Quantizer(HfQuantizer):
         # The further arguments differ between releases of transformers.
         return with_rules_for_scales(super().update_weight_conversions(weight_conversions, *args, **kwargs))
 
-    def get_quantize_ops(self) -> loading.QuantizeOnLoad:
-        return loading.QuantizeOnLoad(self._planned, self.recipe, self.planned_stacks)
+    def get_quantize_ops(self) -> ConversionOps:
+        operation = loading.QuantizeOnLoad(self._planned, self.recipe, self.planned_stacks, self._flaws)
+        if self._map_with_disk:
+            return disk_offload.ToOffloadFolder(operation, self._map_with_disk)
+        return tensor_parallel.OnWholeTensors(operation)
 
     def _process_model_after_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> PreTrainedModel:
+        if self._flaws:
+            raise ValueError(self._flaws[0])
+        if self._map_with_disk:
+            disk_offload.restore_names(model)
         layers = selection.linear_layers(model)
         converted = {f"{name}.weight" for name in self._planned if isinstance(layers[name], W8A8Linear)}
         converted |= {name for name in self.planned_stacks if model.get_parameter(name).dtype == torch.int8}
@@ -165,17 +174,19 @@ class W8A8Quantizer(HfQuantizer):
         loading.check_shapes(model.named_parameters(), expected)
         if self.pre_quantized:
             loading.cast_as_requested(model, expected)
+        loading.check_finite(model)
+        for name in self._tied_heads:
+            if layers[name].get_parameter("weight").is_meta:
+                self._float_reasons[name] = "tied to an offloaded embedding"
+            else:
+                tensor_parallel.convert_tied(layers[name], functools.partial(self.recipe.convert, name))
+        tensor_parallel.finish(model)
+        loading.check_experts(model)
+        if self.pre_quantized:
             # Another class, or another release of transformers, may read a weight that was safe to quantize.
             for layer in directly_read_layers(model):
                 if isinstance(layer, W8A8Linear):
                     restore(layer, model.dtype)
-        loading.check_finite(model)
-        loading.check_experts(model)
-        for name in self._tied_heads:
-            if (weight := layers[name].get_parameter("weight")).is_meta:
-                self._float_reasons[name] = "tied to an offloaded embedding"
-            else:
-                self.recipe.convert(name, layers[name], weight)
         self.recipe.check_weights()
         self.recipe.check_all_adjusted(model)
         loading.check_static_scales(model)
@@ -195,8 +206,6 @@ class W8A8Quantizer(HfQuantizer):
         self.recipe.finish(model)
         if self.quantization_config.calibration:
             self.quantization_config.calibration = True  # the model holds all of it that matters
-            for layer in layers.values():
-                setattr(layer, SMOOTHED, True)
         self._planned, self._tied_heads, self._linear_layers, self._placeholders = set(), set(), set(), {}
         self.planned_stacks, self.recipe = set(), Recipe(self.quantization_config.rotate)
 
@@ -209,6 +218,10 @@ class W8A8Quantizer(HfQuantizer):
         if isinstance(model, PreTrainedModel):
             saving.describe_in_configs(model, self.quantization_config)
 
+    def get_state_dict_and_metadata(self, model: PreTrainedModel) -> tuple[None, dict[str, str]]:
+        """Adapters on the reloaded model need the divisors that calibration folded into its weights."""
+        return None, folds.metadata(model)
+
     def dequantize(self, model: PreTrainedModel, dtype: torch.dtype | None = None) -> PreTrainedModel:
         # The default of transformers is the dtype at load time, which `.to()` may have changed since.
         return super().dequantize(model, dtype or model.dtype)
@@ -218,6 +231,7 @@ class W8A8Quantizer(HfQuantizer):
         mixtures = [module for module in model.modules() if isinstance(module, experts.W8A8Experts)]
         if any(tensor.is_meta for module in (*layers, *mixtures) for tensor in module.parameters()):
             raise ValueError("A model with offloaded layers cannot be dequantized. Load it without offload.")
+        shard.refuse_if_split(model, "be dequantized")
         opt.restore_attentions(model)
         cast_all = dtype != model.dtype
         for layer in layers:

@@ -10,8 +10,9 @@ import torch
 from torch import nn
 
 from hf_w8a8.acceleration import describe
+from hf_w8a8.layers import shard
 from hf_w8a8.layers.experts import W8A8Experts, is_experts
-from hf_w8a8.layers.linear import W8A8Linear, calibrated_buffers, features, is_linear
+from hf_w8a8.layers.linear import W8A8Linear, calibrated_buffers, is_linear
 from hf_w8a8.ops.dispatch import route_for
 from hf_w8a8.selection import expert_modules, linear_layers, stacked_experts
 
@@ -33,6 +34,8 @@ class LayerSummary:
 @dataclass(frozen=True, repr=False)
 class Summary:
     """The totals cover the whole model. `bytes_before` is its size with every weight in its float dtype.
+
+    Under tensor parallelism, bytes are those of this process.
 
     `fusion`, `kv_cache` and the graph fields say in words which fast paths serve the model, and why others do not.
     """
@@ -95,7 +98,7 @@ def _summarize(name: str, layer: nn.Module, float_size: int) -> LayerSummary:
     if not isinstance(layer, W8A8Linear):
         return LayerSummary(name, False, getattr(layer, _FLOAT_REASON, "not quantized"), None, size, size)
 
-    N, K = features(layer)
+    N, K = shard.own_features(layer)
     before = size - layer.weight.nbytes - sum(buffer.nbytes for buffer in layer.buffers()) + N * K * float_size
     path = _path(layer, layer.weight, layer.weight_scale)
     divisor, static_scale = calibrated_buffers(layer)
@@ -105,7 +108,7 @@ def _summarize(name: str, layer: nn.Module, float_size: int) -> LayerSummary:
 
 def _summarize_stack(model: nn.Module, name: str, float_size: int) -> LayerSummary:
     owner, _, stack = name.rpartition(".")
-    module, weight = model.get_submodule(owner), model.get_parameter(name)
+    module, weight = model.get_submodule(owner), shard.local(model.get_parameter(name))
     if not isinstance(module, W8A8Experts):
         reason = getattr(module, _FLOAT_REASON, "not quantized")
         if not is_experts(module):
@@ -123,11 +126,11 @@ def _path(module: nn.Module, codes: torch.Tensor, scales: torch.Tensor) -> str:
     path = f"{device}: {route_for(device)}"
     if device.type == "cuda" and codes.shape[-1] % 16:
         path += ", with narrow loads (the width is no multiple of 16; rotate=True pads it)"
-    return path + ", offloaded" * codes.is_meta
+    return path + ", offloaded" * codes.is_meta + shard.describe(module)
 
 
 def _bytes(module: nn.Module) -> int:
-    return sum(tensor.nbytes for tensor in chain(module.parameters(), module.buffers()))
+    return sum(shard.local(tensor).nbytes for tensor in chain(module.parameters(), module.buffers()))
 
 
 def _size(count: int) -> str:

@@ -107,7 +107,7 @@ def test_a_whole_model_compiles_as_one_graph(load, device):
         assert relative_error(compiled(prompt, use_cache=False).logits, model(prompt).logits) < 0.01
 
 
-def test_footprint_and_device_map_count_int8_bytes(load, float_folder):
+def test_footprint_and_device_map_count_int8_bytes(load, tmp_path):
     model = load()
     per_layer = (64 + 32 + 32 + 64 + 100 + 100) * (64 + 4) + 64 * (128 + 4)
     in_float = 4 * (2 * 96 * 64 + 5 * 64) + sum(buffer.nbytes for buffer in model.model.rotary_emb.buffers())
@@ -117,8 +117,8 @@ def test_footprint_and_device_map_count_int8_bytes(load, float_folder):
     budget = {"cpu": model.get_memory_footprint() + per_layer + 1024}
     assert budget["cpu"] < models.build().get_memory_footprint()
     assert not any(parameter.is_meta for parameter in load(device_map="auto", max_memory=budget).parameters())
-    with pytest.raises(ValueError, match="Disk offload"):
-        load(device_map="auto", max_memory={"cpu": model.get_memory_footprint() - 1024})
+    budget = {"cpu": model.get_memory_footprint() - 1024}
+    assert "disk" in load(device_map="auto", max_memory=budget, offload_folder=tmp_path).hf_device_map.values()
 
 
 def test_float_weights_are_released_one_by_one(load, monkeypatch):
@@ -143,19 +143,6 @@ def test_the_float_file_is_let_go(tmp_path):
     gc.collect()
     assert str(tmp_path) not in Path("/proc/self/maps").read_text()
     assert models.int8_layers(model)
-
-
-def test_disk_offload_while_quantizing_is_refused(load, tmp_path):
-    with pytest.raises(ValueError, match="save_pretrained, then load"):
-        load(device_map={"model": "disk", "lm_head": "cpu"}, offload_folder=tmp_path)
-
-
-@pytest.mark.gpu
-def test_cpu_offload_while_quantizing(load):
-    placement = dict.fromkeys(["model.embed_tokens", "model.layers.0", "model.norm", "model.rotary_emb", "lm_head"], 0)
-    model = load(device_map=placement | {"model.layers.1": "cpu"}, fuse=False)
-    assert torch.equal(models.run(model), models.run(load(device_map="cuda", fuse=False)))
-    assert "Triton" in hf_w8a8.summary(model).layers[8].path
 
 
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
@@ -239,10 +226,3 @@ def test_a_plain_module_keeps_its_hooks():
     add_hook_to_module(model[2], ModelHook())
     assert 0 < relative_error(hf_w8a8.quantize(model)(x), original(x)) < 0.03
     assert calls == ["hook"]
-
-
-def test_tensor_parallelism_is_refused():
-    model = models.build()
-    model.config.distributed_config = transformers.distributed.DistributedConfig()
-    with pytest.raises(NotImplementedError, match="tensor parallelism"):
-        transformers.quantizers.AutoHfQuantizer.from_config(W8A8Config(), pre_quantized=False).preprocess_model(model)

@@ -13,8 +13,6 @@ from hf_w8a8.subclassing import change_class
 
 # The buffers that calibration may add to a layer, in the order in which the operations take them.
 CALIBRATED = ("input_divisor", "input_scale")
-# Marks the linear layers of a calibrated model, whose inputs and outputs may be scaled channel by channel.
-SMOOTHED = "_w8a8_smoothed"
 
 
 class KeepsScales(nn.Module):
@@ -112,6 +110,8 @@ def adopt_codes(layer: nn.Module, codes: torch.Tensor, scales: torch.Tensor, rot
 
 def restore(layer: W8A8Linear, dtype: torch.dtype) -> None:
     """Undo `convert`, as far as the rounding allows. The weight takes in the input's divisor."""
+    if layer.weight.shape != (layer.out_features, reference.stored_width(layer.in_features, layer.rotate)):
+        raise NotImplementedError("A process's part of an INT8 layer cannot turn back into a float layer.")
     divisor, _ = (layer._buffers.pop(name, None) for name in CALIBRATED)
     weight = reference.dequantize_weight(
         layer.weight, layer.weight_scale, layer.in_features, layer.rotate, dtype, divisor

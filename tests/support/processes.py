@@ -18,6 +18,13 @@ def python(*arguments, input=None, **environment):
     return done.stdout
 
 
+def torchrun(count, module, *arguments):
+    """`python` for `count` processes, which meet on a free port of the loopback interface."""
+    meeting = "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"
+    launcher = "-m", "torch.distributed.run", f"--nproc-per-node={count}", *meeting
+    return python(*launcher, "-m", module, *arguments, GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
+
+
 def without(package):
     """Code after which `package` counts as not installed."""
     return f"import sys; sys.modules[{package!r}] = None\n"

@@ -24,6 +24,7 @@ class Decoder(LlamaModel):
         self.rotary_emb = RotaryAngles(config)
         self.gradient_checkpointing = False
         self.post_init()
+        self._tp_plan.pop("embed_tokens", None)  # transformers adds it, but the head that may share it stays whole
 
 
 class LanguageModel(StandIn, LlamaForCausalLM):

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar, NamedTuple
 
-from transformers import CLIPVisionConfig, PreTrainedConfig
+from transformers import CLIPVisionConfig, LlamaConfig, PreTrainedConfig
 
 from hf_w8a8.models.stand_in import classes_named
 
@@ -74,6 +74,7 @@ class InternLMConfig(_FamilyConfig):
     # As Llama's layer reads them.
     attribute_map: ClassVar = {"attention_bias": "bias"}
     mlp_bias: ClassVar = False
+    base_model_tp_plan: ClassVar = LlamaConfig.base_model_tp_plan
 
     rotary: dict[str, Any] | None = None
 
@@ -87,6 +88,13 @@ class InternLMConfig(_FamilyConfig):
 
 class InternLM2Config(_FamilyConfig):
     model_type = "internlm2"
+    base_model_tp_plan: ClassVar[dict[str, str] | None] = {
+        "layers.*.attention.wqkv": "colwise",  # each key-value head lies beside its own query heads
+        "layers.*.attention.wo": "rowwise",
+        "layers.*.feed_forward.w1": "colwise",
+        "layers.*.feed_forward.w3": "colwise",
+        "layers.*.feed_forward.w2": "rowwise",
+    }
 
     rope_theta: float = 10000
     rope_scaling: dict[str, Any] | None = None
@@ -118,6 +126,7 @@ class InternLMXcomposer2Config(InternLM2Config):
 
     model_type = "internlmxcomposer2"
     sub_configs: ClassVar = {"vision_config": CLIPVisionConfig}
+    base_model_tp_plan: ClassVar = None  # a Partial LoRA would not follow its layer
 
     vision_config: Any = None
     img_size: int | None = 490

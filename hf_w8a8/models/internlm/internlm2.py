@@ -58,7 +58,7 @@ class InternLM2Attention(nn.Module):
             keys, values = update_cache(cache, keys, values, self.layer_idx, kwargs)
         attend = ALL_ATTENTION_FUNCTIONS.get_interface(self.config._attn_implementation, eager_attention_forward)
         out, weights = attend(self, queries, keys, values, attention_mask, dropout=0.0, scaling=self.scaling, **kwargs)
-        return _apply(self.wo, out.reshape(hidden_states.shape), image_tokens), weights
+        return _apply(self.wo, out.reshape(*hidden_states.shape[:-1], -1), image_tokens), weights
 
 
 class InternLM2MLP(nn.Module):

@@ -1,0 +1,49 @@
+"""Disk offload while quantizing on load.
+
+transformers points accelerate at the float files for every offloaded tensor that they name, and writes only the others
+to `offload_folder`. So a tensor that we change takes another name on its way there, and gets its own back afterwards.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from accelerate.utils import PrefixedDataset
+from torch import nn
+from transformers.core_model_loading import ConversionOps
+from transformers.integrations.accelerate import get_device
+
+_SUFFIX = "_w8a8"
+
+
+class ToOffloadFolder(ConversionOps):
+    """Sends those parameters that `operation` makes, and that `device_map` puts on disk, to the offload folder."""
+
+    def __init__(self, operation: ConversionOps, device_map: dict[str, Any]) -> None:
+        self.operation, self.device_map = operation, device_map
+
+    def convert(
+        self, input_dict: Mapping[str, Any], model: nn.Module, missing_keys: set[str], **kwargs: Any
+    ) -> dict[str, torch.Tensor]:
+        results = self.operation.convert(input_dict, model=model, missing_keys=missing_keys, **kwargs)
+        for key in input_dict:
+            if get_device(self.device_map, key) == "disk":
+                results[key + _SUFFIX] = tensor = results.pop(key).detach().contiguous()
+                missing_keys.discard(key)
+                if tensor.dtype == torch.int8:  # the layer holds the codes, which must not stay in memory
+                    path, _, name = key.rpartition(".")
+                    placeholder: Any = nn.Parameter(tensor.to("meta"), requires_grad=False)
+                    placeholder._is_hf_initialized = True
+                    setattr(model.get_submodule(path), name, placeholder)
+        return results
+
+
+def restore_names(model: nn.Module) -> None:
+    """Once accelerate has attached its hooks, which all read one index."""
+    for module in model.modules():
+        hook = getattr(module, "_hf_hook", None)
+        for each in getattr(hook, "hooks", [hook]):
+            if isinstance(weights := getattr(each, "weights_map", None), PrefixedDataset):
+                index = weights.dataset.index
+                index |= {key.removesuffix(_SUFFIX): entry for key, entry in index.items() if key.endswith(_SUFFIX)}
+                return
