@@ -8,10 +8,12 @@ from transformers import PreTrainedModel
 
 from hf_w8a8.config import W8A8Config
 from hf_w8a8.decode import generation, graphs
+from hf_w8a8.decode.batching import FastBatching
 from hf_w8a8.decode.pool import pool_of
 from hf_w8a8.decode.prompt import GraphedPrompt
 from hf_w8a8.decode.tower import GraphedTower
 from hf_w8a8.fusion import switch
+from hf_w8a8.fusion.family import DecoderFamily, MixtureFamily
 from hf_w8a8.fusion.int8_attention import Int8Attention
 from hf_w8a8.layers.experts import W8A8Experts
 from hf_w8a8.layers.linear import W8A8Linear
@@ -35,6 +37,8 @@ def switch_on(model: nn.Module, config: W8A8Config) -> None:
             generators.append(module)
     for generator in generators:
         generation.enable(generator, config.kv_cache)
+        if config.fuse and _attends_plainly(generator):
+            mix_in(generator, FastBatching)
 
     if config.kv_cache and all(reasons := [generation.why_no_cache(generator) for generator in generators]):
         cause = reasons[0] if reasons else "it does not generate"
@@ -45,7 +49,8 @@ def switch_off(model: nn.Module) -> None:
     for module in model.modules():
         switch.forget(module)
         generation.disable(module)
-        if not isinstance(module, W8A8Experts):
+        # Adapters go on needing their mixins: smoothed weights stay smoothed.
+        if not isinstance(module, W8A8Experts) and not type(module).__module__.startswith("peft."):
             remove_mixins(module)
 
 
@@ -97,6 +102,13 @@ def _describe_graphs(model: PreTrainedModel, obstacle: str | None) -> str:
     pool, use = pool_of(model), "second" if isinstance(model, GraphedPrompt | GraphedTower) else "first"
     state = f"{len(pool.steps)} captured" if pool.steps else f"captured on {use} use"
     return f"none in the last call ({pool.last_obstacle})" if pool.last_obstacle else state
+
+
+def _attends_plainly(model: PreTrainedModel) -> bool:
+    """Of the decoders that we fuse, we know all that they ask of an attention function."""
+    config = model.config.get_text_config(decoder=True)
+    is_known = any(type(family_of(module)) in (DecoderFamily, MixtureFamily) for module in model.modules())
+    return is_known and getattr(config, "is_causal", True) and not getattr(config, "use_bidirectional_attention", False)
 
 
 def _has_int8_layers(module: nn.Module) -> bool:

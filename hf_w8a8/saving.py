@@ -9,6 +9,7 @@ from hf_w8a8.checkpoint.conversions import conversions_for_saving, count_in_file
 from hf_w8a8.checkpoint.format import Layout
 from hf_w8a8.config import W8A8Config
 from hf_w8a8.fusion.int8_attention import Int8Attention
+from hf_w8a8.layers.experts import W8A8Experts
 from hf_w8a8.layers.linear import W8A8Linear
 from hf_w8a8.selection import linear_layers, stacked_experts
 
@@ -27,11 +28,12 @@ def describe_in_configs(model: PreTrainedModel, config: W8A8Config) -> None:
         and not stacked_experts(model)
         and not is_converted_on_save(model)
     )
-    config._layout = Layout(_under_any_class(model, float_layers), stock_loader_is_right, divisors)
+    int8_experts = any(isinstance(module, W8A8Experts) for module in model.modules())
+    config._layout = Layout(_under_any_class(model, float_layers), stock_loader_is_right, divisors, int8_experts)
 
     # A tower that is loaded or saved alone sees only its own config, and would take the codes for floats.
     for_parts = config._fresh_copy()
-    for_parts._layout = Layout(config._layout.float_layers, stock_loader_is_right=False)
+    for_parts._layout = Layout(config._layout.float_layers, stock_loader_is_right=False, int8_experts=int8_experts)
     for each in _all_configs(model):
         each.quantization_config = config if each is model.config else for_parts
 

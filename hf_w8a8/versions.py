@@ -12,12 +12,14 @@ CACHE = (
     if "cache" in inspect.signature(GenerationMixin.prepare_inputs_for_generation).parameters
     else "past_key_values"
 )
+# Under continuous batching, who writes into the paged cache: the attention module, or else the attention function.
+MODULES_UPDATE_PAGES = CACHE == "cache"
 
 
 def update_cache(
     cache: Any, keys: torch.Tensor, values: torch.Tensor, index: int, attention_options: dict[str, Any]
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """As an attention module calls it. Newer paged caches read and change the attention's options."""
-    if CACHE == "cache":
+    if MODULES_UPDATE_PAGES:
         return cache.update(keys, values, index, kwargs=attention_options)
     return cache.update(keys, values, index)

@@ -82,11 +82,20 @@ def test_nothing_to_quantize(load):
         hf_w8a8.quantize(nn.Conv2d(3, 3, 1))
 
 
-def test_float_experts_are_reported_with_their_share(load):
+def test_experts_that_must_stay_float_are_reported_with_their_share():
+    model = models.build("mixtral")
+    for layer in model.model.layers:
+        layer.mlp.experts.gain = nn.Parameter(torch.ones(1))
     # 288 KiB of experts, beside 48 KiB of embeddings and head and 26 KiB of attention, routers and norms.
     with pytest.warns(UserWarning, match=r"expert weights stay float. They are 80% of"):
-        model = load("mixtral")
-    assert reasons(model)["model.layers.0.mlp.experts.down_proj"] == "stacked experts are not quantized"
+        hf_w8a8.quantize(model)
+    assert reasons(model)["model.layers.0.mlp.experts.down_proj"].endswith("is more than two products and a gate")
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_experts_can_be_left_float_by_name(load):
+    model = load("mixtral", modules_to_not_convert=["layers.1.mlp.experts"])
+    assert [layer.mlp.experts.down_proj.dtype for layer in model.model.layers] == [torch.int8, torch.float32]
 
 
 class Doubling(nn.Linear):

@@ -40,7 +40,7 @@ class GraphPool:
 
         A graph holds addresses and Python's decisions, so all end when a tensor moves or a setting changes.
         """
-        state = _state_of(model)
+        state = state_of(model)
         with _turn:
             if state != self._state:
                 self.steps, self.refusals, self._state = OrderedDict(), {}, state
@@ -108,7 +108,7 @@ class OwnsGraphs:
         return super()._apply(*args, **kwargs)  # type: ignore[misc]
 
 
-def _state_of(model: PreTrainedModel) -> list[Any]:
+def state_of(model: PreTrainedModel) -> list[Any]:
     """It delays every first token, so it reads the modules' dictionaries and not torch's iterators."""
     config = model.config.get_text_config(decoder=True)
     state, modules = [config._attn_implementation, *_settings(vars(config))], [model]

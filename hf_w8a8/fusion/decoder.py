@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import Cache
 
 from hf_w8a8.fusion.attention import attention
 from hf_w8a8.fusion.family import FAMILY, DecoderFamily
@@ -37,7 +36,7 @@ class FusedDecoderLayer:
 def _admit(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Block:
     angles, cache, images = kwargs.get("position_embeddings"), kwargs.get(CACHE), kwargs.get(IMAGE_TOKENS)
     uses_old_keyword = CACHE != "past_key_values" and "past_key_values" in kwargs
-    if len(args) != 1 or angles is None or uses_old_keyword or not isinstance(cache, Cache | None):
+    if len(args) != 1 or angles is None or uses_old_keyword or not (cache is None or hasattr(cache, "update")):
         raise Unfusable("it was not called as its model calls it")
     (x,), (cos, sin) = args, angles
     check_input(x, axes=3)

@@ -1,5 +1,6 @@
 """The INT8 form of transformers' stacked experts, and how a float module becomes one and turns back."""
 
+from collections.abc import Callable, Mapping
 from typing import Any, cast
 
 import torch
@@ -15,6 +16,9 @@ from hf_w8a8.ops.experts import weighted_sum
 from hf_w8a8.ops.linear import FLOAT_TYPES
 from hf_w8a8.subclassing import mix_in, remove_mixins
 
+# By a stack's name, what an adapter adds to its outputs: a function of the stack's inputs and the index.
+Branches = Mapping[str, Callable[[torch.Tensor, torch.Tensor], torch.Tensor]]
+
 
 class W8A8Experts(KeepsScales):
     """A mixin. Each stack is int8 [experts, outputs, stored_width(inputs)], whatever its float layout was.
@@ -27,6 +31,7 @@ class W8A8Experts(KeepsScales):
     stack_shapes: dict[str, tuple[int, int, int]]
 
     def forward(self: Any, hidden_states: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        branches = kwargs.pop("branches", {})
         index, weights = *args, *kwargs.values()  # their names differ between the families
         if index.is_floating_point():
             index, weights = weights, index
@@ -34,8 +39,8 @@ class W8A8Experts(KeepsScales):
         if device != "meta" and torch.is_autocast_enabled(device):
             with torch.autocast(device, enabled=False):
                 x = hidden_states.to(torch.get_autocast_dtype(device))
-                return _run(self, x, index, weights).to(hidden_states.dtype)
-        return _run(self, hidden_states, index, weights)
+                return _run(self, x, index, weights, branches).to(hidden_states.dtype)
+        return _run(self, hidden_states, index, weights, branches)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
         for name in self.stack_shapes:
@@ -46,7 +51,7 @@ class W8A8Experts(KeepsScales):
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
 
-def _run(module: Any, x: torch.Tensor, index: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+def _run(module: Any, x: torch.Tensor, index: torch.Tensor, weights: torch.Tensor, branches: Branches) -> torch.Tensor:
     # The kernels take bare addresses, so nothing after these checks would catch a wrong tensor.
     count, _, width = next(iter(module.stack_shapes.values()))
     if x.dtype not in FLOAT_TYPES or weights.dtype not in FLOAT_TYPES:
@@ -63,15 +68,20 @@ def _run(module: Any, x: torch.Tensor, index: torch.Tensor, weights: torch.Tenso
     index, activation = index.long(), activation_of(module)
     tracks = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (x, weights, up[2], down[2]))
     is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing() or type(x) is not torch.Tensor or x.is_meta
-    if activation and not tracks and not is_traced:
+    if activation and not tracks and not is_traced and not branches:
         route, experts = route_for(x.device), mixture.Experts(up, activation, down, module.rotate)
         return mixture.mix(
             route, route.blocks.quantize_rows(x, module.rotate), dense(index), dense(weights), experts, x.dtype
         )
 
-    h = mixture.project_pairs(x, index, *up, module.rotate).flatten(0, 1)
+    def project(name: str, stack: Part, inputs: torch.Tensor) -> torch.Tensor:
+        out = mixture.project_pairs(inputs, index, *stack, module.rotate)
+        return (out + branches[name](inputs, index)).to(out.dtype) if name in branches else out
+
+    up_name, down_name = module.stack_shapes
+    h = project(up_name, up, x).flatten(0, 1)
     h = module._apply_gate(h) if module.has_gate else module.act_fn(h)
-    h = mixture.project_pairs(h.to(x.dtype).unflatten(0, index.shape), index, *down, module.rotate)
+    h = project(down_name, down, h.to(x.dtype).unflatten(0, index.shape))
     return weighted_sum(h, index, weights, count)
 
 

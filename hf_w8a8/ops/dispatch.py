@@ -19,6 +19,8 @@ class CacheKernels(NamedTuple):
     write: Callable[..., None]
     attend: Callable[..., torch.Tensor]
     attend_codes: Callable[..., torch.Tensor]
+    attend_packed: Callable[..., torch.Tensor]
+    attend_paged: Callable[..., torch.Tensor]
 
 
 class Route(NamedTuple):
@@ -69,6 +71,8 @@ def kernel_route(name: str, why_slower: str | None = None) -> Route:
     from hf_w8a8_kernels import activation, attention, gemm, kv_cache, linear, low_rank, norm, quantize, rotary
     from hf_w8a8_kernels.gemm_grouped import project_pairs
     from hf_w8a8_kernels.int8_attention import attend_codes
+    from hf_w8a8_kernels.packed_attention import attend_packed
+    from hf_w8a8_kernels.paged_attention import attend_paged
     from hf_w8a8_kernels.queries_keys import norm_in_place, turn_in_place
     from hf_w8a8_kernels.routing import choose_experts, group_pairs, weighted_sum
     from hf_w8a8_kernels.segment_attention import attend_in_segments
@@ -77,7 +81,8 @@ def kernel_route(name: str, why_slower: str | None = None) -> Route:
     of_decoders = low_rank.add_low_rank, norm.norm_add, rotary.rotary
     of_encoders = norm_in_place, turn_in_place, attend_in_segments
     operations = blocks.BlockOps(*producers, gemm.project, gemm.project_to_codes, *of_decoders, *of_encoders)
-    of_caches = CacheKernels(kv_cache.center_of, kv_cache.write, attention.attend, attend_codes)
+    attentions = attention.attend, attend_codes, attend_packed, attend_paged
+    of_caches = CacheKernels(kv_cache.center_of, kv_cache.write, *attentions)
     of_experts = ExpertOps(group_pairs, project_pairs, weighted_sum, choose_experts)
     return Route(name, linear.linear, operations, of_experts, why_slower, of_caches)
 

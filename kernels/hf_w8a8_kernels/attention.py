@@ -264,16 +264,24 @@ def join_program(gpu: Gpu, size: int, dtype: torch.dtype, max_splits: int) -> Pr
     return Program(_join_kernel, gpu, types, constants, warps=4)
 
 
+def join_shares(gpu: Gpu, shares: torch.Tensor, out: torch.Tensor, splits: int) -> None:
+    join = join_program(gpu, shares.shape[1] - 16, out.dtype, 16 if splits <= 16 else _MAX_SPLITS)
+    join.launch(len(shares) // splits, shares.data_ptr(), out.data_ptr(), splits)
+
+
+def count_splits(gpu: Gpu, all_heads: int) -> int:
+    """One block on each multiprocessor is fastest, unless that leaves many idle. Two fit."""
+    splits = gpu.multiprocessors // all_heads
+    if splits * all_heads < 0.9 * gpu.multiprocessors:
+        splits = 2 * gpu.multiprocessors // all_heads
+    return min(max(splits, 1), _MAX_SPLITS)
+
+
 @functools.lru_cache(maxsize=1024)
 def _plan(
     gpu: Gpu, heads: Heads, batch: int, group: int, is_capped: bool, mask_dtype: torch.dtype
 ) -> tuple[Program, int]:
-    all_heads = batch * heads.kv_heads
-    # One block on each multiprocessor is fastest, unless that leaves many idle. Two fit.
-    splits = gpu.multiprocessors // all_heads
-    if splits * all_heads < 0.9 * gpu.multiprocessors:
-        splits = 2 * gpu.multiprocessors // all_heads
-    splits = min(max(splits, 1), _MAX_SPLITS)
+    splits = count_splits(gpu, batch * heads.kv_heads)
     return attention_program(gpu, heads, group, splits > 1, is_capped, mask_dtype), splits
 
 
@@ -303,6 +311,5 @@ def attend(
     options = splits, scaling, softcap, min(window or 2**30, 2**30)
     program.launch(batch * kv_heads * splits, *tensors, *options, *place, *mask[1:])
     if splits > 1:
-        join = join_program(gpu, size, queries.dtype, 16 if splits <= 16 else _MAX_SPLITS)
-        join.launch(batch * query_heads, shares.data_ptr(), out.data_ptr(), splits)
+        join_shares(gpu, shares, out, splits)
     return out

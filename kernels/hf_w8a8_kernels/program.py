@@ -19,6 +19,7 @@ _TYPE_NAMES = {
     torch.bool: "u8",
     torch.int8: "i8",
     torch.int32: "i32",
+    torch.int64: "i64",
     torch.float32: "fp32",
     torch.float16: "fp16",
     torch.bfloat16: "bf16",

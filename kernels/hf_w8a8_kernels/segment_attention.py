@@ -23,21 +23,27 @@ def _first_slot(bounds: tl.tensor, segment: tl.tensor, BLOCK_M: tl.constexpr) ->
 
 
 @triton.jit
+def find_segment(bounds: tl.tensor, count: tl.tensor, slot: tl.tensor, BLOCK_M: tl.constexpr) -> tl.tuple:
+    """The segment that a slot serves, and the slot's first query in it, which may lie past its end."""
+    low, high = count * 0, count
+    while high - low > 1:
+        middle = (low + high) // 2
+        is_reached = _first_slot(bounds, middle, BLOCK_M) <= slot
+        low, high = tl.where(is_reached, middle, low), tl.where(is_reached, high, middle)
+    return low, tl.maximum(slot - _first_slot(bounds, low, BLOCK_M), 0) * BLOCK_M
+
+
+@triton.jit
 def _locate(bounds: tl.tensor, count: tl.tensor, T: tl.tensor, slot: tl.tensor, BLOCK_M: tl.constexpr) -> tl.tuple:
     """The start and length of a slot's segment, and the slot's first query in it."""
     if bounds is None:
         length = T // count
         return slot // tl.cdiv(length, BLOCK_M) * length, length, slot % tl.cdiv(length, BLOCK_M) * BLOCK_M
     else:
-        low, high = count * 0, count
-        while high - low > 1:
-            middle = (low + high) // 2
-            is_reached = _first_slot(bounds, middle, BLOCK_M) <= slot
-            low, high = tl.where(is_reached, middle, low), tl.where(is_reached, high, middle)
+        segment, first = find_segment(bounds, count, slot, BLOCK_M)
         # The host has not seen the bounds, so wrong ones must not lead outside the tensors.
-        start = tl.maximum(tl.load(bounds + low), 0)
-        first = tl.maximum(slot - _first_slot(bounds, low, BLOCK_M), 0) * BLOCK_M
-        return start, tl.minimum(tl.load(bounds + low + 1), T) - start, first
+        start = tl.maximum(tl.load(bounds + segment), 0)
+        return start, tl.minimum(tl.load(bounds + segment + 1), T) - start, first
 
 
 @triton.jit

@@ -155,3 +155,12 @@ def choose_int8_attention_tile(gpu: Gpu, queries: int, sequences: int) -> Attent
         return AttentionTile(64, 64, 3, 4)
     is_wide = gpu.capability == 90 and sequences <= gpu.multiprocessors
     return AttentionTile(16, 128, 3, 8, 1024) if is_wide else AttentionTile(16, 64, 4, 4)
+
+
+def choose_packed_attention_tile(gpu: Gpu, is_decoding: bool, size: int, itemsize: int) -> AttentionTile:
+    """Its queries are rows: a token has one for each query head that shares a KV head."""
+    row_bytes = triton.next_power_of_2(size) * itemsize
+    keys, stages = min(16384 // row_bytes, 32 if itemsize == 4 else 64), 3 if gpu.capability == 90 else 2
+    if is_decoding or itemsize == 4:
+        return AttentionTile(16, keys, stages, 4)
+    return AttentionTile(64, keys, stages, 4)

@@ -198,10 +198,19 @@ def test_a_capture_that_fails_in_the_driver_leaves_the_process_usable():
 
 
 @pytest.mark.gpu
-@pytest.mark.filterwarnings("ignore:Stacked expert")
-def test_a_mixture_of_experts():
-    ours, plain = decoders.pair(model=models.build("mixtral"), device="cuda")
+@pytest.mark.parametrize("family", ["mixtral", "qwen3_moe"])
+@pytest.mark.parametrize("fuse", [True, False])
+def test_a_mixture_of_experts_never_waits_for_the_host(family, fuse):
+    ours, plain = decoders.pair(family, "cuda", fuse=fuse)
     assert_same(generate(ours), generate(plain))
+    assert hf_w8a8.summary(ours).graphs == "1 captured"
+    tokens = torch.randn(1, 300, 64, device="cuda")
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        with torch.no_grad():
+            ours.model.layers[1].mlp(tokens)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
 
 
 @pytest.mark.gpu

@@ -11,7 +11,7 @@ from hf_w8a8.ops import dispatch
 from tests.support.replay import Recorder
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
-DTYPES = {"i8": torch.int8, "i32": torch.int32, "fp16": torch.float16, "fp32": torch.float32}
+DTYPES = {"i8": torch.int8, "i32": torch.int32, "i64": torch.int64, "fp16": torch.float16, "fp32": torch.float32}
 
 
 def install(monkeypatch, everything=False):
@@ -60,7 +60,7 @@ def as_argument(kind, value):
         dtype = DTYPES[kind.removeprefix("*").removesuffix(":16")]
         if value == 0:  # an empty tensor's address
             return torch.empty(0, dtype=dtype)
-        return torch.frombuffer((ctypes.c_char * 4).from_address(value), dtype=dtype)
+        return torch.frombuffer((ctypes.c_char * 8).from_address(value), dtype=dtype)
 
     import numpy as np
     import triton.language as tl

@@ -11,7 +11,6 @@ from tests.support.internvl import CONFIGS, CONTEXT, tiles
 from tests.support.oracle import relative_error
 
 IDS = torch.tensor([[1, 9, *[CONTEXT] * 12, 7]])
-pytestmark = pytest.mark.filterwarnings("ignore:Stacked expert weights")
 
 
 @pytest.mark.parametrize("kind", ["s1", "s1_moe"])

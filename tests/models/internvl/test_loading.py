@@ -12,7 +12,6 @@ from tests.support.internlm import edited, load, remote_code, tokenizer_of
 from tests.support.internvl import CONFIGS, CONTEXT, LANGUAGE_MODELS, tiles
 
 IDS = torch.tensor([[1, 9, *[CONTEXT] * 12, 7]])
-pytestmark = pytest.mark.filterwarnings("ignore:Stacked expert weights")
 
 
 def run(model):

@@ -1,0 +1,83 @@
+"""The Qwen3-30B-A3B shape with random weights: size, first token and decoding, beside bf16. Needs an 80 GB GPU.
+
+Both models do not fit at once, so bf16 is measured first and then quantized in place.
+"""
+
+import argparse
+import functools
+import gc
+
+import torch
+from common import Timing, emptied, header, row, start, streamed_rate, wall_timer
+from transformers import AutoModelForCausalLM, Qwen3MoeConfig, StaticCache
+
+import hf_w8a8
+
+
+def random_qwen3_30b_a3b(layers=48):
+    config = Qwen3MoeConfig(
+        **{"hidden_size": 2048, "moe_intermediate_size": 768, "num_hidden_layers": layers, "vocab_size": 151936},
+        **{"num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 128},
+        **{"num_experts": 128, "num_experts_per_tok": 8, "norm_topk_prob": True},
+    )
+    with torch.device("cuda"):
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+    model.generation_config.update(eos_token_id=151645, pad_token_id=0)
+    return model
+
+
+def generator(model, batch, length):
+    prompt = torch.randint(1, 150000, (batch, length), device="cuda")
+    return lambda max_new_tokens, **options: model.generate(
+        prompt, min_new_tokens=max_new_tokens, max_new_tokens=max_new_tokens, **options
+    )
+
+
+def repeated(measure, rounds):
+    return Timing([measure() for _ in range(rounds)]).shown()
+
+
+def first_token(model, **options):
+    return repeated(wall_timer(functools.partial(generator(model, 1, 4096), 1, **options), "cuda"), 7)
+
+
+def rate(model, batch, tokens, new_cache=None):
+    generate = generator(model, batch, 512)
+    streamed_rate(generate, 1, new_cache)
+    return repeated(lambda: batch * streamed_rate(generate, tokens, new_cache), 3)
+
+
+def measure(name, model, tokens):
+    row(name, model.get_memory_footprint() / 2**30, first_token(model), rate(model, 1, tokens), rate(model, 32, tokens))
+
+
+def measure_compiled(model):
+    static = functools.partial(emptied, StaticCache(model.config, max_cache_len=512 + 72))
+    decoding = rate(model, 1, 64, static)
+    # Without a cache, all layers share one compiled graph. It also spares this peer the work of filling one.
+    for layer in model.model.layers:
+        layer.compile(dynamic=False)
+    row("bf16, compiled", "", first_token(model, use_cache=False), decoding, "")
+    for layer in model.model.layers:
+        layer._compiled_call_impl = None
+    del model._compiled_call
+    torch.compiler.reset()
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--without-compiled", action="store_true", help="compiling the peer takes minutes")
+    arguments = parser.parse_args()
+
+    start("cuda")
+    model = random_qwen3_30b_a3b()
+    columns = "weights (GiB)", "first token after 4096 (ms)", "tokens/s, batch 1", "tokens/s, batch 32"
+    header("Decoding follows a prompt of 512", "", *columns)
+    measure("bf16", model, 8)
+    if not arguments.without_compiled:
+        measure_compiled(model)
+    hf_w8a8.quantize(model)
+    gc.collect()
+    torch.cuda.empty_cache()
+    measure("hf_w8a8", model, 128)
+    print(hf_w8a8.summary(model))
