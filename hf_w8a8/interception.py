@@ -21,7 +21,7 @@ def is_replica(module: nn.Module) -> bool:
 def intercepted(module: nn.Module) -> str | None:
     """What else a call would run, as the end of a sentence about the module."""
     state = vars(module)
-    if state["_forward_pre_hooks"] or not all(map(_records_outputs, state["_forward_hooks"].values())):
+    if state["_forward_pre_hooks"] or not all(map(_is_harmless, state["_forward_hooks"].values())):
         return "has a hook"
     # A kernel from the Hub stands in for the same arithmetic.
     if "forward" not in state or ("_kernel_repo" in state and "_hf_hook" not in state):
@@ -38,6 +38,15 @@ def intercepted(module: nn.Module) -> str | None:
             if "_kernel_repo" in state:
                 return None
     return None if getattr(forward, "__func__", None) is type(module).forward else "has a replaced forward"
+
+
+def _is_harmless(hook: Any) -> bool:
+    return _records_outputs(hook) or _asks_for_gradients(hook)
+
+
+def _asks_for_gradients(hook: Any) -> bool:
+    """Gradient checkpointing leaves this on the embeddings. It changes no value."""
+    return getattr(hook, "__qualname__", "").startswith("PreTrainedModel.enable_input_require_grads.")
 
 
 def _records_outputs(hook: Any) -> bool:

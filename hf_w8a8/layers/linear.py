@@ -13,6 +13,8 @@ from hf_w8a8.subclassing import change_class
 
 # The buffers that calibration may add to a layer, in the order in which the operations take them.
 CALIBRATED = ("input_divisor", "input_scale")
+# Minus `input_scale`, in a layer whose codes reach -128. The operations go by the sign. It is never saved.
+FULL_RANGE_SCALE = "_full_range_scale"
 
 
 class KeepsScales(nn.Module):
@@ -56,7 +58,8 @@ class W8A8Linear(KeepsScales, nn.Linear):
 
 
 def calibrated_buffers(layer: nn.Module) -> tuple[torch.Tensor | None, torch.Tensor | None]:
-    return layer._buffers.get("input_divisor"), layer._buffers.get("input_scale")
+    buffers = layer._buffers
+    return buffers.get("input_divisor"), buffers.get(FULL_RANGE_SCALE, buffers.get("input_scale"))
 
 
 def is_linear(module: nn.Module) -> bool:
@@ -112,7 +115,7 @@ def restore(layer: W8A8Linear, dtype: torch.dtype) -> None:
     """Undo `convert`, as far as the rounding allows. The weight takes in the input's divisor."""
     if layer.weight.shape != (layer.out_features, reference.stored_width(layer.in_features, layer.rotate)):
         raise NotImplementedError("A process's part of an INT8 layer cannot turn back into a float layer.")
-    divisor, _ = (layer._buffers.pop(name, None) for name in CALIBRATED)
+    divisor, *_ = (layer._buffers.pop(name, None) for name in (*CALIBRATED, FULL_RANGE_SCALE))
     weight = reference.dequantize_weight(
         layer.weight, layer.weight_scale, layer.in_features, layer.rotate, dtype, divisor
     )
