@@ -1,6 +1,9 @@
+import re
+
 import pytest
 from safetensors.torch import load_file
 
+import hf_w8a8
 from benchmarks.quality import GPT2
 from tests.support import internlm, internvl
 from tests.support.processes import python
@@ -23,6 +26,17 @@ def test_calibrate(tmp_path):
     without, calibrated = (float(line.split()[-1]) for line in printed.splitlines() if line.startswith("KL"))
     assert 0 < without < 0.01 and 0 < calibrated < 0.01 and without != calibrated
     assert '"calibration": true' in (tmp_path / "model" / "config.json").read_text()
+
+
+def test_finetune(tmp_path):
+    pytest.importorskip("peft")
+    (tmp_path / "text.txt").write_text("\ufeff" + "The river rose in spring.\r\n" * 12, "utf-8")
+    options = "--model", internlm.write(tmp_path / "model", "internlm2"), "--steps", "12", "--window", "32"
+    printed = python("examples/finetune.py", tmp_path / "text.txt", tmp_path / "out", *options)
+    before, trained, merged = map(float, re.findall(r"Held-out loss, \w+: (\S+)", printed))
+    assert trained < 0.95 * before and merged == pytest.approx(trained, rel=0.01)
+    assert (tmp_path / "out" / "adapter" / "adapter_model.safetensors").exists()
+    assert hf_w8a8.summary(internlm.load(tmp_path / "out" / "merged")).fusion == "2 of 2"
 
 
 @pytest.mark.real_weights

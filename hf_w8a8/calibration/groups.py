@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from hf_w8a8.fusion.family import DecoderFamily, Family
+from hf_w8a8.fusion.family import DecoderFamily, Family, MixtureFamily
 from hf_w8a8.interception import is_defined_in
-from hf_w8a8.layers.linear import features
+from hf_w8a8.layers.linear import features, is_linear
+from hf_w8a8.layers.partial_lora import PartialLora
 from hf_w8a8.models import description_of
 from hf_w8a8.selection import is_plain
 from hf_w8a8.subclassing import original_class
@@ -42,23 +43,58 @@ def groups_of(model: nn.Module, layers: Collection[str]) -> list[Group]:
     return groups + [Group((name,)) for name in layers if name not in grouped]
 
 
+def foldable(model: nn.Module) -> Iterator[tuple[str, str]]:
+    """Each module and kind of divisor that a calibration of this model may have folded, whatever is patched now."""
+    for name, block in model.named_modules():
+        if family := description_of(block):
+            children: dict[str, Any] = dict(block.named_modules())
+            if all(is_linear(children.get(each)) for each in _layers_of(family)):
+                for readers, source in _folding_groups(children, family):
+                    for part, kind, half in _sides(readers, source) if source else ():
+                        for each in with_branch(block, part, half):
+                            yield f"{name}.{each}".removeprefix("."), kind
+
+
+def _sides(readers: tuple[str, ...], source: Source) -> list[tuple[str, str, str]]:
+    return [*((name, "folded_divisor", "Plora_A") for name in readers), (source.name, "output_divisor", "Plora_B")]
+
+
+def with_branch(model: nn.Module, name: str, half: str) -> list[str]:
+    """A low-rank branch reads its layer's input and adds to its output."""
+    return [name, f"{name}.{half}"] if isinstance(model.get_submodule(name), PartialLora) else [name]
+
+
+def _layers_of(family: Family) -> tuple[str, ...]:
+    mlp = () if isinstance(family, MixtureFamily) else (*family.up, family.down)
+    return *family.qkv, family.out, *mlp
+
+
 def _in_block(block: nn.Module, family: Family) -> Iterator[Group]:
     children: dict[str, Any] = dict(block.named_modules())
-    if not all(
-        name in children and is_plain(children[name]) for name in (*family.qkv, family.out, *family.up, family.down)
-    ):
+    if not all(name in children and is_plain(children[name]) for name in _layers_of(family)):
         return
     # What a replaced attention or MLP does between the layers is unknown.
     homes = original_class(block).__module__, *family.borrows_from
-    owners = {name.rpartition(".")[0] for name in (*family.qkv, family.out, *family.up, family.down)} | {""}
-    if not all(is_defined_in(type(children[owner]).forward, homes) for owner in owners):
-        yield from map(Group, (family.qkv, family.up))
-        return
-    norms_first = getattr(block, "do_layer_norm_before", True)
-    for readers, norm in ((family.qkv, family.attention_norm), (family.up, family.mlp_norm)):
-        yield Group(readers, _norm(norm, children.get(norm), family) if norms_first else None)
+    owners = {name.rpartition(".")[0] for name in _layers_of(family)} | {""}
+    if all(is_defined_in(type(children[owner]).forward, homes) for owner in owners):
+        yield from _folding_groups(children, family)
+    else:
+        yield from map(Group, (family.qkv,) if isinstance(family, MixtureFamily) else (family.qkv, family.up))
+
+
+def _folding_groups(children: dict[str, Any], family: Family) -> Iterator[Group]:
+    norms_first = getattr(children[""], "do_layer_norm_before", True)
+
+    def after(norm: str, readers: tuple[str, ...]) -> Group:
+        return Group(readers, _norm(norm, children.get(norm), family) if norms_first else None)
+
+    is_dense = not isinstance(family, MixtureFamily)  # experts are not calibrated
+    yield after(family.attention_norm, family.qkv)
+    if is_dense:
+        yield after(family.mlp_norm, family.up)
     yield Group((family.out,), _values(children, family))
-    yield Group((family.down,), _up(children, family))
+    if is_dense:
+        yield Group((family.down,), _up(children, family))
 
 
 def _norm(name: str, norm: Any, family: Family) -> Source | None:

@@ -6,12 +6,11 @@ import torch
 from torch import nn
 
 from hf_w8a8.calibration import search
-from hf_w8a8.calibration.groups import Group, groups_of
+from hf_w8a8.calibration.groups import Group, groups_of, with_branch
 from hf_w8a8.calibration.observer import Observer
 from hf_w8a8.checkpoint.calibration import FINGERPRINTS, Calibration, scheme_name
 from hf_w8a8.fusion.int8_attention import SCALES
 from hf_w8a8.layers.linear import as_rows, features
-from hf_w8a8.layers.partial_lora import PartialLora
 from hf_w8a8.models import opt
 from hf_w8a8.selection import linear_layers
 
@@ -30,10 +29,15 @@ def fingerprint_of(weight: torch.Tensor) -> torch.Tensor:
 
 
 def from_samples(
-    model: nn.Module, groups: Iterable[Group], observer: Observer, alpha: float | None, read: ParameterReader
+    model: nn.Module,
+    groups: Iterable[Group],
+    observer: Observer,
+    alpha: float | None,
+    read: ParameterReader,
+    folded_only: bool,
 ) -> Calibration:
     """`alpha` None tries them all."""
-    tensors = {}
+    tensors, alphas = {}, search.ALPHAS if alpha is None else (alpha,)
     for group in groups:
         seen = observer.inputs[group.readers[0]]
         device, sampled, maxima = seen.ranges.device, [], []
@@ -50,7 +54,7 @@ def from_samples(
         gain = _gain(group, read, device)
         divisors = {
             each: None if each is None else search.divisor_of(seen.ranges, weight_ranges, each, group.source, gain)
-            for each in (search.ALPHAS if alpha is None else (alpha,))
+            for each in ((None,) if folded_only and group.source is None else alphas)
         }
         evidence = search.Evidence(seen.ranges, *seen.sample(), torch.cat(sampled))
         for rotate in (False, True):
@@ -115,11 +119,6 @@ def _entries(model: nn.Module, group: Group, choice: search.Choice, scheme: str)
         divisor = choice.divisor.cpu()
         of_source = divisor.new_ones(source.width).index_put_((source.channels,), divisor)
         for name in group.readers:
-            entries |= {f"{each}.folded_divisor": divisor for each in _with_branch(model, name, "Plora_A")}
-        entries |= {f"{each}.output_divisor": of_source for each in _with_branch(model, source.name, "Plora_B")}
+            entries |= {f"{each}.folded_divisor": divisor for each in with_branch(model, name, "Plora_A")}
+        entries |= {f"{each}.output_divisor": of_source for each in with_branch(model, source.name, "Plora_B")}
     return {f"{scheme}/{key}": tensor for key, tensor in entries.items()}
-
-
-def _with_branch(model: nn.Module, name: str, half: str) -> list[str]:
-    """A low-rank branch reads its layer's input and adds to its output."""
-    return [name, f"{name}.{half}"] if isinstance(model.get_submodule(name), PartialLora) else [name]

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
+from hf_w8a8.calibration import folds
 from hf_w8a8.calibration.recipe import Recipe
 from hf_w8a8.checkpoint import contents
 from hf_w8a8.config import W8A8Config
@@ -104,4 +105,5 @@ class PublishedRecipe(Recipe):
 
     def finish(self, model: Any) -> None:
         super().finish(model)
+        folds.restore(model, files=())  # its authors folded divisors, and kept no record
         model.config.architectures = [type(model).__name__]

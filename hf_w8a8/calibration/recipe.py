@@ -10,6 +10,7 @@ from hf_w8a8.calibration import planning
 from hf_w8a8.checkpoint.calibration import FINGERPRINTS, Calibration, is_ranges_file, read_ranges, scheme_name
 from hf_w8a8.config import W8A8Config
 from hf_w8a8.fusion.int8_attention import SCALES
+from hf_w8a8.layers.folds import KINDS, Folds, set_folds
 from hf_w8a8.layers.linear import CALIBRATED, W8A8Linear, as_rows, convert, features, is_linear
 from hf_w8a8.models import opt
 
@@ -78,12 +79,20 @@ class Recipe:
             if parameter.is_floating_point() and self.changes(name) and name not in self._adjusted:
                 raise ValueError(f"{name} was not smoothed on load. Load the float model and quantize() it.")
 
+    def mark_folds(self, model: nn.Module) -> None:
+        for name, module in model.named_modules():
+            if (folds := Folds(*(self._tensors.get(f"{name}.{kind}") for kind in KINDS))).are_known:
+                set_folds(module, folds)
+
     def finish(self, model: nn.Module) -> None:
         """Once all layers are INT8."""
+        self.mark_folds(model)
         int8 = {name for name, module in model.named_modules() if isinstance(module, W8A8Linear)}
         for name, attention in opt.attentions(model, int8).items():
             if f"{name}.{SCALES[0]}" in self._tensors:
                 device = attention.get_buffer("q_proj.weight_scale").device
+                if device.type == "meta" and (hook := getattr(attention.q_proj, "_hf_hook", None)):
+                    device = torch.device(hook.execution_device)  # its buffers are offloaded too
                 opt.convert_attention(
                     attention, [self._tensors[f"{name}.{scale}"].to(device, copy=True) for scale in SCALES]
                 )

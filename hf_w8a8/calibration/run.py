@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from accelerate.utils import align_module_device
 from torch import nn
+from transformers.distributed.utils import is_dtensor
 from transformers.utils.logging import tqdm
 
 from hf_w8a8 import selection
@@ -28,6 +29,7 @@ def calibrate(
     processor: Any = None,
     ranges: str | os.PathLike[str] | None = None,
     modules_to_not_convert: Iterable[str] | str | None = None,
+    folded_only: bool = False,
 ) -> Calibration:
     """Measure a float model's activations, for `W8A8Config(calibration=...)`. The model is left as it was.
 
@@ -39,10 +41,16 @@ def calibrate(
         processor: The tokenizer or processor for texts and images. By default, the one saved with the model.
         ranges: One of SmoothQuant's `act_scales` files, whose ranges count beside those of the samples.
         modules_to_not_convert: Modules that will stay float, so that the samples need not reach them.
+        folded_only: Leave out smoothing that cannot be folded into an earlier module, as `export` needs.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"calibrate() takes a model, not {type(model).__name__}. Load one with from_pretrained.")
     selection.check_is_float(model)
+    if any(map(is_dtensor, model.parameters())):
+        raise NotImplementedError(
+            "A model that is split across processes cannot be calibrated. "
+            "Load it in one process with device_map='auto'."
+        )
     strength, config = _strength(alpha), W8A8Config(modules_to_not_convert)
     selection.warn_of_unmatched_names(model, config.modules_to_not_convert)
     reasons = selection.float_reasons(model, config)
@@ -74,7 +82,9 @@ def calibrate(
             seen.add_ranges(known[name][None].to(seen.ranges.device))
     with torch.no_grad():
         shown = tqdm(groups, desc="Choosing scales", unit="layer")
-        return planning.from_samples(model, shown, observer, strength, functools.partial(_parameter, model))
+        return planning.from_samples(
+            model, shown, observer, strength, functools.partial(_parameter, model), folded_only
+        )
 
 
 def _strength(alpha: object) -> float | None:

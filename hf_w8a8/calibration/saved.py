@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
+from hf_w8a8.calibration import folds
 from hf_w8a8.checkpoint.contents import keys_in
 from hf_w8a8.checkpoint.conversions import Stored
 from hf_w8a8.checkpoint.format import MARKER
@@ -31,6 +32,7 @@ def add_placeholders(
             )
         return torch.empty(length, dtype=torch.float32, device="meta")
 
+    folds.restore(model, files or ())
     modules = dict(model.named_modules())
     layers = {name: module for name, module in modules.items() if isinstance(module, W8A8Linear)}
     for name, layer in layers.items():

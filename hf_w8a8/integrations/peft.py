@@ -1,42 +1,93 @@
-"""Stops the PEFT operations that would read or write INT8 codes as if they were weights, with no error of their own.
+"""Steps into PEFT's objects as they adopt a module of ours. PEFT has no registry for quantizers outside it."""
 
-A plain LoRA adapter only calls the layer that it wraps, and works.
-"""
-
-import functools
 from typing import Any
 
 from torch import nn
 
-from hf_w8a8.layers.linear import SMOOTHED, W8A8Linear
+from hf_w8a8.integrations import peft_checks as checks
+from hf_w8a8.integrations.expert_lora import Int8ExpertLora
+from hf_w8a8.integrations.lora import Int8Lora
+from hf_w8a8.integrations.trained_modules import TrainsInFloat, int8_layers, note_dtype
+from hf_w8a8.layers.linear import is_linear
+from hf_w8a8.subclassing import mix_in
 
-_REMEDY = "Call model.dequantize() first, or merge the adapter into the float model and quantize the result."
+_LORA_LAYERS = "peft.tuners.lora.layer"
+# They make keys and values, or inputs for the layers that do, outside any adapter layer.
+_WRITE_TO_ATTENTION = ("PREFIX_TUNING", "CARTRIDGE", "ADAPTION_PROMPT", "XLORA")
 
 
-def guard_adapter(wrapper: Any, name: str, child: nn.Module | None) -> None:
-    """A module-registration hook: PEFT has no hook of its own, but each adapter layer adopts a `base_layer`."""
-    if name != "base_layer" or not type(wrapper).__module__.startswith("peft."):
+def guard_adapter(owner: Any, name: str, child: nn.Module | None) -> None:
+    """A module-registration hook. It runs at the start of the owner's `__init__`."""
+    kind = type(owner)
+    if child is None or not kind.__module__.startswith("peft."):
         return
-    if hasattr(child, SMOOTHED):
-        raise NotImplementedError(
-            "A calibrated model takes no adapters: smoothing has rescaled the channels that they read and write. "
-            "Merge the adapter into the float model and calibrate the result, or quantize without a calibration."
-        )
-    if not isinstance(child, W8A8Linear):
-        return
-    if not type(wrapper).__module__.startswith("peft.tuners.lora."):
-        raise NotImplementedError(f"INT8 layers take LoRA adapters, not those of {type(wrapper).__module__}. {_REMEDY}")
-    wrapper.merge = functools.partial(_merge, wrapper)
-    wrapper.register_forward_pre_hook(_refuse_variants)
+    if name == "base_layer" and checks.is_changed(layer := _unwrapped(child)):
+        of_experts = vars(owner).get("parameter_name") in getattr(layer, "stack_shapes", ())
+        if (kind.__module__, kind.__name__) != (_LORA_LAYERS, "ParamWrapper" if of_experts else "Linear"):
+            _refuse_method(f"{kind.__module__}.{kind.__name__}", type(layer).__name__)
+        mix_in(owner, Int8ExpertLora if of_experts else Int8Lora)
+    elif name == "original_module" and kind.__name__ == "ModulesToSaveWrapper":
+        checks.check_trained_whole(child, type(child).__name__)
+        if int8_layers(child):
+            mix_in(owner, TrainsInFloat)
+    elif name == "model" and hasattr(kind, "inject_adapter") and any(map(checks.is_changed, child.modules())):
+        mix_in(owner, ChecksFirst)
+    elif name == "base_model" and vars(owner).get("peft_type") in _WRITE_TO_ATTENTION:
+        checks.check_unsmoothed(child, owner.peft_type.value)
 
 
-def _merge(wrapper: Any, *args: Any, **kwargs: Any) -> None:
-    if isinstance(wrapper.base_layer, W8A8Linear):
-        raise NotImplementedError(f"A LoRA adapter cannot be merged into INT8 weights. {_REMEDY}")
-    type(wrapper).merge(wrapper, *args, **kwargs)
+class ChecksFirst:
+    """A mixin for PEFT's tuners, which work layer by layer. A refusal must come before the first of them changes."""
+
+    def inject_adapter(self: Any, model: Any, adapter_name: str, *args: Any, **kwargs: Any) -> None:
+        try:
+            super().inject_adapter(model, adapter_name, *args, **kwargs)  # type: ignore[misc]
+        except NotImplementedError:
+            # transformers notes an adapter before it is in, and would save the model as one.
+            if vars(model).get("_hf_peft_config_loaded"):
+                vars(model).get("peft_config", {}).pop(adapter_name, None)
+                model._hf_peft_config_loaded = bool(vars(model).get("peft_config"))
+            raise
+
+    def _check_target_module_exists(self: Any, config: Any, key: str) -> Any:
+        """PEFT asks this of every module first."""
+        is_target = super()._check_target_module_exists(config, key)  # type: ignore[misc]
+        module = self.model.get_submodule(key)
+        layer = _unwrapped(module)
+        checks.check_other_targets(config, layer, key)
+        if checks.is_named(key, getattr(config, "modules_to_save", None)):
+            dtype = next(tensor.dtype for tensor in self.model.parameters() if tensor.is_floating_point())
+            note_dtype(getattr(module, "original_module", module), dtype)
+        if is_target and checks.is_changed(layer):
+            if config.peft_type != "LORA" or not is_linear(layer):
+                _refuse_method(config.peft_type.value, key)
+            checks.check_lora(config, layer, key)
+            if config.bias != "none":
+                checks.check_bias(layer, key)
+        return is_target
+
+    def merge_adapter(self: Any, adapter_names: list[str] | None = None, *args: Any, **kwargs: Any) -> None:
+        _check_merges(self.model, adapter_names)
+        super().merge_adapter(adapter_names, *args, **kwargs)  # type: ignore[misc]
+
+    def merge_and_unload(
+        self: Any, progressbar: bool = False, safe_merge: bool = False, adapter_names: list[str] | None = None
+    ) -> Any:
+        _check_merges(self.model, adapter_names)
+        return super().merge_and_unload(progressbar, safe_merge, adapter_names)  # type: ignore[misc]
 
 
-def _refuse_variants(wrapper: Any, inputs: Any) -> None:
-    if wrapper.lora_variant and isinstance(wrapper.base_layer, W8A8Linear):
-        variant = type(next(iter(wrapper.lora_variant.values()))).__name__
-        raise NotImplementedError(f"INT8 layers take plain LoRA adapters, not {variant}. {_REMEDY}")
+def _unwrapped(module: Any) -> nn.Module:
+    return module.get_base_layer() if hasattr(type(module), "get_base_layer") else module
+
+
+def _check_merges(model: nn.Module, adapters: list[str] | None) -> None:
+    for name, module in model.named_modules():
+        if "lora_bias" in vars(module):
+            checks.check_merge(module, module.active_adapters if adapters is None else adapters, name)
+
+
+def _refuse_method(method: str, target: str) -> None:
+    raise NotImplementedError(
+        f"INT8 and smoothed linear layers take LoRA adapters, so {method} cannot adapt {target}. {checks.ON_FLOAT}"
+    )

@@ -104,28 +104,20 @@ def _shape_only(
     return x.new_empty((*x.shape[:-1], weight.shape[0]))
 
 
-@torch.library.custom_op("hf_w8a8::dequantize_weight", mutates_args=())
-def _dequantize_operator(
-    weight: torch.Tensor,
-    weight_scale: torch.Tensor,
-    width: int,
-    rotate: bool,
-    dtype: torch.dtype,
-    divisor: torch.Tensor | None = None,
-) -> torch.Tensor:
-    return reference.dequantize_weight(weight, weight_scale, width, rotate, dtype, divisor)
+@torch.library.custom_op("hf_w8a8::weight_factors", mutates_args=())
+def _weight_factors(
+    weight: torch.Tensor, weight_scale: torch.Tensor, dtype: torch.dtype
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The scaled codes, and the rotation. Turning the gradient back costs far less than turning the weight."""
+    scaled = torch.mul(weight, weight_scale, out=weight.new_empty(weight.shape, dtype=dtype))
+    return scaled, reference.hadamard_matrix(weight.device).to(dtype, copy=True)
 
 
-@_dequantize_operator.register_fake
-def _weight_shape_only(
-    weight: torch.Tensor,
-    weight_scale: torch.Tensor,
-    width: int,
-    rotate: bool,
-    dtype: torch.dtype,
-    divisor: torch.Tensor | None = None,
-) -> torch.Tensor:
-    return weight.new_empty((weight.shape[0], width), dtype=dtype)
+@_weight_factors.register_fake
+def _factor_shapes_only(
+    weight: torch.Tensor, weight_scale: torch.Tensor, dtype: torch.dtype
+) -> tuple[torch.Tensor, torch.Tensor]:
+    return weight.new_empty(weight.shape, dtype=dtype), weight.new_empty((reference.ROTATION_BLOCK,) * 2, dtype=dtype)
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
@@ -139,7 +131,11 @@ def _backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ..
     of_x = of_bias = None
     if ctx.needs_input_grad[0]:
         weight, weight_scale, divisor = ctx.saved_tensors
-        of_x = gradient @ _dequantize_operator(weight, weight_scale, ctx.width, ctx.rotate, gradient.dtype, divisor)
+        scaled, hadamard = _weight_factors(weight, weight_scale, gradient.dtype)
+        of_x = gradient @ scaled
+        if ctx.rotate:
+            of_x = (of_x.unflatten(-1, (-1, len(hadamard))) @ hadamard).flatten(-2)[..., : ctx.width]
+        of_x = reference.smooth(of_x, divisor)
     if ctx.needs_input_grad[3]:
         of_bias = gradient.reshape(-1, gradient.shape[-1]).sum(0)
     return of_x, None, None, of_bias, None, None, None

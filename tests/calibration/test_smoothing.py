@@ -160,6 +160,18 @@ def test_alpha_is_smoothquants():
     torch.testing.assert_close(layer[0].input_divisor, expected / expected.median())
 
 
+def test_folded_only_leaves_no_layer_dividing_its_input():
+    def divisors(**options):
+        model = decoders.build("gpt2")
+        expected, config = models.run(model), W8A8Config(calibration=calibrate(model, alpha=0.5, **options))
+        gain = model.transformer.h[0].ln_1.weight.clone()
+        assert relative_error(models.run(quantize(model, config)), expected) < 0.05
+        assert not torch.equal(model.transformer.h[0].ln_1.weight, gain)
+        return sum(name.endswith("input_divisor") for name in model.state_dict())
+
+    assert (divisors(), divisors(folded_only=True)) == (2, 0)
+
+
 def test_auto_leaves_a_layer_alone_where_smoothing_harms():
     """Whole numbers up to 127 round without any error, until they are divided."""
     layer, x = torch.nn.Sequential(torch.nn.Linear(64, 32)), torch.randint(-50, 50, (100, 64)).float()
