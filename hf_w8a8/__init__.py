@@ -5,6 +5,7 @@ from hf_w8a8.calibration.run import calibrate
 from hf_w8a8.checkpoint.calibration import Calibration
 from hf_w8a8.config import W8A8Config
 from hf_w8a8.decode.cache import Int8Cache
+from hf_w8a8.exporting import export
 from hf_w8a8.in_memory import quantize
 from hf_w8a8.registration import set_stand_ins
 from hf_w8a8.report import summary
@@ -15,6 +16,7 @@ __all__ = [
     "Int8Cache",
     "W8A8Config",
     "calibrate",
+    "export",
     "load_vision_tower",
     "quantize",
     "set_stand_ins",

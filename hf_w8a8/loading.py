@@ -122,11 +122,8 @@ def cast_as_requested(model: PreTrainedModel, placeholders: Mapping[str, torch.T
     for name, parameter in model.named_parameters():
         if name in placeholders and _holds_floats(parameter):
             kept = matches_fp32_pattern(name, in_fp32)
-            cast = parameter.data.to(torch.float32 if kept else placeholders[name].dtype)
-            if local(parameter) is parameter:
-                parameter.data = cast
-            elif cast.dtype != parameter.dtype:  # a DTensor would keep its old part beside new `data`
-                torch.utils.swap_tensors(parameter, nn.Parameter(cast, parameter.requires_grad))
+            if (dtype := torch.float32 if kept else placeholders[name].dtype) != parameter.dtype:
+                _set_data(parameter, parameter.data.to(dtype))
 
 
 def copy_out_of_file(model: nn.Module, only_unaligned: bool) -> None:
@@ -135,9 +132,18 @@ def copy_out_of_file(model: nn.Module, only_unaligned: bool) -> None:
     One such tensor keeps all the pages of a float checkpoint resident. And BLAS sums in another order at another
     alignment, so a reloaded model would not be bit-identical.
     """
-    for tensor in map(local, (*model.parameters(), *model.buffers())):
-        if tensor.is_cpu and tensor.dtype != torch.int8 and (tensor.data_ptr() % 64 or not only_unaligned):
-            tensor.data = tensor.data.clone()
+    for tensor in (*model.parameters(), *model.buffers()):
+        if tensor.is_cpu and tensor.dtype != torch.int8 and (local(tensor).data_ptr() % 64 or not only_unaligned):
+            _set_data(tensor, tensor.data.clone())
+
+
+def _set_data(tensor: torch.Tensor, data: torch.Tensor) -> None:
+    if local(tensor) is tensor:
+        tensor.data = data
+    else:  # a DTensor would keep its old part
+        replacement = nn.Parameter(data, tensor.requires_grad)
+        vars(replacement).update(vars(tensor))
+        torch.utils.swap_tensors(tensor, replacement)
 
 
 def _misshapen(name: str, tensor: torch.Tensor, needed: torch.Size) -> str:

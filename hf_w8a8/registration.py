@@ -1,4 +1,4 @@
-"""Everything that importing the package changes outside it, besides its two `torch.library` operators."""
+"""Everything that importing the package changes outside it, besides defining its `torch.library` operators."""
 
 import warnings
 from collections.abc import Mapping
@@ -16,10 +16,12 @@ from transformers.quantizers.auto import (
     register_quantizer,
 )
 
+from hf_w8a8.checkpoint import scheme
 from hf_w8a8.checkpoint.contents import refuse_other_method
-from hf_w8a8.checkpoint.format import is_ours
+from hf_w8a8.checkpoint.format import is_imported, is_ours
 from hf_w8a8.config import METHOD, W8A8Config
 from hf_w8a8.decode.cache import GrowingCache
+from hf_w8a8.importing import IMPORT_METHOD, ImportConfig, ImportQuantizer
 from hf_w8a8.integrations.peft import guard_adapter
 from hf_w8a8.models import internlm, internvl
 from hf_w8a8.quantizer import W8A8Quantizer
@@ -30,6 +32,7 @@ def register() -> None:
         return
     register_quantization_config(METHOD)(W8A8Config)
     register_quantizer(METHOD)(W8A8Quantizer)
+    register_quantizer(IMPORT_METHOD)(ImportQuantizer)
     register_module_module_registration_hook(guard_adapter)
     _claim_our_checkpoints()
     _defer_stop_checks()
@@ -77,27 +80,41 @@ def _defer_stop_checks() -> None:
 
 
 def _claim_our_checkpoints() -> None:
-    """Saved models say "compressed-tensors", and transformers has no hook to hand those to us."""
+    """Saved models say "compressed-tensors", and transformers has no hook to hand those to us.
+
+    One that another tool wrote is claimed only if the caller passed our config.
+    """
     merge_others = AutoHfQuantizer.merge_quantization_configs
 
     def merge(quantization_config: Any, quantization_config_from_args: Any) -> Any:
         saved, passed = _as_ours(quantization_config), _as_ours(quantization_config_from_args)
-        if saved is None and passed is not None:
-            entry = quantization_config if isinstance(quantization_config, Mapping) else quantization_config.to_dict()
-            refuse_other_method(entry.get("quant_method", "bitsandbytes"))
-        if saved is None or (passed is None and quantization_config_from_args is not None):
+        if passed is None and (saved is None or quantization_config_from_args is not None):
             return merge_others(quantization_config, quantization_config_from_args)
-        if passed is None:
-            return saved
-        merged = saved._with_run_time_options_of(passed)
-        if passed not in (merged, W8A8Config()._with_run_time_options_of(passed)):
-            warnings.warn(
-                f"This checkpoint is already quantized, so the options it was saved with apply: {merged._options()}.",
-                stacklevel=2,
-            )
-        return merged
+        entry = quantization_config if isinstance(quantization_config, Mapping) else quantization_config.to_dict()
+        if saved is not None:
+            merged = _with_passed_options(saved, passed)
+            return ImportConfig(merged, scheme.read_scheme(entry)) if is_imported(entry) else merged
+        # transformers' own object for such an entry has dropped the transforms.
+        if entry.get("quant_method") != scheme.METHOD or not isinstance(quantization_config, Mapping):
+            refuse_other_method(entry.get("quant_method", "bitsandbytes"))
+        found = scheme.read_scheme(entry)
+        activations = "static" if found.activations == {"static"} else "dynamic"
+        described = W8A8Config(rotate=bool(found.rotations), activations=activations)
+        return ImportConfig(_with_passed_options(described, passed), found)
 
     AutoHfQuantizer.merge_quantization_configs = staticmethod(merge)
+
+
+def _with_passed_options(saved: W8A8Config, passed: W8A8Config | None) -> W8A8Config:
+    if passed is None:
+        return saved
+    merged = saved._with_run_time_options_of(passed)
+    if passed not in (merged, W8A8Config()._with_run_time_options_of(passed)):
+        warnings.warn(
+            f"This checkpoint is already quantized, so the options it was saved with apply: {merged._options()}.",
+            stacklevel=3,
+        )
+    return merged
 
 
 def _as_ours(config: Any) -> W8A8Config | None:

@@ -176,7 +176,7 @@ def test_a_layer_that_the_checkpoint_lacks_is_initialised_in_float(float_folder)
     assert 0.01 < model.pooler.dense.weight.std() < 0.03
 
 
-@pytest.mark.parametrize("method", ["gptq", "bitsandbytes", "compressed-tensors", "unheard-of"])
+@pytest.mark.parametrize("method", ["gptq", "bitsandbytes", "unheard-of"])
 def test_a_checkpoint_of_another_method_is_refused(method, float_folder, tmp_path):
     config_file = shutil.copytree(float_folder("llama"), tmp_path / "other") / "config.json"
     entry = {"quantization_config": {"quant_method": method}}

@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 from safetensors import SafetensorError, safe_open
 from transformers import PreTrainedModel
+from transformers.core_model_loading import revert_weight_conversion
 from transformers.modeling_utils import load_state_dict
 
 from hf_w8a8.checkpoint.conversions import Stored, match_to_model
@@ -17,11 +18,23 @@ from hf_w8a8.checkpoint.conversions import Stored, match_to_model
 
 def read_contents(model: PreTrainedModel, files: Iterable[str]) -> dict[str, Stored]:
     """Shapes and dtypes of the stored tensors, by their names in the model."""
+    return match_to_model(model, read_headers(files))
+
+
+def read_headers(files: Iterable[str]) -> dict[str, torch.Tensor]:
+    """The stored tensors on the meta device, by their keys."""
     tensors = {}
     for file in files:
         with naming_damage(file):
             tensors.update(load_state_dict(file, map_location="meta"))
-    return match_to_model(model, tensors)
+    return tensors
+
+
+def headers_on_save(model: PreTrainedModel, names: Iterable[str]) -> dict[str, torch.Tensor]:
+    """What `read_headers` will find of the named parameters once the model is saved."""
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    empty = {name: torch.empty(parameters[name].shape, dtype=parameters[name].dtype, device="meta") for name in names}
+    return revert_weight_conversion(model, empty)
 
 
 def keys_in(file: str) -> list[str]:
@@ -74,7 +87,7 @@ def naming_damage(file: str) -> Iterator[None]:
 def refuse_other_method(method: object) -> None:
     raise ValueError(
         f"This checkpoint is already quantized by another method ({method}). "
-        "W8A8Config needs the float checkpoint, or one saved by hf_w8a8."
+        "W8A8Config needs the float checkpoint, one saved by hf_w8a8, or INT8 W8A8 in compressed-tensors' format."
     )
 
 
@@ -96,7 +109,7 @@ def stored_int8_layers(contents: Mapping[str, Stored], layers: Mapping[str, bool
     The tensors decide, not the list in config.json: module names change with the model class and with transformers.
     """
     if not any(stored.tensor.dtype == torch.int8 for stored in contents.values()):
-        raise ValueError("config.json says that this model is quantized by hf_w8a8, but its files hold no INT8 layer.")
+        raise ValueError("config.json says that this model is quantized, but its files hold no INT8 layer.")
     found = set()
     for name, has_bias in layers.items():
         weight, scale = contents.get(f"{name}.weight"), contents.get(f"{name}.weight_scale")

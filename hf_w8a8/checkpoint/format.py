@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from hf_w8a8.checkpoint.scheme import METHOD
+
 # A model is saved as the lowest version that describes it, so that earlier releases go on reading what they can.
 FORMAT_VERSION = 3
 MARKER = "hf_w8a8"
@@ -20,10 +22,17 @@ class Layout:
     stock_loader_is_right: bool
     divisors: int = 0  # how many `input_divisor` tensors the files hold: nothing else would show that one was lost
     int8_experts: bool = False
+    # Another tool's rotations: each size of block, with the layers' names in the files.
+    rotations: tuple[tuple[int, tuple[str, ...]], ...] = ()
 
 
 def is_ours(entry: Mapping[str, Any]) -> bool:
     return MARKER in entry
+
+
+def is_imported(entry: Mapping[str, Any]) -> bool:
+    """Whether one of ours keeps static scales or rotations that another tool chose, which the options do not tell."""
+    return isinstance(marker := entry.get(MARKER), Mapping) and bool(marker.get("imported"))
 
 
 def write_entry(options: Mapping[str, Any], layout: Layout) -> dict[str, Any]:
@@ -37,8 +46,13 @@ def write_entry(options: Mapping[str, Any], layout: Layout) -> dict[str, Any]:
     )
     if layout.int8_experts:
         of_format["format_version"] = 3
+    if layout.rotations or (is_static and not options.get("calibration")):
+        of_format |= {"format_version": 3, "imported": True}
+    rotations = {f"rotation_{block}": _rotation(block, names, ()) for block, names in layout.rotations}
+    if options["rotate"]:
+        rotations = {"rotation": _rotation(64, ("Linear",), layout.float_layers)}
     return {
-        "quant_method": "compressed-tensors",
+        "quant_method": METHOD,
         "format": "int-quantized",
         "quantization_status": "compressed" if layout.stock_loader_is_right else NEEDS_US,
         "config_groups": {
@@ -52,24 +66,23 @@ def write_entry(options: Mapping[str, Any], layout: Layout) -> dict[str, Any]:
         },
         "ignore": list(layout.float_layers),
         "kv_cache_scheme": None,
-        "transform_config": _rotation(layout) if options["rotate"] else {},
+        "transform_config": {"config_groups": rotations} if rotations else {},
         MARKER: {**of_format, **options},
     }
 
 
-def _rotation(layout: Layout) -> dict[str, Any]:
+def _rotation(block: int, targets: tuple[str, ...], ignore: tuple[str, ...]) -> dict[str, Any]:
     def step(location: str, inverse: bool) -> dict[str, Any]:
-        return {"targets": ["Linear"], "ignore": list(layout.float_layers), "location": location, "inverse": inverse}
+        return {"targets": list(targets), "ignore": list(ignore), "location": location, "inverse": inverse}
 
-    group = {
+    return {
         "type": "hadamard",
-        "head_dim": 64,
+        "head_dim": block,
         "randomize": False,
         "requires_grad": False,
         "precision": "torch.float32",
         "apply": [step("input", inverse=False), step("weight_input", inverse=True)],
     }
-    return {"config_groups": {"rotation": group}}
 
 
 def read_options(entry: Mapping[str, Any]) -> dict[str, Any]:
@@ -87,5 +100,4 @@ def read_options(entry: Mapping[str, Any]) -> dict[str, Any]:
             f"quantization_config.{MARKER} in config.json is damaged: it needs a `format_version` and `rotate`, "
             f"but is {entry[MARKER]!r}."
         )
-    options.pop("divisors", None)
-    return options
+    return {name: value for name, value in options.items() if name not in ("divisors", "imported")}

@@ -29,6 +29,15 @@ USER_ERRORS = (
     TemplateError,  # how a chat template refuses a conversation
     torch.OutOfMemoryError,
 )
+# The library's errors name its Python arguments.
+_FLAGS = {
+    "modules_to_not_convert": "--keep-float",
+    "rotate=False": "--no-rotate",
+    "quantize_lm_head": "--quantize-lm-head",
+    "activations='dynamic'": "--activations dynamic",
+    "folded_only=True": "--calibration-text with --format compressed-tensors",
+    "trust_remote_code=True": "--trust-remote-code",
+}
 
 
 @dataclass(frozen=True)
@@ -48,6 +57,8 @@ class Output:
 
     def error(self, error: BaseException) -> None:
         message = one_line(error)
+        if flags := [f"{name} is {flag}" for name, flag in _FLAGS.items() if name in message]:
+            message += f" (On the command line, {' and '.join(flags)}.)"
         print(f"Error: {message}", file=sys.stderr)
         if self.as_json:
             self.result({"error": message}, "")

@@ -101,4 +101,8 @@ class LanguageModel:
         return tokenizer
 
     def load(self, config: W8A8Config | None, **placement: Any) -> Any:
-        return self.read(self._class, **placement, **({"quantization_config": config} if config else {}))
+        options = {"quantization_config": config} if config else {}
+        model, found = self.read(self._class, output_loading_info=True, **placement, **options)
+        if missing := found["missing_keys"]:  # transformers has filled them with random numbers
+            raise ValueError(f"{self.name} is incomplete: it lacks {min(missing)}.")
+        return model

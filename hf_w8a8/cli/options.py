@@ -57,7 +57,10 @@ def make_config(
     activations: Activation = Activation.dynamic,
     calibration: Calibration | Path | None = None,
     int8_kv_cache: bool = False,
+    will_calibrate: bool = False,
 ) -> W8A8Config:
+    if activations is Activation.static and not (calibration or will_calibrate):
+        raise ValueError("--activations static needs --calibration FILE, or quantize's --calibration-text FILE.")
     return W8A8Config(
         [name for entry in keep_float or () for name in _SEPARATOR.split(entry)],
         rotate=rotate,

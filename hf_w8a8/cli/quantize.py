@@ -2,6 +2,8 @@
 
 import copy
 import dataclasses
+import enum
+import warnings
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -12,10 +14,23 @@ from transformers.utils.hub import convert_file_size_to_int
 
 from hf_w8a8.cli import inputs, options
 from hf_w8a8.cli.console import reporting
-from hf_w8a8.conversion.result import Converted
+from hf_w8a8.conversion.result import EXPORTED, OURS, Converted
 from hf_w8a8.conversion.run import convert
 from hf_w8a8.conversion.source import Source
 
+
+class Format(str, enum.Enum):
+    ours = OURS
+    exported = EXPORTED
+
+
+FormatOption = Annotated[
+    Format, typer.Option("--format", case_sensitive=False, help="compressed-tensors is for vLLM and SGLang.")
+]
+Rotate = Annotated[
+    bool | None,
+    typer.Option(help="Rotate before rounding, which tames outliers. On by default, but off for compressed-tensors."),
+]
 Output = Annotated[Path, typer.Argument(metavar="OUT", help="A folder that is new or empty.")]
 CalibrationText = Annotated[Path | None, typer.Option(metavar="FILE", help="Calibrate on this UTF-8 text.")]
 CalibrationDevice = Annotated[str, typer.Option(help="Where calibration runs: auto, cpu, cuda, cuda:1 and so on.")]
@@ -29,8 +44,9 @@ Private = Annotated[bool, typer.Option("--private", help="Make that repository p
 def quantize(
     model: options.Model,
     out: Output,
+    file_format: FormatOption = Format.ours,
     keep_float: options.KeepFloat = None,
-    rotate: options.Rotate = True,
+    rotate: Rotate = None,
     quantize_lm_head: options.QuantizeLmHead = False,
     activations: options.Activations = options.Activation.dynamic,
     int8_kv_cache: options.Int8KvCache = False,
@@ -51,10 +67,17 @@ def quantize(
             raise ValueError("--private needs --push REPO.")
         if calibration and calibration_text:
             raise ValueError("Pass either --calibration or --calibration-text, not both.")
-        if activations is options.Activation.static and not (calibration or calibration_text):
-            raise ValueError("--activations static needs --calibration-text FILE or --calibration FILE.")
-        config = options.make_config(keep_float, rotate, quantize_lm_head, activations, calibration, int8_kv_cache)
+        export = file_format is Format.exported
+        if export and rotate is None and not (calibration or calibration_text):
+            warnings.warn(
+                "This format is not rotated, so outliers cost accuracy. Add --calibration-text.", stacklevel=1
+            )
+        rotate = not export if rotate is None else rotate
+        config = options.make_config(
+            keep_float, rotate, quantize_lm_head, activations, calibration, int8_kv_cache, bool(calibration_text)
+        )
         choices: dict[str, Any] = {
+            "export": export,
             "dtype": dtype.value,
             "calibration_text": calibration_text and inputs.read_text(calibration_text),
             "calibration_device": _one_device(options.placement(device, dtype)["device_map"]),

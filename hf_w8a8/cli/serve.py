@@ -4,6 +4,7 @@ import typer
 
 from hf_w8a8.cli import inputs, options
 from hf_w8a8.cli.console import reporting
+from hf_w8a8.config import METHOD
 
 PASS_THROUGH = {"allow_extra_args": True, "ignore_unknown_options": True}
 
@@ -51,6 +52,9 @@ def _check(settings: dict, int8_kv_cache: bool) -> None:
             raise ValueError("A GGUF file is already quantized. Pass the float model.")
         name, _, revision = model.partition("@")
         config = inputs.read_config(name, revision or None, settings["trust_remote_code"])
+        entry = getattr(config, "quantization_config", None)
+        if entry and (method := entry.get("quant_method", "bitsandbytes")) not in (METHOD, "compressed-tensors"):
+            raise ValueError(f"{name} is already quantized ({method}). Pass its float model.")
         if not type(config).__module__.startswith("transformers."):
             raise ValueError(
                 f"`transformers serve` runs only the architectures of transformers itself, and not {config.model_type}."

@@ -6,6 +6,7 @@ of different tokens are taken as independent.
 """
 
 import contextlib
+import copy
 import functools
 import math
 from collections import defaultdict
@@ -22,6 +23,7 @@ from hf_w8a8 import selection
 from hf_w8a8.calibration.recipe import Recipe, recipe_for
 from hf_w8a8.comparison.predictions import logits_of
 from hf_w8a8.config import W8A8Config
+from hf_w8a8.layers import experts
 from hf_w8a8.layers.linear import as_rows
 
 # A layer is worth its float bytes if it causes this share of the divergence, and this many times its share of weights.
@@ -36,22 +38,32 @@ class LayerError:
 
 
 def layer_errors(model: Any, config: W8A8Config, windows: Iterable[torch.Tensor]) -> list[LayerError]:
-    """For the layers of a float model that `config` makes INT8 and that text reaches, in the order in which they run."""
-    reasons = selection.float_reasons(model, config)
+    """For the layers of a float model that `config` makes INT8 and that text reaches, in the order in which they run.
+
+    A block's experts count as one layer, since they stay float together or not at all.
+    """
+    reasons = selection.float_reasons(model, config) | selection.expert_reasons(model, config)
     layers = {name: layer for name, layer in selection.linear_layers(model).items() if name not in reasons}
     recipe = recipe_for(model, config, layers.keys(), model.get_parameter)
+    layers |= {name: module for name, module in selection.expert_modules(model).items() if name not in reasons}
     probes: list[tuple[str, torch.Tensor]] = []
 
-    def add_probe(name: str, layer: nn.Module, inputs: Any, output: torch.Tensor) -> torch.Tensor:
+    def add_probe(name: str, layer: nn.Module, args: Any, kwargs: Any, output: torch.Tensor) -> torch.Tensor:
+        if experts.is_experts(layer):
+            error = (
+                _with_int8_experts(layer, [*args, *kwargs.values()], config.rotate).to(output.device) - output.detach()
+            )
+        else:
+            error = _rounding_error(name, layer, (*args, *kwargs.values())[0], recipe)
         # The output keeps its value, and the probe's gradient is g . e for each token.
         probes.append((name, output.new_zeros((*output.shape[:-1], 1), requires_grad=True)))
-        return output + probes[-1][1] * _rounding_error(name, layer, inputs[0], recipe).to(output)
+        return output + probes[-1][1] * error.to(output)
 
     sums: dict[str, float] = defaultdict(float)
     tokens, generator = 0, torch.Generator().manual_seed(0)
     with contextlib.ExitStack() as stack, torch.enable_grad():
         for name, layer in layers.items():
-            stack.enter_context(layer.register_forward_hook(functools.partial(add_probe, name)))
+            stack.enter_context(layer.register_forward_hook(functools.partial(add_probe, name), with_kwargs=True))
         for parameter in model.parameters():
             stack.callback(parameter.requires_grad_, parameter.requires_grad)
             parameter.requires_grad_(False)
@@ -62,9 +74,7 @@ def layer_errors(model: Any, config: W8A8Config, windows: Iterable[torch.Tensor]
                 sums[name] += gradient.float().square().sum().item() / 2
             tokens += len(window)
             probes.clear()
-    return [
-        LayerError(name, sum_ / tokens, layers[name].get_parameter("weight").numel()) for name, sum_ in sums.items()
-    ]
+    return [LayerError(name, sum_ / tokens, _weights(layers[name])) for name, sum_ in sums.items()]
 
 
 def worth_leaving_in_float(errors: list[LayerError]) -> list[str]:
@@ -74,6 +84,20 @@ def worth_leaving_in_float(errors: list[LayerError]) -> list[str]:
     kl, weights = sum(error.kl for error in errors), sum(error.weights for error in errors)
     chosen = (error for error in errors if error.kl > kl * max(LEAST_SHARE, LEAST_RATIO * error.weights / weights))
     return [error.name for error in sorted(chosen, key=lambda error: -error.kl)]
+
+
+def _weights(layer: nn.Module) -> int:
+    return sum(parameter.numel() for name, parameter in layer.named_parameters(recurse=False) if "bias" not in name)
+
+
+@torch.no_grad()
+def _with_int8_experts(module: nn.Module, inputs: list[torch.Tensor], rotate: bool) -> torch.Tensor:
+    with align_module_device(module):
+        twin = copy.copy(module)
+        twin._parameters, twin._buffers = dict(module._parameters), dict(module._buffers)
+        experts.convert(twin, rotate)
+        device = next(twin.parameters()).device
+        return type(twin).forward(twin, *(tensor.to(device) for tensor in inputs))  # past the float module's hooks
 
 
 def _surprise_at_own_samples(logits: torch.Tensor, generator: torch.Generator) -> torch.Tensor:

@@ -9,7 +9,7 @@ import yaml
 from huggingface_hub import ModelCard, ModelCardData
 from transformers import PreTrainedModel
 
-from hf_w8a8.conversion.result import Converted
+from hf_w8a8.conversion.result import EXPORTED, Converted
 from hf_w8a8.conversion.source import CARD_NAME, Source
 
 BASE_CARD_NAME = "BASE_MODEL_CARD.md"
@@ -26,7 +26,7 @@ This is {base}, quantized to W8A8 by hf_w8a8. The base model's licence and terms
 ```python
 {usage}
 ```
-
+{engines}
 ## Settings
 
 ```python
@@ -73,6 +73,7 @@ def write_card(folder: Path, source: Source, model: PreTrainedModel, result: Con
         base=base,
         base_card=base_card,
         usage=_usage(model, location),
+        engines=_engines(result) if result.format == EXPORTED else "",
         settings="\n".join(f"{name} = {value!r}" for name, value in (settings | result.settings).items()),
         before=result.bytes_before / 2**20,
         after=result.bytes_after / 2**20,
@@ -80,6 +81,15 @@ def write_card(folder: Path, source: Source, model: PreTrainedModel, result: Con
         layers=result.int8_layers + len(result.float_layers),
     )
     card.save(folder / CARD_NAME)
+
+
+def _engines(result: Converted) -> str:
+    if result.settings["rotate"]:
+        return (
+            "\nIt is in the compressed-tensors format, and rotated. vLLM runs it without tensor parallelism. "
+            "Engines that skip the rotation, such as SGLang, answer wrongly.\n"
+        )
+    return "\nIt is in the compressed-tensors format, which vLLM reads without hf_w8a8.\n"
 
 
 def _usage(model: PreTrainedModel, location: str) -> str:

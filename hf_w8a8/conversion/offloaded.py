@@ -44,7 +44,7 @@ class _WeightsInFiles(Mapping[str, torch.Tensor]):
 
 
 def calibrate_from_files(
-    skeleton: PreTrainedModel, source: Source, text: str, left_in_float: Iterable[str], device: str
+    skeleton: PreTrainedModel, source: Source, text: str, left_in_float: Iterable[str], device: str, folded_only: bool
 ) -> Calibration:
     """`skeleton` is the float model on the meta device, and stays so."""
     weights = _WeightsInFiles(skeleton, source)
@@ -60,9 +60,4 @@ def calibrate_from_files(
         elif name in weights:
             buffers[name].data = weights[name].clone()
     attach_align_device_hook(model, execution_device=device, offload=True, weights_map=weights)
-    try:
-        return calibrate(model, text, modules_to_not_convert=left_in_float)
-    except ValueError as error:
-        if "modules_to_not_convert" not in str(error):
-            raise
-        raise ValueError(f"{error} This command takes text alone, and those names in --keep-float.") from error
+    return calibrate(model, text, modules_to_not_convert=left_in_float, folded_only=folded_only)

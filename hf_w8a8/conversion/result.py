@@ -4,12 +4,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+OURS, EXPORTED = "hf-w8a8", "compressed-tensors"
+
 
 @dataclass
 class Converted:
     """The bytes are those of the tensors in the files. `float_layers` gives each one's reason."""
 
     output: Path
+    format: str
     model_class: str
     dtype: str
     settings: dict[str, Any]

@@ -1,5 +1,6 @@
 """The steps of a conversion, in order. All that can be checked without the weights is checked first."""
 
+import copy
 import os
 import warnings
 from pathlib import Path
@@ -7,13 +8,15 @@ from pathlib import Path
 from transformers import CONFIG_NAME, GenerationConfig, PreTrainedConfig, PreTrainedModel
 from transformers.utils import GENERATION_CONFIG_NAME
 
+from hf_w8a8 import exporting
+from hf_w8a8.calibration import folds
 from hf_w8a8.checkpoint.staging import staged_folder
 from hf_w8a8.config import W8A8Config
 from hf_w8a8.conversion import pushing
 from hf_w8a8.conversion.card import write_card
 from hf_w8a8.conversion.companions import copy_companions
 from hf_w8a8.conversion.offloaded import calibrate_from_files
-from hf_w8a8.conversion.result import Converted
+from hf_w8a8.conversion.result import EXPORTED, OURS, Converted
 from hf_w8a8.conversion.shards import ShardWriter, check_space
 from hf_w8a8.conversion.skeleton import empty_model
 from hf_w8a8.conversion.source import Source
@@ -31,6 +34,7 @@ def convert(
     model_config: PreTrainedConfig,
     config: W8A8Config,
     *,
+    export: bool = False,
     dtype: str = "auto",
     calibration_text: str | None = None,
     calibration_device: str = "cpu",
@@ -38,7 +42,7 @@ def convert(
     repository: str | None = None,
     private: bool = False,
 ) -> Converted:
-    """Writes to `output` what `from_pretrained` with `config`, and then `save_pretrained`, would write."""
+    """Writes to `output` what `from_pretrained` with `config`, and then `save_pretrained` or `export`, would write."""
     output = output.expanduser().absolute()
     with staged_folder(output, source.folder) as folder:
         model, unused = empty_model(source, model_class, model_config, dtype)
@@ -47,16 +51,21 @@ def convert(
             warnings.warn(f"{kind} has no use for {len(unused)} stored tensors, such as {unused[0]}.", stacklevel=2)
         quantizer = W8A8Quantizer(config, pre_quantized=False)
         quantizer.update_dtype(model.config.dtype)
+        if export and calibration_text is not None:
+            _check_export_without_calibration(model, config)
         copied = copy_companions(source.folder, folder)
         repository = None if repository is None else pushing.reserve(repository, private)
 
         if calibration_text is not None:
             quantizer.quantization_config.calibration = calibrate_from_files(
-                model, source, calibration_text, config.modules_to_not_convert, calibration_device
+                model, source, calibration_text, config.modules_to_not_convert, calibration_device, folded_only=export
             )
         quantizer.preprocess_model(model, device_map=None, checkpoint_files=source.files)
+        if export:
+            exporting.check_plan(model, quantizer)
+        quantizer.recipe.mark_folds(model)
         like_the_source = min(max(map(os.path.getsize, source.files)), LARGEST_DEFAULT_SHARD)
-        writer = ShardWriter(folder, shard_bytes or like_the_source)
+        writer = ShardWriter(folder, shard_bytes or like_the_source, folds.metadata(model))
         stream = WeightStream(model, quantizer, source, writer)
         check_space(folder, stream.expected_bytes())
         stream.run()
@@ -65,6 +74,7 @@ def convert(
         layers = summary(model).layers
         result = Converted(
             output=output,
+            format=EXPORTED if export else OURS,
             model_class=type(model).__name__,
             dtype=str(model.config.dtype).removeprefix("torch."),
             settings=quantizer.quantization_config._options(),
@@ -77,17 +87,28 @@ def convert(
             unused_tensors=unused,
         )
         write_card(folder, source, model, result, location=repository or output.name)
-        _write_configs(folder, source, model)
+        _write_configs(folder, source, model, export)
     if repository:
         result.url = pushing.push(output, repository)
     return result
 
 
-def _write_configs(folder: Path, source: Source, model: PreTrainedModel) -> None:
+def _check_export_without_calibration(model: PreTrainedModel, config: W8A8Config) -> None:
+    """Most of what an export refuses shows already."""
+    plain = W8A8Config(config.modules_to_not_convert, rotate=config.rotate, quantize_lm_head=config.quantize_lm_head)
+    quantizer, twin = W8A8Quantizer(plain, pre_quantized=False), copy.deepcopy(model)
+    quantizer.preprocess_model(twin, device_map=None, checkpoint_files=None)
+    exporting.check_plan(twin, quantizer)
+
+
+def _write_configs(folder: Path, source: Source, model: PreTrainedModel, export: bool) -> None:
     """config.json comes last: without it, even the staged folder does not load."""
     if model.can_generate() and not (folder / GENERATION_CONFIG_NAME).exists():
         # Older checkpoints keep these settings in config.json, from which saving drops them.
         settings = GenerationConfig.from_pretrained(source.folder, CONFIG_NAME, _from_model_config=True)
         settings.to_json_file(folder / GENERATION_CONFIG_NAME)
     model.config.architectures = [type(model).__name__]
-    model.config.save_pretrained(folder)
+    if export:
+        exporting.write_config(model, folder)
+    else:
+        model.config.save_pretrained(folder)

@@ -12,11 +12,14 @@ from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 
 class ShardWriter:
-    """The files get the names that transformers looks for only in `close`. A tensor over `limit` has its own."""
+    """The files get the names that transformers looks for only in `close`. A tensor over `limit` has its own.
 
-    def __init__(self, folder: Path, limit: int) -> None:
+    The first file holds the `metadata`.
+    """
+
+    def __init__(self, folder: Path, limit: int, metadata: Mapping[str, str]) -> None:
         self.limit, self.total_bytes = limit, 0
-        self._folder = folder
+        self._folder, self._metadata = folder, dict(metadata)
         self._written: list[list[str]] = []
         self._waiting: dict[str, torch.Tensor] = {}
         self._waiting_bytes = 0
@@ -55,8 +58,9 @@ class ShardWriter:
         self._waiting, self._waiting_bytes = {}, 0
 
     def _write(self, tensors: dict[str, torch.Tensor]) -> None:
+        metadata = {"format": "pt"} | ({} if self._written else self._metadata)
         try:
-            save_file(tensors, self._path(len(self._written)), {"format": "pt"})
+            save_file(tensors, self._path(len(self._written)), metadata)
         except SafetensorError as error:
             raise OSError(f"Cannot write the weights. The disk may be full: {error}") from error
         self._written.append(list(tensors))

@@ -1,7 +1,6 @@
 """Without `import hf_w8a8`, a saved model is right or fails loudly."""
 
 import copy
-import json
 
 import pytest
 import torch
@@ -11,27 +10,10 @@ from hf_w8a8 import W8A8Config, calibrate, quantize
 from hf_w8a8.checkpoint.format import NEEDS_US
 from tests.support import models, opt
 from tests.support.oracle import relative_error
-from tests.support.processes import python, without
+from tests.support.processes import without
+from tests.support.stock import load_elsewhere
 
 pytestmark = pytest.mark.filterwarnings("ignore:Stacked expert")
-
-LOAD = """
-import json, sys, torch, transformers
-results = {}
-for name, (auto, folder, inputs) in torch.load(sys.argv[1]).items():
-    try:
-        with torch.no_grad():
-            results[name] = getattr(transformers, auto).from_pretrained(folder)(**inputs)[0].tolist()
-    except Exception as error:
-        results[name] = f"{type(error).__name__}: {error}"
-assert "hf_w8a8" not in sys.modules
-print(json.dumps(results))
-"""
-
-
-def load_elsewhere(cases, folder, prelude=""):
-    torch.save(cases, folder / "cases.pt")
-    return json.loads(python("-c", prelude + LOAD, folder / "cases.pt").splitlines()[-1])
 
 
 def save_all(load, folder, families):

@@ -5,6 +5,7 @@ import torch
 import transformers as t
 
 from hf_w8a8 import W8A8Config, calibrate
+from hf_w8a8.layers.folds import folds_of
 from tests.support import internlm, models
 from tests.support.converting import assert_as_on_load, quantize, refusal
 from tests.support.oracle import relative_error
@@ -36,7 +37,9 @@ def test_text(family, flags, options, source_of, text, tmp_path):
     source, auto = source_of(family), models.FAMILIES[family].auto
     quantize(source, tmp_path / "out", "--calibration-text", text, "--device=cpu", "--max-shard-size=50KB", *flags)
     config = W8A8Config(calibration=calibrate(auto.from_pretrained(source), TEXT), **options)
-    assert_as_on_load(source, tmp_path / "out", config, auto)
+    converted, _ = assert_as_on_load(source, tmp_path / "out", config, auto)
+    if family == "llama":  # adapters need them
+        assert folds_of(converted.model.layers[0].self_attn.q_proj).are_known
 
 
 def test_a_tower_that_text_cannot_reach_must_be_named(text, tmp_path):

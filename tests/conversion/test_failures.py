@@ -88,7 +88,7 @@ def test_sources_that_are_no_float_model(source_of, tmp_path):
     ("flags", "message"),
     [
         (["--private"], "needs --push"),
-        (["--activations", "static"], "needs --calibration-text"),
+        (["--activations", "static"], "--calibration-text"),
         (["--calibration", "a", "--calibration-text", "b"], "not both"),
         (["--calibration", "absent.safetensors"], "no calibration file"),
         (["--max-shard-size", "big"], "such as 500MB"),

@@ -7,7 +7,6 @@ import datetime
 import functools
 import os
 import sys
-import traceback
 import warnings
 from pathlib import Path
 
@@ -90,8 +89,10 @@ def compare(name, model, config=None, run=text_logits, share=0.5, folder=None, *
 
     for index, each in enumerate((from_float, from_saved)):
         each.save_pretrained(ROOT / f"{name}-again-{index}")
-        files = (load_file(path / "model.safetensors") for path in (ROOT / f"{name}-again-{index}", saved))
-        torch.testing.assert_close(*files, rtol=0, atol=0)
+        again, first = (load_file(path / "model.safetensors") for path in (ROOT / f"{name}-again-{index}", saved))
+        if "lm_head.weight" in again.keys() - first.keys():  # transformers gathers a tied head a second time
+            first["lm_head.weight"] = first["model.embed_tokens.weight"]
+        torch.testing.assert_close(again, first, rtol=0, atol=0)
     return from_saved, single
 
 
@@ -120,7 +121,9 @@ def cut_blocks():
 
 
 def without_rotation():
-    compare("plain", decoders.build(**CUT_BLOCKS | BIASES), W8A8Config(rotate=False), share=0.502)
+    model = decoders.build(**CUT_BLOCKS | BIASES, tie_word_embeddings=True)
+    _, single = compare("plain", model, W8A8Config(rotate=False), share=0.502)
+    assert torch.equal(text_logits(alone(type(model), ROOT / "plain-again-0")), text_logits(single))
 
 
 def calibrated():
@@ -152,7 +155,7 @@ def attention_that_does_not_divide():
     model = decoders.build(**CUT_BLOCKS | sizes)
     parallel, single = compare("odd", model, share=0.75)
     assert torch.equal(*(each.model.layers[0].self_attn.o_proj.weight for each in (parallel, single)))
-    with pytest.raises(ValueError, match="heads of model.layers.0.self_attn cannot be divided among 2"):
+    with pytest.raises(ValueError, match=r"heads of model\.layers\.0\.self_attn cannot be divided among 2"):
         split(type(model), ROOT / "odd-int8", plan={"model.layers.*.self_attn.k_proj": "colwise"})
 
 
@@ -209,6 +212,24 @@ def generation():
     for options in ({"num_beams": 2}, {"cache_implementation": "static", "disable_compile": True}):
         uncached = decoders.generate(model, num_beams=options.get("num_beams", 1), use_cache=False)
         assert torch.equal(decoders.generate(model, **options).sequences, uncached.sequences)
+
+
+def continuous_batching():
+    model, prompts = (
+        split(t.LlamaForCausalLM, folder_of("batching", decoders.build(**WHOLE_BLOCKS)), W8A8Config()),
+        models.ids(3, 9),
+    )
+    expected = model.generate(prompts.to(DEVICE), max_new_tokens=4, do_sample=False)[:, 9:].tolist()
+    greedy = t.GenerationConfig(max_new_tokens=4, do_sample=False, eos_token_id=-1)
+    sizes = t.ContinuousBatchingConfig(num_blocks=16, max_batch_tokens=64, use_cuda_graph=False)
+    results = model.generate_batch(prompts.tolist(), greedy, sizes, progress_bar=False)
+    assert [result.generated_tokens for result in results.values()] == expected
+
+
+def compiled():
+    folder = folder_of("compiled", decoders.build(**CUT_BLOCKS | {"num_hidden_layers": 1}))
+    model = split(t.LlamaForCausalLM, folder, W8A8Config())
+    assert relative_error(text_logits(torch.compile(model, backend="eager")), text_logits(model)) < 0.01
 
 
 def sixteen_bits():
@@ -271,10 +292,13 @@ def stand_ins():
 
 def refusals():
     kind, folder = t.LlamaForCausalLM, folder_of("refusals", decoders.build(**WHOLE_BLOCKS | BIASES))
+    model = split(kind, folder, W8A8Config())
     with pytest.raises(NotImplementedError, match="split across processes cannot be dequantized"):
-        split(kind, folder, W8A8Config()).dequantize()
+        model.dequantize()
+    with pytest.raises(NotImplementedError, match="split across processes cannot load a state dict"):
+        model.load_state_dict(model.state_dict())
     with pytest.raises(NotImplementedError, match="takes no adapter: it is split"):
-        peft.get_peft_model(split(kind, folder, W8A8Config()), peft.LoraConfig(target_modules=["q_proj"]))
+        peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"]))
     with pytest.raises(NotImplementedError, match="FSDP"):
         split(kind, folder, W8A8Config(), distributed_config=DistributedConfig(fsdp_size=2))
     with pytest.raises(NotImplementedError, match="up_proj: a packed style"):
@@ -305,6 +329,8 @@ CASES = [
     whole_experts,
     divided_experts,
     generation,
+    continuous_batching,
+    compiled,
     sixteen_bits,
     gradients,
     composite_models,
@@ -322,15 +348,9 @@ if __name__ == "__main__":
     dist.init_process_group(
         "cpu:gloo,cuda:gloo" if DEVICE == "cuda" else "gloo", timeout=datetime.timedelta(seconds=180)
     )
-    failures = 0
     for case in CASES:
         if case.__name__ in sys.argv[3:] or not sys.argv[3:]:
             torch.manual_seed(0)
-            try:
-                case()
-            except (Exception, pytest.fail.Exception):
-                failures += 1
-                print(f"{case.__name__} failed in process {dist.get_rank()}:", traceback.format_exc(-6), flush=True)
+            case()  # a failure ends both processes at once, where going on would leave one waiting
     dist.destroy_process_group()
-    print(f"{failures} cases failed" if failures else "all cases passed")
-    sys.exit(failures)
+    print("all cases passed")

@@ -1,0 +1,165 @@
+"""`hf-w8a8 check` against the two models side by side, in float64."""
+
+import copy
+import random
+import shlex
+from xml.etree import ElementTree
+
+import pytest
+import torch
+from PIL import Image
+
+from hf_w8a8 import W8A8Config, quantize
+from hf_w8a8.comparison.layers import layer_errors
+from tests.support import commands, internlm, models
+from tests.support.commands import error_of, invoke, results
+
+TEXT = "\n".join(" ".join(random.Random(line).choices(commands.WORDS[6:-1], k=15)) for line in range(10))
+IDS = torch.tensor(commands.tokenizer()(TEXT).input_ids)
+MIXTRAL = {"num_local_experts": 3, "intermediate_size": 64}
+
+
+@pytest.fixture(autouse=True)
+def text(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("hf_w8a8.comparison.cost._RUNS", 1)
+    (tmp_path / "text.txt").write_bytes(b"\xef\xbb\xbf" + TEXT.replace("\n", "\r\n").encode() + b"\r\n\r\n")
+
+
+def check(folder, *flags, device="cpu"):
+    (result,) = results("check", folder, "--text", "text.txt", "--device", device, *flags)
+    return result
+
+
+@torch.no_grad()
+def measures(model, original, windows):
+    def predictions(each):
+        return [each(ids[None].to(each.device)).logits[0].double().log_softmax(-1).cpu() for ids in windows]
+
+    actual, expected = predictions(model), predictions(original)
+    surprise = torch.cat([-rows[range(len(ids) - 1), ids[1:]] for rows, ids in zip(actual, windows, strict=True)])
+    actual, expected = torch.cat(actual), torch.cat(expected)
+    return {
+        "kl": (expected.exp() * (expected - actual)).sum(-1).mean().item(),
+        "perplexity": surprise.mean().exp().item(),
+        "top1_agreement": (actual.argmax(-1) == expected.argmax(-1)).double().mean().item(),
+    }
+
+
+@pytest.mark.parametrize(
+    ("kind", "fields", "flags", "options"),
+    [
+        ("llama", {}, [], {}),
+        ("qwen2", {"tie_word_embeddings": True}, ["--quantize-lm-head"], {"quantize_lm_head": True}),
+        ("gemma2", {"head_dim": 16, "final_logit_softcapping": 3.0}, ["--no-rotate"], {"rotate": False}),
+        ("mixtral", MIXTRAL, ["--keep-float", "q_proj, k_proj"], {"modules_to_not_convert": ["q_proj", "k_proj"]}),
+    ],
+)
+def test_the_figures(kind, fields, flags, options, device, tmp_path):
+    original = commands.chat_model(kind, **fields).to(device)
+    result = check(commands.saved(original, tmp_path / "float"), "--window", 64, "--no-plot", *flags, device=device)
+    both = {"float": original, "int8": quantize(copy.deepcopy(original), W8A8Config(**options))}
+    for name, model in both.items():
+        column = result[name]
+        for measure, value in measures(model, original, IDS.split(64)).items():
+            assert column[measure] == pytest.approx(value, rel=1e-3 if device == "cpu" else 0.05, abs=1e-7), measure
+        assert column["weight_bytes"] == sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
+        assert column["prefill_tokens_per_second"] > 0 and column["decode_tokens_per_second"] > 0
+        assert (
+            column["peak_gpu_bytes"] is None if device == "cpu" else column["peak_gpu_bytes"] > column["weight_bytes"]
+        )
+    assert result["int8"]["kl"] > 1e-5 and result["tokens"] == len(IDS) and result["plot"] is None
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["float", "text.txt"]
+
+
+@pytest.mark.parametrize(("kind", "fields", "count"), [("llama", {}, 14), ("mixtral", MIXTRAL, 10)])
+def test_each_estimate_is_near_the_divergence_of_that_layer_alone(kind, fields, count):
+    original, windows = commands.chat_model(kind, **fields, num_experts_per_tok=3), list(models.ids(16, 64))
+    before = models.run(original)
+    errors = layer_errors(original, W8A8Config(), windows)
+    assert len(errors) == count and torch.equal(models.run(original), before)
+    for error in errors[::2] + errors[-1:]:
+        alone = quantize(copy.deepcopy(original), W8A8Config([other.name for other in errors if other is not error]))
+        assert error.kl == pytest.approx(measures(alone, original, windows)["kl"], rel=0.4), error.name
+
+
+@pytest.fixture
+def with_an_outlier(tmp_path):
+    """The same function, but one input of a down_proj is so large that rounding wipes out the others."""
+    model = commands.chat_model()
+    with torch.no_grad():
+        model.model.layers[1].mlp.up_proj.weight[5] *= 300
+        model.model.layers[1].mlp.down_proj.weight[:, 5] /= 300
+    return commands.saved(model, tmp_path / "$a <b> & $c")
+
+
+def test_the_harmful_layer_is_named_and_the_advice_works(with_an_outlier, tmp_path):
+    done = invoke("check", with_an_outlier, "--text", "text.txt", "--device", "CPU", "--plot", "Errors.SVG")
+    (advice,) = (shlex.split(line) for line in done.stdout.splitlines() if "--keep-float" in line)
+    assert advice == ["--keep-float", "model.layers.1.mlp.down_proj"] and "Same top token" in done.stdout
+    ElementTree.parse("Errors.SVG")
+    assert "1  model.layers.1.mlp.down_proj" in (tmp_path / "Errors.SVG").read_text()
+
+    first, second = check(with_an_outlier), check(with_an_outlier, *advice, "--no-layers")
+    assert second["int8"]["kl"] == first["mixed"]["kl"] < first["int8"]["kl"] / 10
+    assert Image.open(first["plot"]).format == "PNG" and (second["layers"], second["plot"]) == ([], None)
+
+
+def test_a_model_with_a_tower_is_checked_on_its_language_model(tmp_path):
+    result = check(commands.saved(models.build("llava"), tmp_path / "float"), "--tokens", 50)
+    assert result["tokens"] == 50 and len(result["layers"]) == 14 and 0 < result["int8"]["kl"] < 1e-3
+
+
+def test_a_stand_in(tmp_path):
+    result = check(internlm.write(tmp_path / "float", "internlm2"), "--tokens", 50, "--no-plot")
+    assert len(result["layers"]) == 10 and 0 < result["int8"]["kl"] < 1e-2
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b" \r\n", "holds no text"),
+        (b"w1 w2", "has 2 tokens"),
+        ("w1 w2".encode("utf-16"), "not UTF-8"),
+        ("w1 w2".encode("utf-16-le"), "null characters"),
+    ],
+)
+def test_bad_text(content, message, folder, tmp_path):
+    (tmp_path / "text.txt").write_bytes(content)
+    assert message in error_of("check", folder, "--text", "text.txt")
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--text", "absent.txt"], "absent.txt"),
+        (["--plot", "plot.jpg"], "must end in .png"),
+        (["--plot", "absent/plot.png"], "Cannot write"),
+        (["--device", "cuda:99"], "no device 'cuda:99'"),
+        (["--activations", "static"], "--calibration"),
+        (["--keep-float", "model"], "nothing to quantize"),
+        (["--keep-float", "mlp("], "mlp("),
+    ],
+)
+def test_bad_options(flags, message, folder):
+    assert message in error_of("check", folder, "--text", "text.txt", *flags)
+
+
+def test_bad_models(folder, float_folder, int8, tmp_path):
+    for model, message in [
+        (tmp_path / "absent", "no folder"),
+        (tmp_path, "no config.json"),
+        (folder / "model.safetensors", "is a file"),
+        (float_folder("bert"), "not BertForMaskedLM"),
+        (float_folder("t5"), "causal language model"),
+        (float_folder("llama"), "no tokenizer"),
+        (commands.saved(int8(), tmp_path / "int8"), "already quantized"),
+        (commands.saved(commands.chat_model(vocab_size=50), tmp_path / "small"), "knows only 50"),
+        (internlm.edited(folder, tmp_path / "cut", {"model.norm.weight": None}), "lacks model.norm.weight"),
+    ]:
+        assert message in error_of("check", model, "--text", "text.txt")
+
+
+def test_a_usage_error_is_json_too(folder):
+    done = invoke("check", folder, "--text", "text.txt", "--tokens", "3", "--json")
+    assert done.exit_code == 2 and done.stdout.startswith('{"error": ') and "--tokens" in done.stdout
