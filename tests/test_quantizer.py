@@ -19,7 +19,6 @@ from tests.support import models
 from tests.support.oracle import relative_error
 
 each_family = pytest.mark.parametrize("family", models.FAMILIES)
-pytestmark = pytest.mark.filterwarnings("ignore:Stacked expert")
 UP = "model.layers.1.mlp.up_proj.weight"
 
 

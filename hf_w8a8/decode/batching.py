@@ -10,13 +10,14 @@ from hf_w8a8.decode.layer import Form
 from hf_w8a8.decode.pool import OFFLOADED, SPREAD, pool_of, state_of
 from hf_w8a8.decode.rotary import chooses_on_host
 from hf_w8a8.logs import log_once
+from hf_w8a8.versions import MODULES_UPDATE_PAGES
 
 # A request that grows longer than its row of the page table goes on without the graphs.
 _TABLE_TOKENS = 32768
 
 
 class FastBatching:
-    """A mixin for models that generate, and whose attention is plainly causal. A float one behaves as its class does."""
+    """A mixin for generating models with plainly causal attention. A float one behaves as its class does."""
 
     def init_continuous_batching(
         self: Any, generation_config: Any = None, continuous_batching_config: Any = None, workload_hints: Any = None
@@ -45,6 +46,8 @@ class FastBatching:
         if not kept:
             # The engine grants a page table only to the flash attentions that it knows.
             manager.continuous_batching_config.max_blocks_per_request = _table_width(asked, workload_hints)
+            # The older warm-up attends to the whole cache, for seconds. Without it, graphs are captured when needed.
+            manager.warmed_up = not MODULES_UPDATE_PAGES
         return manager
 
 
@@ -67,7 +70,7 @@ def why_stock_attention(model: PreTrainedModel, options: Any) -> str | None:
 
 
 def _kept_manager(model: Any) -> Any:
-    """The manager that an earlier call left for this one. Its graphs and cached prompts end if the model has changed."""
+    """The manager that an earlier call left. Its graphs and cached prompts end if the model has changed."""
     kept = getattr(model, "_cached_continuous_batching_manager", None)
     if hasattr(kept, "_w8a8_state") and kept._w8a8_state != state_of(model):
         return model.destroy_cached_continuous_batching_manager()

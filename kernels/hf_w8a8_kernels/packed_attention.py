@@ -51,6 +51,13 @@ def take_in(
 
 
 @triton.jit
+def _extent(bounds: tl.tensor, sequence: tl.tensor, total: tl.tensor) -> tl.tuple:
+    """Start and length, inside the tensor: the warm-up of transformers 5.17 rewrites the bounds of a running step."""
+    start = tl.maximum(tl.load(bounds + sequence), 0)
+    return start, tl.minimum(tl.load(bounds + sequence + 1), total) - start
+
+
+@triton.jit
 def _packed_attention_kernel(
     queries: tl.tensor,
     query_stride: tl.tensor,
@@ -64,6 +71,8 @@ def _packed_attention_kernel(
     out: tl.tensor,
     query_bounds: tl.tensor,
     key_bounds: tl.tensor,
+    query_total: tl.tensor,
+    key_total: tl.tensor,
     count: tl.tensor,
     slots: tl.tensor,
     scaling: tl.tensor,
@@ -84,12 +93,9 @@ def _packed_attention_kernel(
     # A sequence's last tokens have the most keys, so they start first.
     head, slot = tl.program_id(0) % KV_HEADS, slots - 1 - tl.program_id(0) // KV_HEADS
     sequence, first = find_segment(query_bounds, count, slot, TOKENS)
-    query_start, key_start = tl.load(query_bounds + sequence), tl.load(key_bounds + sequence)
-    length, key_count = (
-        tl.load(query_bounds + sequence + 1) - query_start,
-        tl.load(key_bounds + sequence + 1) - key_start,
-    )
-    if first >= length:
+    query_start, length = _extent(query_bounds, sequence, query_total)
+    key_start, key_count = _extent(key_bounds, sequence, key_total)
+    if (first >= length) | (key_count < length):
         return
 
     rows, channels, tile = tl.arange(0, ROWS), tl.arange(0, PADDED)[None, :], tl.arange(0, KEYS)
@@ -145,7 +151,7 @@ def packed_attention_program(
 ) -> Program:
     types = token_types(dtype) | {"out": multiple_of_16(pointer_to(dtype))}
     types |= dict.fromkeys(("query_bounds", "key_bounds"), pointer_to(torch.int32))
-    types |= {"count": "i32", "slots": "i32", "scaling": "fp32"}
+    types |= dict.fromkeys(("query_total", "key_total", "count", "slots"), "i32") | {"scaling": "fp32"}
     types |= {"softcap": "fp32" if is_capped else None, "window": "i32" if has_window else None}
     constants = {"KV_HEADS": kv_heads, "GROUP": group, "SIZE": size, "PADDED": triton.next_power_of_2(size)}
     constants |= {"ROWS": tile.queries, "KEYS": tile.keys, "OVERLAP": gpu.overlaps_launches}
@@ -174,5 +180,5 @@ def attend_packed(
     aligned = [with_aligned_rows(tensor) for tensor in (queries, keys, values)]
     out, slots = queries.new_zeros(queries.shape), tokens // (tile.queries // group) + count
     addresses = *(number for _, numbers in aligned for number in numbers), *(t.data_ptr() for t in (out, *bounds))
-    program.launch(slots * kv_heads, *addresses, count, slots, scaling, softcap, window)
+    program.launch(slots * kv_heads, *addresses, tokens, len(keys), count, slots, scaling, softcap, window)
     return out

@@ -1,4 +1,4 @@
-"""One decoding step over a paged cache: each sequence's new token is stored, and attends to the pages where they lie."""
+"""One decoding step over a paged cache: each sequence's new token is stored, and attends to the pages in place."""
 
 import functools
 

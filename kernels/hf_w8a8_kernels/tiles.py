@@ -116,7 +116,7 @@ def choose_group_height(tokens: int, pairs: int, experts: int) -> int:
     """The pairs that share a tile. While few of them would share an expert, sorting them costs more than it saves."""
     if tokens == 1 or 2 * pairs <= experts:
         return 1
-    return 16 if pairs <= 8 * experts else 64 if pairs <= 64 * experts else 128
+    return 16 if pairs <= 16 * experts else 64 if pairs <= 64 * experts else 128
 
 
 def choose_grouped_tile(gpu: Gpu, height: int, K: int, aligned: bool) -> GroupedTile:
@@ -124,9 +124,9 @@ def choose_grouped_tile(gpu: Gpu, height: int, K: int, aligned: bool) -> Grouped
     if not aligned or K % 16:
         return GroupedTile(m, 32, 64, 3, 8 if m == 128 else 4)
     if height <= 16:
-        return GroupedTile(m, 32 if height == 1 else 64, 256, 4, 4)
+        return GroupedTile(m, 64, 256, 3, 4)
     if gpu.capability == 90:
-        return GroupedTile(m, 128, 128, 3 if m == 128 else 4, 4)
+        return GroupedTile(m, 128, 128, 3, 4)
     return GroupedTile(m, 128, 64, 4, 4)
 
 
@@ -161,6 +161,8 @@ def choose_packed_attention_tile(gpu: Gpu, is_decoding: bool, size: int, itemsiz
     """Its queries are rows: a token has one for each query head that shares a KV head."""
     row_bytes = triton.next_power_of_2(size) * itemsize
     keys, stages = min(16384 // row_bytes, 32 if itemsize == 4 else 64), 3 if gpu.capability == 90 else 2
+    if is_decoding and itemsize == 2 and gpu.capability == 90:
+        return AttentionTile(16, min(2 * keys, 128), stages, 4)
     if is_decoding or itemsize == 4:
         return AttentionTile(16, keys, stages, 4)
     return AttentionTile(64, keys, stages, 4)

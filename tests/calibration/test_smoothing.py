@@ -16,7 +16,7 @@ from hf_w8a8.layers.linear import as_rows
 from tests.support import decoders, internlm, internvl, models, opt, towers
 from tests.support.oracle import relative_error
 
-pytestmark = [pytest.mark.usefixtures("without_gradients"), pytest.mark.filterwarnings("ignore:Stacked expert")]
+pytestmark = pytest.mark.usefixtures("without_gradients")
 SCHEMES = {
     "dynamic": {},
     "static": {"activations": "static"},

@@ -12,7 +12,6 @@ from tests.support import hub, models
 from tests.support.oracle import relative_error
 from tests.support.processes import python
 
-pytestmark = pytest.mark.filterwarnings("ignore:Stacked expert")
 RELEASED = Path(__file__).with_name("released")
 
 
@@ -148,7 +147,8 @@ print(torch.equal(models.run(AutoModelForCausalLM.from_pretrained("team/model"))
 
 
 @pytest.mark.parametrize(
-    "name", ["v1-llama-rotated", "v1-gpt2-plain", "v1-dinov2-rotated", "v2-gpt2-static", "v2-opt-all-int8", "v3-qwen3-moe"]
+    "name",
+    ["v1-llama-rotated", "v1-gpt2-plain", "v1-dinov2-rotated", "v2-gpt2-static", "v2-opt-all-int8", "v3-qwen3-moe"],
 )
 def test_released_checkpoints_still_open(name, device):
     """These folders are never written again. A new format version adds its own."""

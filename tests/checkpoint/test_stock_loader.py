@@ -13,8 +13,6 @@ from tests.support.oracle import relative_error
 from tests.support.processes import without
 from tests.support.stock import load_elsewhere
 
-pytestmark = pytest.mark.filterwarnings("ignore:Stacked expert")
-
 
 def save_all(load, folder, families):
     cases = {}

@@ -7,14 +7,23 @@ import torch
 
 pytest.importorskip("triton")
 
-from hf_w8a8_kernels import activation, attention, kv_cache, low_rank, norm, queries_keys, rotary
+from hf_w8a8_kernels import activation, attention, kv_cache, low_rank, norm, queries_keys, rotary, routing
 from hf_w8a8_kernels.gemm import plan_gemm
+from hf_w8a8_kernels.gemm_grouped import grouped_program
 from hf_w8a8_kernels.int8_attention import int8_attention_program
 from hf_w8a8_kernels.int8_attention_operands import pack_program, transpose_program
+from hf_w8a8_kernels.packed_attention import packed_attention_program
+from hf_w8a8_kernels.paged_attention import paged_attention_program
 from hf_w8a8_kernels.program import Gpu
 from hf_w8a8_kernels.quantize import Calibrated, quantize_program
 from hf_w8a8_kernels.segment_attention import segment_attention_program
-from hf_w8a8_kernels.tiles import choose_attention_tile, choose_int8_attention_tile, knows_this_gluon
+from hf_w8a8_kernels.tiles import (
+    choose_attention_tile,
+    choose_grouped_tile,
+    choose_int8_attention_tile,
+    choose_packed_attention_tile,
+    knows_this_gluon,
+)
 
 SHARED_MEMORY = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024, 120: 99 * 1024}
 each_target = pytest.mark.parametrize("sm", SHARED_MEMORY)
@@ -157,3 +166,33 @@ def test_the_other_kernels_of_a_calibrated_model_compile(sm):
         *(plan_gemm(gpu, M, (5120,) * 3, 5120, torch.int8, dtype, True, relu=True).program for M in (1, 2048)),
     ]
     assert all(".entry" in assembly(program) for program in programs)
+
+
+@each_target
+def test_the_kernels_of_a_mixture_fit_and_multiply_as_int8(sm):
+    gpu, dtype = Gpu(0, sm, 132), torch.bfloat16
+    for height in (1, 16, 64, 128):
+        tile = choose_grouped_tile(gpu, height, 2048, True)
+        ptx = assembly(grouped_program(gpu, tile, 1536, 2048, 8, dtype, dtype, height > 1, True))
+        assert "s32.s8.s8" in ptx or "kind::i8" in ptx
+    programs = [
+        routing.choose_program(gpu, 128, 8, True, dtype),
+        routing.group_program(gpu, 128, 128),
+        routing.weighted_sum_program(gpu, 2048, 8, dtype, torch.float32, True),
+    ]
+    assert all(".entry" in assembly(program) for program in programs)
+
+
+@pytest.mark.parametrize("sm", [89, 90])
+@pytest.mark.parametrize(
+    ("size", "dtype"), [(128, torch.bfloat16), (256, torch.float16), (256, torch.float32)], ids=str
+)
+def test_the_attention_of_continuous_batching_fits(sm, size, dtype):
+    gpu = Gpu(0, sm, 132)
+    prompts, steps = (choose_packed_attention_tile(gpu, decodes, size, dtype.itemsize) for decodes in (False, True))
+    programs = [
+        packed_attention_program(gpu, prompts, 8, 4, size, dtype, False, False),
+        packed_attention_program(gpu, steps, 8, 4, size, dtype, True, True),
+        paged_attention_program(gpu, steps, torch.Size((256, 8, size)), 4, dtype, True, False),
+    ]
+    assert all("mma" in assembly(program) for program in programs)

@@ -3,8 +3,16 @@
 import inspect
 
 import pytest
-from transformers import GenerationMixin, PreTrainedModel, conversion_mapping, core_model_loading, modeling_utils
+from transformers import (
+    ContinuousBatchingConfig,
+    GenerationMixin,
+    PreTrainedModel,
+    conversion_mapping,
+    core_model_loading,
+    modeling_utils,
+)
 from transformers.generation import utils
+from transformers.generation.continuous_batching import continuous_api
 
 from hf_w8a8.interception import recorded_outputs
 from tests.support import towers
@@ -56,3 +64,10 @@ def test_a_layer_can_see_which_outputs_are_being_recorded():
     for options in ({}, {"output_attentions": True}):
         tower(**towers.inputs(tower), **options)
     assert seen == [set(), {"attentions"}]
+
+
+def test_what_we_set_on_a_batching_manager():
+    source = inspect.getsource(continuous_api)
+    uses = "self._original_attn_impl", "manager.warmed_up", "self._cached_continuous_batching_manager"
+    assert [use for use in uses if use not in source] == []
+    assert "max_blocks_per_request" in inspect.signature(ContinuousBatchingConfig).parameters

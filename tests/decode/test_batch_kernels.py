@@ -62,6 +62,14 @@ def test_packed_sequences(kernels, kernel_device, new, group, size, softcap, win
         assert_close(result, exact(*operands, size**-0.5, softcap, window))
 
 
+@pytest.mark.parametrize(("new", "lengths"), [(9, 0), (9, 4), (9, 10**9), (10**9, 10**9), (-5, -7)])
+def test_wrong_bounds_do_not_lead_outside_the_tensors(kernels, kernel_device, new, lengths):
+    padded = torch.full((3, 409, 2, 16), torch.nan, device=kernel_device)
+    operands = padded[:, 200:209].normal_()
+    bounds = bounds_of([new], kernel_device), bounds_of([lengths], kernel_device)
+    assert kernels.attend_packed(*operands, bounds, 0.25, None, None).isfinite().all()
+
+
 @each_dtype
 @pytest.mark.parametrize(
     ("group", "size", "page", "softcap"), [(4, 128, 64, None), (7, 48, 12, 1.5), (16, 256, 256, None)]

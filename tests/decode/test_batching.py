@@ -120,6 +120,20 @@ def test_decoding_steps_are_replayed(calls):
 
 
 @pytest.mark.gpu
+def test_a_warm_up_over_a_large_cache_does_no_harm():
+    ours, plain = decoders.pair(device="cuda", dtype=torch.float16)
+    sampling = GenerationConfig(max_new_tokens=4, do_sample=False, eos_token_id=-1, pad_token_id=0)
+    options = ContinuousBatchingConfig(num_blocks=512, max_batch_tokens=4096, return_logprobs=True)
+    manager = ours.init_continuous_batching(sampling, options)
+    manager.warmup()
+    manager.start()
+    names = [manager.add_request(prompt) for prompt in PROMPTS]
+    results = {result.request_id: result for result in (manager.get_result(timeout=120) for _ in names)}
+    manager.stop()
+    assert_follows([results[name] for name in names], plain, tolerance=0.1)
+
+
+@pytest.mark.gpu
 def test_a_rotary_embedding_that_decides_on_the_host_gets_no_graph(calls, caplog):
     rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
     ours, plain = decoders.pair(model=decoders.build(rope_parameters=rope), device="cuda")
