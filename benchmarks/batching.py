@@ -27,9 +27,6 @@ GRAPHS = {"use_cuda_graph": True, "kv_padding_interval_size": 4096}
 STOCK_SETTINGS = [
     {"max_batch_tokens": 1024, "max_requests_per_batch": 64, "use_async_batching": True},
     {"max_batch_tokens": 512, "max_requests_per_batch": 32, "use_async_batching": True, **GRAPHS},
-    {"max_batch_tokens": 512, "max_requests_per_batch": 64, "use_async_batching": True, **GRAPHS},
-    {"max_batch_tokens": 512, "max_requests_per_batch": 128, "use_async_batching": True, **GRAPHS},
-    {},
 ]
 
 

@@ -1,6 +1,6 @@
 """The Qwen3-30B-A3B shape with random weights: size, first token and decoding, beside bf16. Needs an 80 GB GPU.
 
-Both models do not fit at once, so bf16 is measured first and then quantized in place.
+Both models do not fit at once, so one is measured after the other.
 """
 
 import argparse
@@ -52,16 +52,17 @@ def measure(name, model, tokens):
 
 
 def measure_compiled(model):
-    static = functools.partial(emptied, StaticCache(model.config, max_cache_len=512 + 72))
-    decoding = rate(model, 1, 64, static)
     # Without a cache, all layers share one compiled graph. It also spares this peer the work of filling one.
     for layer in model.model.layers:
         layer.compile(dynamic=False)
-    row("bf16, compiled", "", first_token(model, use_cache=False), decoding, "")
+    row("bf16, each layer compiled", "", first_token(model, use_cache=False), "", "")
     for layer in model.model.layers:
         layer._compiled_call_impl = None
-    del model._compiled_call
-    torch.compiler.reset()
+
+    decoding = rate(model, 1, 64, functools.partial(emptied, StaticCache(model.config, max_cache_len=512 + 72)))
+    if not hasattr(model, "_compiled_call"):
+        raise RuntimeError("generate did not compile the model.")
+    row("bf16, static cache, compiled", "", "", decoding, "")
 
 
 if __name__ == "__main__":
@@ -70,14 +71,11 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
 
     start("cuda")
-    model = random_qwen3_30b_a3b()
     columns = "weights (GiB)", "first token after 4096 (ms)", "tokens/s, batch 1", "tokens/s, batch 32"
     header("Decoding follows a prompt of 512", "", *columns)
-    measure("bf16", model, 8)
-    if not arguments.without_compiled:
-        measure_compiled(model)
-    hf_w8a8.quantize(model)
+    measure("hf_w8a8", hf_w8a8.quantize(random_qwen3_30b_a3b()), 128)
     gc.collect()
     torch.cuda.empty_cache()
-    measure("hf_w8a8", model, 128)
-    print(hf_w8a8.summary(model))
+    measure("bf16", model := random_qwen3_30b_a3b(), 8)
+    if not arguments.without_compiled:
+        measure_compiled(model)

@@ -12,6 +12,7 @@ from transformers.models.auto.tokenization_auto import REGISTERED_TOKENIZER_CLAS
 from transformers.quantizers.auto import (
     AUTO_QUANTIZER_MAPPING,
     AutoHfQuantizer,
+    AutoQuantizationConfig,
     register_quantization_config,
     register_quantizer,
 )
@@ -84,11 +85,17 @@ def _claim_our_checkpoints() -> None:
 
     One that another tool wrote is claimed only if the caller passed our config.
     """
-    merge_others = AutoHfQuantizer.merge_quantization_configs
+    merge_others, read_others = AutoHfQuantizer.merge_quantization_configs, AutoQuantizationConfig.from_dict
+
+    def read(quantization_config_dict: Any) -> Any:
+        """lm-evaluation-harness reads a saved entry itself, and passes the result to `from_pretrained`."""
+        return _as_ours(quantization_config_dict) or read_others(quantization_config_dict)
 
     def merge(quantization_config: Any, quantization_config_from_args: Any) -> Any:
         saved, passed = _as_ours(quantization_config), _as_ours(quantization_config_from_args)
         if passed is None and (saved is None or quantization_config_from_args is not None):
+            if saved is not None and isinstance(quantization_config, dict):  # the caller asks for the stock loader
+                quantization_config = read_others(quantization_config)
             return merge_others(quantization_config, quantization_config_from_args)
         entry = quantization_config if isinstance(quantization_config, Mapping) else quantization_config.to_dict()
         if saved is not None:
@@ -103,6 +110,7 @@ def _claim_our_checkpoints() -> None:
         return ImportConfig(_with_passed_options(described, passed), found)
 
     AutoHfQuantizer.merge_quantization_configs = staticmethod(merge)
+    AutoQuantizationConfig.from_dict = staticmethod(read)
 
 
 def _with_passed_options(saved: W8A8Config, passed: W8A8Config | None) -> W8A8Config:

@@ -45,18 +45,19 @@ def _subclass(base: type, mixins: tuple[type, ...]) -> type[nn.Module]:
     for mixin in mixins:
         for name, method in vars(mixin).items():
             if isinstance(method, FunctionType) and hasattr(base, name):
-                namespace[name] = _with_signature_of(getattr(base, name), method)
+                namespace[name] = _overriding(getattr(base, name), method, mixin)
     # pickle would look the class up by that name, and find the original.
     namespace["__reduce_ex__"] = lambda self, protocol: (_blank, (base, mixins), self.__getstate__())
     return type(base.__name__, (*mixins, base), namespace | {_ORIGIN: (base, mixins)})
 
 
-def _with_signature_of(original: Callable[..., Any], method: Callable[..., Any]) -> Callable[..., Any]:
-    """`generate` inspects signatures to decide what to pass."""
+def _overriding(original: Callable[..., Any], method: Callable[..., Any], mixin: type) -> Callable[..., Any]:
+    """With the original's signature, which `generate` inspects to decide what to pass."""
 
     @functools.wraps(original)
-    def overriding(*args: Any, **kwargs: Any) -> Any:
-        return method(*args, **kwargs)
+    def overriding(self: Any, *args: Any, **kwargs: Any) -> Any:
+        # PEFT keeps bound methods, which outlive the mixin.
+        return (method if isinstance(self, mixin) else original)(self, *args, **kwargs)
 
     return overriding
 

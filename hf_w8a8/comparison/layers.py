@@ -46,6 +46,8 @@ def layer_errors(model: Any, config: W8A8Config, windows: Iterable[torch.Tensor]
     layers = {name: layer for name, layer in selection.linear_layers(model).items() if name not in reasons}
     recipe = recipe_for(model, config, layers.keys(), model.get_parameter)
     layers |= {name: module for name, module in selection.expert_modules(model).items() if name not in reasons}
+    if not layers:
+        return []
     probes: list[tuple[str, torch.Tensor]] = []
 
     def add_probe(name: str, layer: nn.Module, args: Any, kwargs: Any, output: torch.Tensor) -> torch.Tensor:

@@ -58,13 +58,14 @@ AVX2 static float quantize_row(const float *x, int8_t *codes, Py_ssize_t K, Py_s
         item.value = fabsf(x[k]);
         largest.bits = item.bits > largest.bits ? item.bits : largest.bits;
     }
-    float scale = !isfinite(largest.value) ? NAN : static_scale ? *static_scale : largest.value * (1.0f / 127);
+    float scale = !isfinite(largest.value) ? NAN : static_scale ? fabsf(*static_scale) : largest.value * (1.0f / 127);
     float inverse = 1 / scale;
+    const int32_t lowest = static_scale && *static_scale < 0 ? -128 : -127;
     for (Py_ssize_t k = 0; k < width; k++) {
         /* Adding 1.5 * 2^23 rounds half to even and leaves the integer in the low bits. The bits rise with the
          * sum, so they saturate as integers, which the compiler vectorizes. */
         item.value = x[k] * inverse + 12582912.0f;
-        codes[k] = (int8_t)Py_MIN(Py_MAX(item.bits, 0x4B400000 - 127), 0x4B400000 + 127);
+        codes[k] = (int8_t)Py_MIN(Py_MAX(item.bits, 0x4B400000 + lowest), 0x4B400000 + 127);
     }
     return scale;
 }
@@ -74,10 +75,11 @@ typedef struct {
     const float *scales, *weight_scale, *bias;
     float *out;
     Py_ssize_t M, N, K;
+    int has_lowest_code;
 } Product;
 
 /* Adds the products of 32 codes and 32 weights to eight sums. With the weight's sign moved to the code, a pair
- * of products is at most 2 * 128 * 127, so nothing saturates in 16 bits. Weights may be -128; codes never are. */
+ * of products is at most 2 * 128 * 127, so nothing saturates in 16 bits. Weights may be -128. */
 AVX2 INLINE Sums add_products(Sums sums, const int8_t *codes, const int8_t *weight) {
     __m256i w = _mm256_loadu_si256((const __m256i *)weight), x = _mm256_loadu_si256((const __m256i *)codes);
     __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(w), _mm256_sign_epi8(x, w));
@@ -106,6 +108,15 @@ AVX2 INLINE void multiply_tile(const int8_t *codes, const int8_t *const *weight,
     }
 }
 
+/* A code of -128 has no negative, so `add_products` gave its products with negative weights the wrong sign. */
+static void mend_lowest_codes(const int8_t *codes, const int8_t *const *weight, Py_ssize_t K, Py_ssize_t columns,
+                              int32_t *totals) {
+    const int8_t *end = codes + K / 32 * 32;
+    for (const int8_t *at = codes; (at = memchr(at, -128, end - at)); at++)
+        for (int j = 0; j < columns; j++)
+            totals[j] -= 256 * Py_MIN(weight[j][at - codes], 0);
+}
+
 AVX2 static void multiply_panel(const Product *p, Py_ssize_t first_m, Py_ssize_t end_m, Py_ssize_t first_n) {
     const Py_ssize_t K = p->K, columns = Py_MIN(PANEL_N, p->N - first_n);
     const int8_t *weight[PANEL_N];
@@ -124,6 +135,8 @@ AVX2 static void multiply_panel(const Product *p, Py_ssize_t first_m, Py_ssize_t
         for (int i = 0; i < rows; i++) {
             int32_t *total = totals + i * PANEL_N;
             float *out = p->out + (m + i) * p->N + first_n, scale = p->scales[m + i];
+            if (p->has_lowest_code)
+                mend_lowest_codes(p->codes + (m + i) * K, weight, K, columns, total);
             for (Py_ssize_t k = K / 32 * 32; k < K; k++)
                 for (int j = 0; j < columns; j++)
                     total[j] += p->codes[(m + i) * K + k] * weight[j][k];
@@ -163,7 +176,8 @@ static PyObject *matmul(PyObject *self, PyObject *args) {
                           &threads))
         return NULL;
     const Product p = {(const int8_t *)codes, (const int8_t *)weight, (const float *)scales,
-                       (const float *)weight_scale, (const float *)bias, (float *)out, M, N, K};
+                       (const float *)weight_scale, (const float *)bias, (float *)out, M, N, K,
+                       M > 0 && K > 0 && memchr((const void *)codes, -128, M * K)};
     const Py_ssize_t panels = M / Py_MAX(PANEL_BYTES / (K + 1), 8) + 1; /* of equal height, so threads share evenly */
     Py_BEGIN_ALLOW_THREADS
 #pragma omp parallel for collapse(2) num_threads(threads) if (M * N * K > 65536)

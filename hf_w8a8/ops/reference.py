@@ -44,8 +44,9 @@ def smooth(x: torch.Tensor, divisor: torch.Tensor | None) -> torch.Tensor:
 
 
 def to_codes(values: torch.Tensor, static_scale: torch.Tensor) -> torch.Tensor:
-    """They saturate at 127 on both sides: the AVX2 product cannot negate -128."""
-    steps = (values.float() * static_scale.reciprocal()).clamp_(-127, 127).round_()
+    """They saturate at 127 on both sides. A minus sign on the scale lets them reach -128, as other tools' do."""
+    steps = (values.float() * static_scale.abs().reciprocal()).clamp_max_(127)
+    steps = steps.clamp_min_(torch.where(static_scale < 0, -128.0, -127.0)).round_()
     return steps.to(torch.int8, memory_format=torch.contiguous_format)
 
 
@@ -61,7 +62,7 @@ def quantize_rows(
     values = rotate_rows(x) if rotate else x.float()
     largest = values.abs().amax(-1, keepdim=True) if x.shape[-1] else values.new_zeros((*x.shape[:-1], 1))
     if static_scale is not None:
-        return to_codes(values, static_scale), torch.where(largest.isfinite(), static_scale, torch.nan)
+        return to_codes(values, static_scale), torch.where(largest.isfinite(), static_scale.abs(), torch.nan)
     scales = largest.clamp_min_(SMALLEST_MAGNITUDE).mul_(1 / 127).nan_to_num_(nan=torch.nan, posinf=torch.nan)
     codes = (values * scales.reciprocal()).round_().to(torch.int8, memory_format=torch.contiguous_format)
     return codes, scales

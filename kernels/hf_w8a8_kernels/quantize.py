@@ -2,6 +2,7 @@
 
 A producer is a kernel that does this to rows which it computes on the way. All of them share `quantize_tile`.
 Calibration may add a float32 `divisor` for each channel, and a `static_scale` for all rows, at which codes saturate.
+A minus sign on that scale only lets them reach -128.
 """
 
 import functools
@@ -66,8 +67,8 @@ def round_to_codes(values: tl.tensor, scale: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def saturate_to_codes(steps: tl.tensor) -> tl.tensor:
-    return (tl.minimum(tl.maximum(steps, -127.0), 127.0) + 12582912.0).to(tl.int32, bitcast=True).to(tl.int8)
+def saturate_to_codes(steps: tl.tensor, lowest: tl.tensor = -127.0) -> tl.tensor:
+    return (tl.minimum(tl.maximum(steps, lowest), 127.0) + 12582912.0).to(tl.int32, bitcast=True).to(tl.int8)
 
 
 @triton.jit
@@ -132,13 +133,14 @@ def quantize_tile(
     is_row = first + row < M
 
     if calibrated[1] is not None:
-        static_scale = tl.load(calibrated[1])
+        signed_scale = tl.load(calibrated[1])
+        static_scale, lowest = tl.abs(signed_scale), tl.where(signed_scale < 0, -128.0, -127.0)
         inverse, bits = tl.div_rn(1.0, static_scale), tl.zeros((ROWS * SPAN // 64, 64), tl.int32)
         for start in tl.static_range(0, WIDTH, SPAN):
             at = start + column
             inside = is_row & (at < K)
             values = _blocks(COMPUTE(operands, row, at, inside, K), floats, calibrated[0], row, at, inside, K, ROTATE)
-            tl.store(codes + (row * WIDTH + at), saturate_to_codes(values * inverse), is_row & (at < WIDTH))
+            tl.store(codes + (row * WIDTH + at), saturate_to_codes(values * inverse, lowest), is_row & (at < WIDTH))
             bits = tl.maximum(bits, values.to(tl.int32, bitcast=True) & 0x7FFFFFFF)
         scale = tl.where(magnitude_bits(bits, ROWS) < 0x7F800000, static_scale, float("nan"))
     elif WIDTH <= SPAN:

@@ -51,7 +51,8 @@ def assert_described(folder, original):
 def test_the_recipe_exports_the_common_families_and_plain_transformers_runs_them(tmp_path):
     originals = {family: decoders.build(family) for family in decoders.FUSED}
     originals |= {family: models.build(family) for family in ("opt", "falcon", "bloom")}
-    originals["gemma2"].set_attn_implementation("sdpa")  # as it will be loaded
+    if originals["gemma2"]._supports_sdpa:  # as it will be loaded
+        originals["gemma2"].set_attn_implementation("sdpa")
     quantized = {family: by_the_recipe(original) for family, original in originals.items()}
     for name, family, options in (
         ("static", "starcoder2", {"activations": "static"}),

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from safetensors.torch import load_file
 import transformers as t
 
 from hf_w8a8 import W8A8Config
@@ -86,13 +87,16 @@ def test_internlm(kind, photos, tmp_path):
 
 def test_internvl(photos, tmp_path):
     folder = internvl.write(tmp_path / "float", "qwen2")
+    # Lone bytes all decode alike, so answers made of them would always match.
+    tokenizer, name = internlm.tokenizer_of(folder), "lm_head.weight"
+    head = load_file(folder / "model.safetensors")[name]
+    head[[token for token in range(len(tokenizer)) if not tokenizer.decode([token]).isascii()]] = 0
+    folder = internlm.edited(folder, tmp_path / "readable", {name: head})
     internlm.photo(56, 56).save(photos[0])
     pixels = torch.tensor(internlm.photo(56, 56).getdata()).T.reshape(1, 3, 56, 56) / 255
     mean, deviation = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]
     settings = {"max_new_tokens": 8, "do_sample": False}
-    expected = internlm.load(folder, {}).chat(
-        internlm.tokenizer_of(folder), (pixels - mean) / deviation, "<image>\nis it ?", settings
-    )
+    expected = internlm.load(folder, {}).chat(tokenizer, (pixels - mean) / deviation, "<image>\nis it ?", settings)
     assert answers(folder, "is it ?\n", "--image", photos[0]) == [expected] != answers(folder, "is it ?\n")
 
 
@@ -109,7 +113,8 @@ def test_at_a_terminal_a_mistake_does_not_end_the_chat(folder, int8, monkeypatch
 def test_bad_input(folder, photos, tmp_path):
     assert "takes no images" in error_of("chat", folder, "--image", photos[0])
     assert "not UTF-8" in error_of("chat", folder, input="wé\n".encode("latin-1"))
-    assert "--temperature" in error_of("chat", folder, "--temperature", "nan")
+    refused = commands.invoke("chat", folder, "--temperature", "nan")
+    assert refused.exit_code and "--temperature" in refused.stderr
 
     short = commands.saved(commands.chat_model(max_position_embeddings=12), tmp_path / "short")
     assert len(answers(short, "w1 " * 7)[0].split()) == 3

@@ -50,7 +50,7 @@ def measures(model, original, windows):
     ("kind", "fields", "flags", "options"),
     [
         ("llama", {}, [], {}),
-        ("qwen2", {"tie_word_embeddings": True}, ["--quantize-lm-head"], {"quantize_lm_head": True}),
+        ("mistral", {"tie_word_embeddings": True}, ["--quantize-lm-head"], {"quantize_lm_head": True}),
         ("gemma2", {"head_dim": 16, "final_logit_softcapping": 3.0}, ["--no-rotate"], {"rotate": False}),
         ("mixtral", MIXTRAL, ["--keep-float", "q_proj, k_proj"], {"modules_to_not_convert": ["q_proj", "k_proj"]}),
     ],
@@ -88,8 +88,8 @@ def with_an_outlier(tmp_path):
     """The same function, but one input of a down_proj is so large that rounding wipes out the others."""
     model = commands.chat_model()
     with torch.no_grad():
-        model.model.layers[1].mlp.up_proj.weight[5] *= 300
-        model.model.layers[1].mlp.down_proj.weight[:, 5] /= 300
+        model.model.layers[1].mlp.up_proj.weight[5] *= 1000
+        model.model.layers[1].mlp.down_proj.weight[:, 5] /= 1000
     return commands.saved(model, tmp_path / "$a <b> & $c")
 
 

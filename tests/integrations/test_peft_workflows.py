@@ -40,7 +40,8 @@ def test_a_new_classifier_trains_in_float_beside_the_adapter(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:for .* copying from a non-meta")
-def test_on_offloaded_layers_an_adapter_runs_or_is_refused(tmp_path):
+def test_on_offloaded_layers_an_adapter_runs_or_is_refused(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # PEFT writes its copy of an offloaded file under the working directory
     ours = twins(calibrated=True)[0]
     ours.save_pretrained(tmp_path / "base")
     (ours := adapt(ours)).save_pretrained(tmp_path / "adapter")

@@ -54,6 +54,18 @@ def test_huge_values_saturate_and_a_nan_spoils_its_row_alone(any_device, rotate)
     assert out[2].isnan().all()
 
 
+@pytest.mark.parametrize(("M", "K"), [(1, 64), (3, 100), (37, 203)])
+def test_a_minus_sign_on_the_scale_lets_codes_reach_minus_128(ops, any_device, M, K):
+    x, step = torch.randint(-200, 200, (M, K)) / 8, torch.tensor([-1 / 8], device=any_device)
+    weight = torch.randint(-128, 128, (45, K), dtype=torch.int8)
+    x[:, :2], weight[0, :2] = -100, -128
+    expected = (x.double() * 8).clamp(-128, 127)
+    codes, scales = ops.quantize_rows(x.to(any_device), False, None, step)
+    assert torch.equal(codes.cpu().double(), expected) and scales.unique().tolist() == [1 / 8]
+    out = linear(x.to(any_device), weight.to(any_device), torch.ones(45, 1, device=any_device), None, False, None, step)
+    assert torch.equal(out.cpu().double(), expected @ weight.double().T / 8)
+
+
 @pytest.mark.parametrize("M", [1, 33, 200, 2500])
 @pytest.mark.parametrize(("widths", "relu"), [((1152, 1152, 1152), False), ((100, 60), False), ((1800,), True)])
 def test_products_that_read_one_scale_and_write_codes(ops, any_device, M, widths, relu):
