@@ -123,7 +123,7 @@ def _path(module: nn.Module, codes: torch.Tensor, scales: torch.Tensor) -> str:
     device = scales.device
     if device.type == "meta":
         device = torch.device(getattr(getattr(module, "_hf_hook", None), "execution_device", "meta"))
-    path = f"{device}: {route_for(device)}"
+    path = "meta" if device.type == "meta" else f"{device}: {route_for(device)}"  # nothing runs there, slowly or not
     if device.type == "cuda" and codes.shape[-1] % 16:
         path += ", with narrow loads (the width is no multiple of 16; rotate=True pads it)"
     return path + ", offloaded" * codes.is_meta + shard.describe(module)

@@ -1,5 +1,6 @@
 """`hf-w8a8 chat` against `generate` on prompts that are spelled out."""
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -88,12 +89,12 @@ def test_internlm(kind, photos, tmp_path):
 def test_internvl(photos, tmp_path):
     folder = internvl.write(tmp_path / "float", "qwen2")
     # Lone bytes all decode alike, so answers made of them would always match.
-    tokenizer, name = internlm.tokenizer_of(folder), "lm_head.weight"
+    tokenizer, name = internlm.tokenizer_of(folder), "language_model.model.embed_tokens.weight"  # tied to the head
     head = load_file(folder / "model.safetensors")[name]
-    head[[token for token in range(len(tokenizer)) if not tokenizer.decode([token]).isascii()]] = 0
+    head[[token for token in range(len(tokenizer)) if not tokenizer.decode([token]).isascii()]] *= 0.01
     folder = internlm.edited(folder, tmp_path / "readable", {name: head})
     internlm.photo(56, 56).save(photos[0])
-    pixels = torch.tensor(internlm.photo(56, 56).getdata()).T.reshape(1, 3, 56, 56) / 255
+    pixels = torch.tensor(np.array(internlm.photo(56, 56))).permute(2, 0, 1)[None] / 255
     mean, deviation = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]
     settings = {"max_new_tokens": 8, "do_sample": False}
     expected = internlm.load(folder, {}).chat(tokenizer, (pixels - mean) / deviation, "<image>\nis it ?", settings)

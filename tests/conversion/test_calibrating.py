@@ -37,9 +37,10 @@ def test_text(family, flags, options, source_of, text, tmp_path):
     source, auto = source_of(family), models.FAMILIES[family].auto
     quantize(source, tmp_path / "out", "--calibration-text", text, "--device=cpu", "--max-shard-size=50KB", *flags)
     config = W8A8Config(calibration=calibrate(auto.from_pretrained(source), TEXT), **options)
-    converted, _ = assert_as_on_load(source, tmp_path / "out", config, auto)
-    if family == "llama":  # adapters need them
-        assert folds_of(converted.model.layers[0].self_attn.q_proj).are_known
+    converted, on_load = assert_as_on_load(source, tmp_path / "out", config, auto)
+    folds = [[folds_of(module) for module in model.modules()] for model in (converted, on_load)]  # adapters need them
+    torch.testing.assert_close(*folds, rtol=0, atol=0)
+    assert family != "llama" or any(folds[0])
 
 
 def test_a_tower_that_text_cannot_reach_must_be_named(text, tmp_path):
