@@ -2,6 +2,8 @@
 
 import contextlib
 import copy
+import ctypes
+import platform
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -18,6 +20,8 @@ from transformers.utils.logging import set_tqdm_hook
 from hf_w8a8.checkpoint.contents import check_float_checkpoint, read_contents
 from hf_w8a8.conversion.source import Source
 from hf_w8a8.selection import linear_layers, stacked_experts
+
+_IS_GLIBC = platform.libc_ver()[0] == "glibc"
 
 
 def empty_model(
@@ -88,6 +92,8 @@ def release(model: nn.Module, names: Iterable[str]) -> None:
         tensor = getattr(module := model.get_submodule(owner), kind)
         empty = tensor.detach().to("meta")
         setattr(module, kind, nn.Parameter(empty, requires_grad=False) if isinstance(tensor, nn.Parameter) else empty)
+    if _IS_GLIBC:  # it keeps the holes in its heap, which add up with the size of the model
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _pieces(model: PreTrainedModel, keys: Iterable[str], conversions: list[Any]) -> dict[str, list[str]]:

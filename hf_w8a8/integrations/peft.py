@@ -52,7 +52,10 @@ class ChecksFirst:
     def _check_target_module_exists(self: Any, config: Any, key: str) -> Any:
         """PEFT asks this of every module first."""
         is_target = super()._check_target_module_exists(config, key)  # type: ignore[misc]
-        module = self.model.get_submodule(key)
+        try:
+            module = self.model.get_submodule(key)
+        except AttributeError:  # older releases also ask of the children of a layer that they have just wrapped
+            return is_target
         layer = _unwrapped(module)
         checks.check_other_targets(config, layer, key)
         if checks.is_named(key, getattr(config, "modules_to_save", None)):

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import load_file
 import transformers as t
+from safetensors.torch import load_file
 
 from hf_w8a8 import W8A8Config
 from hf_w8a8.cli import chat as chat_command

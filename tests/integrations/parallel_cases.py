@@ -4,6 +4,7 @@ Arguments: a folder that the processes share, the device, and the cases to run, 
 """
 
 import datetime
+import faulthandler
 import functools
 import os
 import sys
@@ -339,11 +340,26 @@ CASES = [
     refusals,
 ]
 
+
+def gather_through_the_host():
+    """With GPU tensors, gloo crashes in these two. NCCL would refuse two processes on one GPU."""
+    collectives = torch.ops._c10d_functional
+
+    def on_host(operator, tensor, *arguments):
+        return collectives.wait_tensor(operator(tensor.cpu(), *arguments)).to(tensor.device)
+
+    for name in ("all_gather_into_tensor", "reduce_scatter_tensor"):
+        torch.library.impl(f"_c10d_functional::{name}", "CUDA", functools.partial(on_host, getattr(collectives, name)))
+
+
 if __name__ == "__main__":
+    faulthandler.enable()
     t.logging.disable_progress_bar()
     warnings.simplefilter("ignore")
     if DEVICE == "cpu":  # transformers would choose the accelerator that torch was built for, present or not
         torch._C._get_accelerator = lambda: torch.device("cpu")
+    else:
+        gather_through_the_host()
     os.environ["LOCAL_RANK"] = "0"  # both processes use the first GPU, which gloo allows
     dist.init_process_group(
         "cpu:gloo,cuda:gloo" if DEVICE == "cuda" else "gloo", timeout=datetime.timedelta(seconds=180)

@@ -1,6 +1,7 @@
 """No fused block or captured graph skips an adapter. Without a GPU, the interpreter and a replay stand in."""
 
 import copy
+from importlib import import_module
 
 import pytest
 import torch
@@ -53,7 +54,7 @@ def test_decoding_follows_every_change_through_a_peft_model(kernel_device, tmp_p
     adapted.save_pretrained(tmp_path)
     disturb(adapted, seed=2, size=SIZE)  # in place, as an optimizer does
     changed()
-    peft.utils.hotswap.hotswap_adapter(adapted, tmp_path, "default")
+    import_module("peft.utils.hotswap").hotswap_adapter(adapted, tmp_path, "default")
     changed()
     with peft.helpers.rescale_adapter_scale(adapted, -1.0):
         changed()

@@ -143,7 +143,7 @@ def test_an_update_of_any_size_is_kept(steps, rotate, device):
         reference.dequantize_weight(*each, 1000, rotate, torch.float64)
         for each in ((codes, scales), (new_codes, new_scales))
     )
-    assert ((new - old) * update).sum() / update.square().sum() == pytest.approx(1, abs=0.02)
+    assert (((new - old) * update).sum() / update.square().sum()).item() == pytest.approx(1, abs=0.02)
     assert ((new - old - update) / new_scales).std() < min(0.42, steps**0.5)
 
 
