@@ -4,6 +4,7 @@ It holds a slice of the very codes that a single process would hold. transformer
 `forward`.
 """
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -48,9 +49,13 @@ class Split:
     def joined(self, part: torch.Tensor, shape: Sequence[int]) -> Any:
         """The DTensor that the processes' parts make up."""
         whole = torch.empty(shape, device="meta")
-        return self._class.from_local(
+        joined = self._class.from_local(
             part.contiguous(), self._mesh, self._placements, shape=whole.shape, stride=whole.stride()
         )
+        # torch 2.11 takes packed parts for an order of the mesh's axes, and then cannot gather them.
+        if self.packs > 1 and getattr(joined._spec, "use_strided_shard_as_shard_order", False):
+            joined._spec = dataclasses.replace(joined._spec, use_strided_shard_as_shard_order=False)
+        return joined
 
 
 class W8A8LinearShard(W8A8Linear):
@@ -103,9 +108,11 @@ class ExpertsShard:
     def _save_to_state_dict(self: Any, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[misc]
         for name, split in vars(self)[SPLITS].items():
+            codes = destination[prefix + name]
+            destination[prefix + name] = split.joined(local(codes), codes.shape)
             if not split.of_inputs:
                 key = f"{prefix}{name}_scale"
-                destination[key] = split.joined(destination[key], (*getattr(self, name).shape[:2], 1))
+                destination[key] = split.joined(destination[key], (*codes.shape[:2], 1))
 
 
 def keep_own_part(module: nn.Module, name: str, split: Split) -> None:
