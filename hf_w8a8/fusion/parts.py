@@ -113,7 +113,8 @@ class Parts(NamedTuple):
         for name in names:
             layer = self.child(name)
             if layer.__class__ not in _INT8_CLASSES:
-                raise Unfusable(f"{name} is not INT8")
+                is_int8 = isinstance(layer, W8A8Linear)
+                raise Unfusable(f"{name} is a {type(layer).__name__}" if is_int8 else f"{name} is not INT8")
             weight, bias, scale = layer._parameters["weight"], layer._parameters["bias"], layer._buffers["weight_scale"]
             N, K = layer.out_features, layer.in_features
             self.check(name, weight, torch.int8, (N, stored_width(K, layer.rotate)))
