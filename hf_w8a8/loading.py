@@ -69,7 +69,7 @@ def mark_initialized(layer: nn.Module) -> None:
     """Keeps transformers from drawing random numbers into INT8 tensors."""
     codes = (tensor for tensor in layer.parameters(recurse=False) if tensor.dtype == torch.int8)
     for item in (layer, *codes, *layer.buffers(recurse=False)):
-        item._is_hf_initialized = True  # type: ignore[union-attr]
+        item._is_hf_initialized = True  # type: ignore[attr-defined]
 
 
 def is_finite(tensor: torch.Tensor) -> bool:

@@ -48,7 +48,7 @@ def foldable(model: nn.Module) -> Iterator[tuple[str, str]]:
     for name, block in model.named_modules():
         if family := description_of(block):
             children: dict[str, Any] = dict(block.named_modules())
-            if all(is_linear(children.get(each)) for each in _layers_of(family)):
+            if all(each in children and is_linear(children[each]) for each in _layers_of(family)):
                 for readers, source in _folding_groups(children, family):
                     for part, kind, half in _sides(readers, source) if source else ():
                         for each in with_branch(block, part, half):

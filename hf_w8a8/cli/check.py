@@ -52,8 +52,8 @@ def check(
             raise ValueError(f"{model} is already quantized. Pass the float model, which check quantizes itself.")
         windows = _windows(source, passage, tokens, window)
 
-        result = {"model": model} | _measure(lambda each: source.load(each, **placement), config, windows, layers)
-        result["plot"] = picture
+        result = _measure(lambda each: source.load(each, **placement), config, windows, layers)
+        result = {"model": model, **result, "plot": picture}
         if picture:
             title = f"{model}: KL {result['int8']['kl']:.3g} with all these layers in INT8"
             plotting.draw(result["layers"], result["worth_leaving_in_float"], title, picture)
@@ -77,7 +77,7 @@ def _measure(
     original = load(None)
     record = FloatRecord(original, progress(windows, "Float"))
     devices = sorted({str(parameter.device) for parameter in original.parameters()})
-    result = {"device": ", ".join(devices), "dtype": str(original.dtype).removeprefix("torch.")}
+    result: dict[str, Any] = {"device": ", ".join(devices), "dtype": str(original.dtype).removeprefix("torch.")}
     result |= {"tokens": record.tally.tokens, "float": column(original, record.tally)}
     errors = layer_errors(original, config, progress(windows, "Error by layer")) if by_layer else []
     del original

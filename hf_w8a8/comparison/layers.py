@@ -115,7 +115,7 @@ def _rounding_error(name: str, layer: nn.Module, rows: torch.Tensor, recipe: Rec
     with align_module_device(layer):
         weight = as_rows(layer, layer.get_parameter("weight"))
     rows = rows.to(weight.device, torch.float32)
-    twin = recipe.convert(name, nn.Linear(*weight.shape[::-1], bias=False, device="meta"), weight)
+    twin = recipe.convert(name, nn.Linear(weight.shape[1], len(weight), bias=False, device="meta"), weight)
     # In the quantized model, the neighbours of a smoothed layer take these in.
     before, after = (recipe._get(name, kind, weight.device) for kind in ("folded_divisor", "output_divisor"))
     rounded = twin(rows if before is None else rows / before)

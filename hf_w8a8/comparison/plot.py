@@ -34,8 +34,8 @@ def draw(errors: list[LayerError], suggested: list[str], title: str, path: Path)
         )
     figure.legend(title="Layer", loc="outside right upper", frameon=False, alignment="left")
     if marked:
-        rings = {"s": 130, "facecolors": "none", "edgecolors": "black"}
-        ring = axes.scatter([place for place, _ in marked], [error.kl for _, error in marked], **rings)
+        places, heights = [place for place, _ in marked], [error.kl for _, error in marked]
+        ring = axes.scatter(places, heights, s=130, facecolors="none", edgecolors="black")
         names = "\n".join(f"{rank}  {name}" for rank, name in enumerate(suggested, 1))
         figure.legend(
             [ring], [names], title="Worth leaving in float", loc="outside right lower", frameon=False, alignment="left"

@@ -41,7 +41,8 @@ class ShardWriter:
     def close(self) -> int:
         """Returns the number of files."""
         self._flush()
-        count, weight_map = len(self._written), {}
+        count = len(self._written)
+        weight_map: dict[str, str] = {}
         for number, keys in enumerate(self._written):
             name = SAFE_WEIGHTS_NAME if count == 1 else f"model-{number + 1:05}-of-{count:05}.safetensors"
             shard = self._path(number).rename(self._folder / name)

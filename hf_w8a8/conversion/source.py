@@ -86,7 +86,7 @@ class Source:
         by_file = defaultdict(set)
         for key in keys:
             by_file[self.file_of[key]].add(key)
-        tensors = {}
+        tensors: dict[str, torch.Tensor] = {}
         for file in sorted(by_file):
             can_be_mapped = file.endswith(".safetensors") or zipfile.is_zipfile(file)
             tensors |= read_tensors(file, by_file[file]) if can_be_mapped else self._read_old(file, by_file[file])

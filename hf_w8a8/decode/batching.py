@@ -71,7 +71,7 @@ def why_stock_attention(model: PreTrainedModel, options: Any) -> str | None:
 
 def _kept_manager(model: Any) -> Any:
     """The manager that an earlier call left. Its graphs and cached prompts end if the model has changed."""
-    kept = getattr(model, "_cached_continuous_batching_manager", None)
+    kept: Any = getattr(model, "_cached_continuous_batching_manager", None)
     if hasattr(kept, "_w8a8_state") and kept._w8a8_state != state_of(model):
         return model.destroy_cached_continuous_batching_manager()
     return kept

@@ -113,12 +113,12 @@ def project_pairs(
     The stack is int8 [experts, N, K], float32 [experts, N, 1] and a bias [experts, N]. All tensors are contiguous.
     """
     weight, weight_scale, bias = stack
-    (experts, N, K), (tokens, top_k) = weight.shape, groups.index.shape
+    (experts, N, K), (tokens, top_k) = weight.shape, groups.experts.shape
     gpu, aligned = describe_gpu(codes.get_device()), weight.data_ptr() % 16 == 0
     tile = choose_grouped_tile(gpu, groups.height, K, aligned)
     kinds = dtype, None if bias is None else bias.dtype, groups.table is not None, aligned
     program = grouped_program(gpu, tile, N, K, top_k if codes.ndim == 2 else 1, *kinds)
     out = codes.new_empty((tokens, top_k, N), dtype=dtype)
-    tensors = codes, scales, weight, weight_scale, bias, out, groups.index, groups.table
+    tensors = codes, scales, weight, weight_scale, bias, out, groups.experts, groups.table
     program.launch(groups.slots * -(-N // tile.n), *map(address_of, tensors), groups.slots, experts)
     return out

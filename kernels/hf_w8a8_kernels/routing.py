@@ -70,7 +70,7 @@ class Groups(NamedTuple):
     Otherwise `table` holds each slot's expert and its first and last place in the order, and then that order of pairs.
     """
 
-    index: torch.Tensor
+    experts: torch.Tensor  # the index
     height: int
     slots: int
     table: torch.Tensor | None
