@@ -57,7 +57,12 @@ def expert_modules(model: nn.Module) -> dict[str, nn.Module]:
 
 def stacked_experts(model: nn.Module) -> dict[str, torch.Tensor]:
     """Float or INT8, and also in modules that we do not know."""
-    return {name: tensor for name, tensor in model.named_parameters() if tensor.ndim == 3 and "expert" in name}
+    return {
+        name: tensor
+        for name, tensor in model.named_parameters()
+        if tensor.ndim == 3
+        and ("expert" in name or type(model.get_submodule(name.rpartition(".")[0])).__name__.endswith("Experts"))
+    }
 
 
 def matches_fp32_pattern(parameter_name: str, patterns: Iterable[str]) -> bool:

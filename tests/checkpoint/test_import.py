@@ -306,3 +306,13 @@ def test_an_adapter_trains_and_merges_on_a_rotated_layer(block, tmp_path):
     assert relative_error(gradients[1], gradients[0]) < 0.15
     adapted[1].merge_and_unload().save_pretrained(tmp_path / "merged")
     assert relative_error(run(AutoModelForCausalLM.from_pretrained(tmp_path / "merged")), expected) < 0.08
+
+
+def test_a_static_opt_keeps_its_float_attention(device, tmp_path):
+    """Our own static OPT is INT8 throughout, with scales that these files lack."""
+    original = models.build("opt")
+    foreign.write(original, tmp_path / "theirs", static=0.03)
+    model = load(tmp_path / "theirs", device_map=device)
+    assert len(models.int8_layers(model)) == 12 and relative_error(run(model), run(original)) < 0.05
+    model.save_pretrained(tmp_path / "ours")
+    assert torch.equal(run(AutoModelForCausalLM.from_pretrained(tmp_path / "ours", device_map=device)), run(model))

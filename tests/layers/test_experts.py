@@ -161,3 +161,14 @@ def test_wrong_tensors_are_refused_before_a_kernel_sees_them():
     module.down_proj.data = module.down_proj.data[:5]
     with pytest.raises(TypeError, match=r"down_proj of INT8 experts needs .* \(12, 64, 64\)"):
         module(x, index, weights)
+
+
+def test_experts_of_another_interface_stay_float_and_a_warning_gives_their_share():
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 1, "vocab_size": 96}
+    model = t.JetMoeForCausalLM(t.JetMoeConfig(**sizes, num_key_value_heads=2, kv_channels=16, num_local_experts=4))
+    stacks = {name: tensor.nbytes for name, tensor in model.named_parameters() if tensor.ndim == 3}
+    with pytest.warns(UserWarning, match="Stacked expert") as caught:
+        hf_w8a8.quantize(model)
+    share = sum(stacks.values()) / sum(tensor.nbytes for tensor in model.parameters())
+    assert len(stacks) == 4 and f"They are {share:.0%} of" in str(caught[0].message)
+    assert {layer.name for layer in hf_w8a8.summary(model).layers if "interface" in (layer.reason or "")} == set(stacks)
