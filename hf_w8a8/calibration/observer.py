@@ -3,9 +3,11 @@
 import contextlib
 import functools
 from collections.abc import Collection, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors.torch import load, save
 from torch import nn
 
 TYPICAL_ROWS, EXTREME_ROWS = 256, 64
@@ -43,8 +45,37 @@ class Seen:
         return rows, counts
 
 
+class SeenOnDisk(Seen):
+    """Its rows wait in a file, so that memory does not grow with the depth of the model."""
+
+    def __init__(self, rows: torch.Tensor, file: Path) -> None:
+        super().__init__(rows)
+        self._file = file
+
+    def add(self, rows: torch.Tensor) -> None:
+        with self._rows_in_memory():
+            super().add(rows)
+            with self._file.open("wb") as opened:  # a full disk is then an OSError
+                opened.write(save({"typical": self._typical, "extreme": self._extreme}))
+
+    def sample(self) -> tuple[torch.Tensor, torch.Tensor]:
+        with self._rows_in_memory():
+            return super().sample()
+
+    @contextlib.contextmanager
+    def _rows_in_memory(self) -> Iterator[None]:
+        empty = self._typical
+        if self._count:
+            stored = load(self._file.read_bytes())
+            self._typical, self._extreme = (stored[kind].to(empty.device) for kind in ("typical", "extreme"))
+        yield
+        self._typical = self._extreme = empty
+
+
 class Observer:
-    def __init__(self) -> None:
+    def __init__(self, folder: Path | None = None) -> None:
+        """With a `folder`, the sampled rows are kept there."""
+        self._folder = folder
         self.inputs: dict[str, Seen] = {}
         self.outputs: dict[str, Seen] = {}  # ranges alone
         self._masks: list[torch.Tensor] = []
@@ -74,10 +105,9 @@ class Observer:
         if len(rows := self._real_rows(output)):
             self._record(self.outputs, name, rows).add_ranges(rows)
 
-    @staticmethod
-    def _record(records: dict[str, Seen], name: str, rows: torch.Tensor) -> Seen:
+    def _record(self, records: dict[str, Seen], name: str, rows: torch.Tensor) -> Seen:
         if name not in records:
-            records[name] = Seen(rows)
+            records[name] = SeenOnDisk(rows, self._folder / str(len(self.inputs))) if self._folder else Seen(rows)
         return records[name]
 
     def _real_rows(self, x: torch.Tensor) -> torch.Tensor:

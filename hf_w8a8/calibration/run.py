@@ -43,6 +43,19 @@ def calibrate(
         modules_to_not_convert: Modules that will stay float, so that the samples need not reach them.
         folded_only: Leave out smoothing that cannot be folded into an earlier module, as `export` needs.
     """
+    return calibrate_with(Observer(), model, batches, alpha, processor, ranges, modules_to_not_convert, folded_only)
+
+
+def calibrate_with(
+    observer: Observer,
+    model: nn.Module,
+    batches: Any,
+    alpha: float | str = "auto",
+    processor: Any = None,
+    ranges: str | os.PathLike[str] | None = None,
+    modules_to_not_convert: Iterable[str] | str | None = None,
+    folded_only: bool = False,
+) -> Calibration:
     if not isinstance(model, nn.Module):
         raise TypeError(f"calibrate() takes a model, not {type(model).__name__}. Load one with from_pretrained.")
     selection.check_is_float(model)
@@ -64,7 +77,6 @@ def calibrate(
         model, [name for name in layers if selection.is_plain(layers[name]) and reasons.get(name) != selection.LOW_RANK]
     )
     projections = [f"{name}.{part}" for name in opt.attentions(model, layers) for part in opt.PROJECTIONS]
-    observer = Observer()
     with torch.no_grad(), _evaluating(model), observer.watching(model, [g.readers[0] for g in groups], projections):
         _run(model, samples.listed(model, batches), samples.Batcher(model, processor), observer)
 

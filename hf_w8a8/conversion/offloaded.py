@@ -1,7 +1,9 @@
 """Calibrates a model whose weights stay in the source's files. Each is read when its layer runs."""
 
 import copy
+import tempfile
 from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
 
 import torch
 from accelerate import init_empty_weights
@@ -9,7 +11,8 @@ from accelerate.hooks import attach_align_device_hook
 from accelerate.utils import set_module_tensor_to_device
 from transformers import PreTrainedModel
 
-from hf_w8a8.calibration.run import calibrate
+from hf_w8a8.calibration.observer import Observer
+from hf_w8a8.calibration.run import calibrate_with
 from hf_w8a8.checkpoint.calibration import Calibration
 from hf_w8a8.checkpoint.contents import read_contents
 from hf_w8a8.conversion.skeleton import Loader, release
@@ -44,9 +47,15 @@ class _WeightsInFiles(Mapping[str, torch.Tensor]):
 
 
 def calibrate_from_files(
-    skeleton: PreTrainedModel, source: Source, text: str, left_in_float: Iterable[str], device: str, folded_only: bool
+    skeleton: PreTrainedModel,
+    source: Source,
+    text: str,
+    left_in_float: Iterable[str],
+    device: str,
+    folder: Path,
+    folded_only: bool,
 ) -> Calibration:
-    """`skeleton` is the float model on the meta device, and stays so."""
+    """`skeleton` is the float model on the meta device, and stays so. Sampled rows wait in `folder`, and then go."""
     weights = _WeightsInFiles(skeleton, source)
     # Unlike the skeleton, this one has the buffers that no file holds, such as rotary frequencies.
     with init_empty_weights(include_buffers=False):
@@ -60,4 +69,6 @@ def calibrate_from_files(
         elif name in weights:
             buffers[name].data = weights[name].clone()
     attach_align_device_hook(model, execution_device=device, offload=True, weights_map=weights)
-    return calibrate(model, text, modules_to_not_convert=left_in_float, folded_only=folded_only)
+    with tempfile.TemporaryDirectory(dir=folder) as rows:
+        observer = Observer(Path(rows))
+        return calibrate_with(observer, model, text, modules_to_not_convert=left_in_float, folded_only=folded_only)

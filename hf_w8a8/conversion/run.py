@@ -58,7 +58,13 @@ def convert(
 
         if calibration_text is not None:
             quantizer.quantization_config.calibration = calibrate_from_files(
-                model, source, calibration_text, config.modules_to_not_convert, calibration_device, folded_only=export
+                model,
+                source,
+                calibration_text,
+                config.modules_to_not_convert,
+                calibration_device,
+                folder,
+                folded_only=export,
             )
         quantizer.preprocess_model(model, device_map=None, checkpoint_files=source.files)
         if export:

@@ -10,7 +10,7 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 from hf_w8a8 import Calibration, W8A8Config, calibrate, quantize
-from hf_w8a8.calibration.observer import Seen
+from hf_w8a8.calibration.observer import Seen, SeenOnDisk
 from tests.support import decoders, internlm, models
 
 TEXTS = ["the quick brown fox", "jumps over\nthe lazy dog"]
@@ -197,3 +197,13 @@ def test_bad_files(float_folder, tmp_path):
 def test_a_quantized_model_is_not_calibrated(load):
     with pytest.raises(ValueError, match="already quantized"):
         calibrate(load())
+
+
+def test_rows_on_disk_are_those_in_memory(device, tmp_path):
+    batches = torch.randn(3, 200, 8, device=device).bfloat16()
+    in_memory, on_disk = Seen(batches[0]), SeenOnDisk(batches[0], tmp_path / "rows")
+    for rows in batches:
+        in_memory.add(rows)
+        on_disk.add(rows)
+    torch.testing.assert_close(on_disk.sample(), in_memory.sample(), rtol=0, atol=0)
+    assert on_disk._typical.numel() == on_disk._extreme.numel() == 0
