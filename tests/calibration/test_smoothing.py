@@ -53,13 +53,15 @@ def check_smoothing(model, inputs, run=None):
     return folds
 
 
-# In each block: two norms, the values, and the MLP's first layer, where each is exact.
-FOLDS = {"gemma": 2, "gemma2": 2, "gemma3": 2, "starcoder2": 3, "gpt2": 3}
+# In each block: two norms, the values, and the MLP's first layer, where each is exact. Experts have neither of the
+# MLP's, and one of Qwen3-MoE's two blocks has a plain MLP.
+FOLDS = {"gemma": 2, "gemma2": 2, "gemma3": 2, "starcoder2": 3, "gpt2": 3, "mixtral": 2, "qwen3_moe": 3}
+ALL_EXPERTS = {"num_experts_per_tok": 4}  # so that no rounding sends a token to another one
 
 
 @pytest.mark.parametrize("family", [*decoders.FUSED, "gpt2"])
 def test_decoders(family):
-    model = decoders.build(family)
+    model = decoders.build(family, **ALL_EXPERTS if family == "mixtral" else {})
     folds = check_smoothing(model, decoders.prompt(model, padded=False))
     assert folds >= 8 if hasattr(model.config, "vision_config") else folds == 2 * FOLDS.get(family, 4)
 
