@@ -68,6 +68,6 @@ def test_a_layer_can_see_which_outputs_are_being_recorded():
 
 def test_what_we_set_on_a_batching_manager():
     source = inspect.getsource(continuous_api)
-    uses = "self._original_attn_impl", "manager.warmed_up", "self._cached_continuous_batching_manager"
+    uses = "self._original_attn_impl", "manager.warmed_up", "model._cached_continuous_batching_manager"
     assert [use for use in uses if use not in source] == []
     assert "max_blocks_per_request" in inspect.signature(ContinuousBatchingConfig).parameters
