@@ -99,7 +99,10 @@ def test_a_kept_manager_lasts_until_the_model_changes(kernel_device):
 def test_a_direct_call_beside_a_manager_is_right_or_refused(kernel_device):
     ours, plain = decoders.pair(device=kernel_device)
     inputs = decoders.prompt(ours)
-    with ours.continuous_batching_context_manager(continuous_batching_config=settings(), warmup=False):
+    with ours.continuous_batching_context_manager(continuous_batching_config=settings(), warmup=False) as manager:
+        # The engine starts with a forward pass in its own thread, and the interpreter runs one kernel at a time.
+        manager.add_request(PROMPTS[1], max_new_tokens=1)
+        assert manager.get_result(timeout=120).error is None
         if MODULES_UPDATE_PAGES:
             torch.testing.assert_close(ours(**inputs).logits[:, -1], plain(**inputs).logits[:, -1], rtol=0, atol=0.06)
         else:
