@@ -62,6 +62,8 @@ def describe(model: nn.Module) -> dict[str, str]:
     if (generator := next(filter(generation.is_enabled, model.modules()), None)) is not None:
         fields["kv_cache"] = _describe_cache(generator)
         fields["graphs"] = _describe_graphs(generator, graphs.why_not_now(generator))
+        if batching := pool_of(generator).batching:
+            fields["batching"] = batching
     for part in model.modules():
         if mixin := graph_mixin(part):
             obstacle = _why_no_graphs_of(part) if isinstance(part, mixin) else "fuse=False"

@@ -38,6 +38,7 @@ class Summary:
     Under tensor parallelism, bytes are those of this process.
 
     `fusion`, `kv_cache` and the graph fields say in words which fast paths serve the model, and why others do not.
+    `batching` does so once continuous batching has started.
     """
 
     model: str
@@ -49,6 +50,7 @@ class Summary:
     graphs: str | None = None
     tower_graphs: str | None = None
     prompt_graphs: str | None = None
+    batching: str | None = None
 
     def __repr__(self) -> str:
         groups: dict[tuple[str, str], list[LayerSummary]] = defaultdict(list)
@@ -67,6 +69,7 @@ class Summary:
             lines.append(f"  {len(layers):>4} x {name:<{width}}  {size:>10}  {status}")
         paths = {"Fused blocks": self.fusion, "KV cache": self.kv_cache, "CUDA graphs": self.graphs}
         paths |= {"Graphs of the image tower": self.tower_graphs, "Graphs of image prompts": self.prompt_graphs}
+        paths |= {"Continuous batching": self.batching}
         return "\n".join(lines + [f"{title}: {text}" for title, text in paths.items() if text])
 
 

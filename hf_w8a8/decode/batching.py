@@ -32,6 +32,7 @@ class FastBatching:
         asked = asked or ContinuousBatchingConfig()
         if reason := why_stock_attention(self, asked):
             log_once(f"continuous batching runs on the attention of transformers: {reason}")
+            pool_of(self).batching = f"the attention of transformers ({reason})"
             return start(generation_config, continuous_batching_config, workload_hints)
 
         options, state = asked if kept else _with_graphs(self, asked), state_of(self)
@@ -80,12 +81,14 @@ def _kept_manager(model: Any) -> Any:
 def _with_graphs(model: PreTrainedModel, asked: Any) -> Any:
     options = copy.copy(asked)
     options.max_blocks_per_request = 0
+    pool_of(model).batching = "our attention kernels"
     if asked.use_cuda_graph is None and not (asked.q_padding_interval_size or asked.kv_padding_interval_size):
         obstacle = pool_of(model).look_over(model)
         if obstacle is None and any(map(chooses_on_host, model.modules())):
             obstacle = "its rotary embedding chooses its frequencies on the host"
         if obstacle:
             log_once(f"continuous batching runs without a CUDA graph: {obstacle}")
+            pool_of(model).batching = f"our attention kernels, without CUDA graphs ({obstacle})"
         # Steps with prompts rarely repeat a shape. But where there is no page table, decoding steps are of their kind.
         has_no_table = bool(getattr(model.config.get_text_config(decoder=True), "sliding_window", None))
         options.use_cuda_graph = False if obstacle else (has_no_table or asked.max_blocks_per_request == 0, True)

@@ -32,6 +32,7 @@ class GraphPool:
         self.refusals: dict[Hashable, str] = {}
         self.met: Counter[Hashable] = Counter()  # calls that had no graph yet
         self.last_obstacle: str | None = None  # why the latest call had no graph
+        self.batching: str | None = None  # what the latest manager of continuous batching runs on
         self._state: list[Any] = []
         self._verdict: str | None = None
 

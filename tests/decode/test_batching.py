@@ -69,7 +69,9 @@ def test_requests_get_the_tokens_of_a_plain_pass(any_device, family, calls, capl
 
 def test_layers_that_are_not_fused_reach_the_kernels_too(kernel_device, calls):
     ours, plain = decoders.pair(device=kernel_device, modules_to_not_convert=["down_proj"])
+    assert hf_w8a8.summary(ours).batching is None
     assert_follows(run(ours), plain)
+    assert str(hf_w8a8.summary(ours)).endswith("Continuous batching: our attention kernels")
     assert set(calls) == {False, True}
 
 
@@ -83,6 +85,7 @@ def test_another_attention_is_kept_and_logged(kernel_device, calls, caplog):
     ours, plain = decoders.pair(model=decoders.build(attn_implementation="eager"), device=kernel_device)
     assert_follows(run(ours), plain)
     assert not calls and "the model's is eager" in caplog.text
+    assert hf_w8a8.summary(ours).batching.startswith("the attention of transformers (the model's is eager")
 
 
 def test_a_kept_manager_lasts_until_the_model_changes(kernel_device):
@@ -94,6 +97,7 @@ def test_a_kept_manager_lasts_until_the_model_changes(kernel_device):
     for model in (ours, plain):
         model.model.layers[0].mlp.register_forward_hook(lambda module, inputs, output: -output)
     assert_follows(run(ours), plain)
+    assert hf_w8a8.summary(ours).batching.endswith("without CUDA graphs (model.layers.0.mlp has a hook)")
 
 
 def test_a_direct_call_beside_a_manager_is_right_or_refused(kernel_device):
