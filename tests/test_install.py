@@ -45,9 +45,10 @@ def source(tmp_path):
 def install_and_run(requirement, checkpoint, folder):
     site = folder / "site"
     run(sys.executable, "-m", "pip", "install", "--no-deps", "--target", site, requirement, cwd=folder)
-    installed = {file.relative_to(site) for file in site.glob("hf_w8a8*/**/*.py")}
     sources = [(ROOT, "hf_w8a8"), (ROOT / "kernels", "hf_w8a8_kernels")]
-    assert installed == {file.relative_to(base) for base, name in sources for file in (base / name).rglob("*.py")}
+    for kind in ("*.py", "*.cu", "*.cuh"):
+        installed = {file.relative_to(site) for file in site.glob(f"hf_w8a8*/**/{kind}")}
+        assert installed == {file.relative_to(base) for base, name in sources for file in (base / name).rglob(kind)}
     return run(sys.executable, "-c", MAIN_JOB, site, checkpoint, cwd=folder, PYTHONPATH=str(site))
 
 

@@ -3,6 +3,7 @@
 import functools
 import importlib.util
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import torch
@@ -21,6 +22,8 @@ class CacheKernels(NamedTuple):
     attend_codes: Callable[..., torch.Tensor]
     attend_packed: Callable[..., torch.Tensor]
     attend_paged: Callable[..., torch.Tensor]
+    steady_weights: Callable[[], AbstractContextManager[None]]
+    attend_causally: Callable[..., torch.Tensor] | None  # on Hopper alone
 
 
 class Route(NamedTuple):
@@ -67,12 +70,13 @@ def in_two_steps(quantize_rows: Callable[..., Any], matmul: Callable[..., torch.
     return linear
 
 
-def kernel_route(name: str, why_slower: str | None = None) -> Route:
+def kernel_route(name: str, why_slower: str | None = None, attend_causally: Callable[..., Any] | None = None) -> Route:
     from hf_w8a8_kernels import activation, attention, gemm, kv_cache, linear, low_rank, norm, quantize, rotary
     from hf_w8a8_kernels.gemm_grouped import project_pairs
     from hf_w8a8_kernels.int8_attention import attend_codes
     from hf_w8a8_kernels.packed_attention import attend_packed
     from hf_w8a8_kernels.paged_attention import attend_paged
+    from hf_w8a8_kernels.program import steady_weights
     from hf_w8a8_kernels.queries_keys import norm_in_place, turn_in_place
     from hf_w8a8_kernels.routing import choose_experts, group_pairs, weighted_sum
     from hf_w8a8_kernels.segment_attention import attend_in_segments
@@ -82,7 +86,7 @@ def kernel_route(name: str, why_slower: str | None = None) -> Route:
     of_encoders = norm_in_place, turn_in_place, attend_in_segments
     operations = blocks.BlockOps(*producers, gemm.project, gemm.project_to_codes, *of_decoders, *of_encoders)
     attentions = attention.attend, attend_codes, attend_packed, attend_paged
-    of_caches = CacheKernels(kv_cache.center_of, kv_cache.write, *attentions)
+    of_caches = CacheKernels(kv_cache.center_of, kv_cache.write, *attentions, steady_weights, attend_causally)
     of_experts = ExpertOps(group_pairs, project_pairs, weighted_sum, choose_experts)
     return Route(name, linear.linear, operations, of_experts, why_slower, of_caches)
 
@@ -109,10 +113,15 @@ def _cuda_route(device: torch.device) -> Route:
 
     from hf_w8a8_kernels import tiles
 
-    why_slower = None
-    if major == 9 and not tiles.knows_this_gluon():
-        why_slower = "the warp-specialized GEMM needs Triton {}.{} or older".format(*tiles.NEWEST_CHECKED_TRITON)
-    return kernel_route(f"Triton kernels for sm_{major}{minor}", why_slower)
+    name = f"Triton kernels for sm_{major}{minor}"
+    if major != 9:
+        return kernel_route(name)
+    if not tiles.has_nvrtc():
+        return kernel_route(name, "Hopper's own kernels need NVRTC and the package cuda-bindings")
+
+    from hf_w8a8_kernels.causal_attention import attend_causally
+
+    return kernel_route(name, None, attend_causally)
 
 
 def _cpu_route() -> Route:

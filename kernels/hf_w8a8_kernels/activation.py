@@ -74,6 +74,7 @@ def _activate_quantize_kernel(
     scales: tl.tensor,
     floats: tl.tensor,
     M: tl.tensor,
+    early: tl.tensor,
     K: tl.constexpr,
     ROTATE: tl.constexpr,
     ROWS: tl.constexpr,
@@ -82,7 +83,7 @@ def _activate_quantize_kernel(
     FUNCTION: tl.constexpr,
     GATED: tl.constexpr,
 ) -> None:
-    first = first_row(ROWS, OVERLAP)
+    first = first_row(ROWS, OVERLAP, early)
     x += first * (2 * K if GATED else K)
     quantize_tile(
         _activated,

@@ -118,8 +118,8 @@ def _attention_kernel(
             ahead = begin.to(tl.int64) * SIZE + tl.minimum(ahead, (end - begin) * SIZE - 1)
             prefetch(key_rows + ahead)
             prefetch(value_rows + ahead)
-        gdc_wait()
         gdc_launch_dependents()
+        gdc_wait()
 
     inside = (group[:, None] < GROUP) & (channels < SIZE)
     query_heads = head * GROUP + group
@@ -210,8 +210,8 @@ def _join_kernel(
     OVERLAP: tl.constexpr,
 ) -> None:
     if OVERLAP:
-        gdc_wait()
         gdc_launch_dependents()
+        gdc_wait()
     head, split, channels = tl.program_id(0), tl.arange(0, MAX_SPLITS)[:, None], tl.arange(0, PADDED)
     records = shares + (head * splits + split) * (SIZE + 16)
     logarithms = tl.load(records + SIZE, split < splits, float("-inf"))

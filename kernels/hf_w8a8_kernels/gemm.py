@@ -4,17 +4,16 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
-from hf_w8a8_kernels.gemm_portable import MAX_PARTS, Operands, portable_program
-from hf_w8a8_kernels.program import Gpu, Program, address_of, describe_gpu
+from hf_w8a8_kernels.gemm_portable import MAX_PARTS, NO_SCALES, Operands, portable_program
+from hf_w8a8_kernels.program import Gpu, address_of, describe_gpu
 from hf_w8a8_kernels.tiles import Kind, Tile, choose_tile, count_tiles, rows_in_whole_rounds
 
 # Rows and columns are 32-bit in the kernels (addresses are 64-bit), with room for a last, partial tile.
 MAX_ROWS = 2**30
-_NO_SCALES = (0,) * MAX_PARTS
 
 # weight, weight_scale, bias
 Part = tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]
@@ -26,40 +25,26 @@ class Plan(NamedTuple):
     An INT8 output also needs the addresses of three `out_scales`.
     """
 
-    program: Program
+    program: Any
     run: Callable[..., None]
     width: int  # of the output
 
 
 def plan_with_tile(gpu: Gpu, tile: Tile, M: int, widths: tuple[int, ...], operands: Operands) -> Plan:
+    if tile.kind is not Kind.PORTABLE:
+        from hf_w8a8_kernels.gemm_hopper import plan_on_hopper  # other GPUs need no NVRTC
+
+        return Plan(*plan_on_hopper(gpu, tile, M, widths, operands))
+
     *starts, N = accumulate(widths)
-    if operands.gate:
-        N = 2 * (operands.half + -operands.half % 64)
-    absent = MAX_PARTS - len(widths)
+    absent, tiles = MAX_PARTS - len(widths), count_tiles(tile, M, N)
     rest = (*[0] * 3 * absent, *starts, *[0] * absent, M, N)
-    tiles = count_tiles(tile, M, N)
-    if tile.kind is Kind.PORTABLE:
-        portable = portable_program(gpu, tile, operands)
+    program = portable_program(gpu, tile, operands)
 
-        def run_portable(*addresses: int, out_scales: Sequence[int] = _NO_SCALES) -> None:
-            portable.launch(tiles, *addresses, *rest, *out_scales)
+    def run(*addresses: int, out_scales: Sequence[int] = NO_SCALES) -> None:
+        program.launch(tiles, *addresses, *rest, *out_scales)
 
-        return Plan(portable, run_portable, N)
-
-    # Imported late: it needs a Triton whose Gluon it knows.
-    from hf_w8a8_kernels.gemm_hopper import describe_operand, hopper_program
-
-    hopper = hopper_program(gpu, tile, operands)
-    blocks, K, block_k = min(tiles, gpu.multiprocessors), operands.K, tile.k
-    matrices = [(0, M), *((5 + 3 * part, width) for part, width in enumerate(widths))]
-
-    def run(*addresses: int, out_scales: Sequence[int] = _NO_SCALES) -> None:
-        arguments = list(addresses)
-        for place, rows in matrices:
-            arguments[place] = describe_operand(addresses[place], rows, K, block_k)
-        hopper.launch(blocks, *arguments, *rest, *out_scales)
-
-    return Plan(hopper, run, N // 2 if operands.gate else N)
+    return Plan(program, run, N)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -84,8 +69,8 @@ def plan_gemm(
     operands = Operands(K, dtype, bias_dtype, len(widths), has_addend, aligned, N % 16 == 0)
     operands = operands._replace(has_gain=has_gain, one_scale=one_scale, relu=relu)
     if gate and N >= 128:
-        tile = choose_tile(gpu, M, N + -N % 128, K, aligned)
-        if tile.kind is Kind.WARP_SPECIALIZED and tile.n >= 128:
+        tile = choose_tile(gpu, M, N + -N % 128, K, aligned, gated=True)
+        if tile.can_gate:
             return plan_with_tile(gpu, tile, M, widths, operands._replace(even_n=True, gate=gate, half=N // 2))
     whole_boxes = all(width % 64 == 0 for width in widths[:-1])
     tile = choose_tile(gpu, M, N, K, aligned, whole_boxes)
@@ -150,7 +135,7 @@ def _launch(
     addend: torch.Tensor | None,
     gate: str | None,
     gain: torch.Tensor | None,
-    out_scales: Sequence[int] = _NO_SCALES,
+    out_scales: Sequence[int] = NO_SCALES,
     relu: bool = False,
 ) -> torch.Tensor:
     address = low_bits = codes.data_ptr()

@@ -13,6 +13,7 @@ from hf_w8a8_kernels.quantize import saturate_to_codes
 from hf_w8a8_kernels.tiles import Tile
 
 MAX_PARTS = 3
+NO_SCALES = (0,) * MAX_PARTS
 
 
 class Operands(NamedTuple):

@@ -8,7 +8,7 @@ from collections.abc import Callable
 import torch
 
 from hf_w8a8_kernels.gemm import plan_gemm
-from hf_w8a8_kernels.program import address_of, describe_gpu
+from hf_w8a8_kernels.program import address_of, describe_gpu, weights_are_steady
 from hf_w8a8_kernels.quantize import Calibrated, calibrated_by, producer_blocks, quantize_program
 
 
@@ -65,7 +65,7 @@ def _plan(
     ) -> torch.Tensor:
         scratch, out = weight.new_empty(scratch_bytes), x.new_empty(out_shape)
         codes = scratch.data_ptr()
-        quantize(blocks, *of_input, codes, codes + scales_offset, 0, M)
+        quantize(blocks, *of_input, codes, codes + scales_offset, 0, M, weights_are_steady.get())
         multiply(codes, codes + scales_offset, 0, 0, out.data_ptr(), weight_address, weight_scale, bias)
         return out
 

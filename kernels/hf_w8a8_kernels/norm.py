@@ -20,7 +20,7 @@ from hf_w8a8_kernels.quantize import (
     quantize_tile,
     tile_indices,
 )
-from hf_w8a8_kernels.tiles import DECODE_ROWS
+from hf_w8a8_kernels.tiles import goes_in_pieces
 
 
 @triton.jit
@@ -111,6 +111,7 @@ def _norm_quantize_kernel(
     scales: tl.tensor,
     floats: tl.tensor,
     M: tl.tensor,
+    early: tl.tensor,
     K: tl.constexpr,
     ROTATE: tl.constexpr,
     ROWS: tl.constexpr,
@@ -118,7 +119,7 @@ def _norm_quantize_kernel(
     OVERLAP: tl.constexpr,
     KIND: tl.constexpr,
 ) -> None:
-    first = first_row(ROWS, OVERLAP)
+    first = first_row(ROWS, OVERLAP, early)
     x += first * K
     center, factor = _statistics(x, first, M, eps, KIND, K, ROWS, SPAN)
     quantize_tile(
@@ -205,8 +206,7 @@ def norm_quantize(
     kind, weight, bias, eps = norm
     gpu, calibrated = describe_gpu(x.get_device()), calibrated_by(divisor, static_scale)
     K, has_bias = x.shape[-1], bias is not None
-    # A static scale needs no whole row, and one span would be partly empty. Few rows would wait for each piece.
-    in_pieces = static_scale is not None and 4096 < K < 8192 and x.numel() > DECODE_ROWS * K
+    in_pieces = static_scale is not None and goes_in_pieces(x.numel() // K, K)
     program = norm_quantize_program(gpu, K, x.dtype, kind, has_bias, rotate, keep_floats, calibrated, in_pieces)
     return produce(program, x, divisor, static_scale, weight.data_ptr(), address_of(bias), eps)
 

@@ -4,8 +4,10 @@
 layer runs. A `Program` states its argument types once and is then launched with plain integers.
 """
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -40,6 +42,23 @@ class Gpu(NamedTuple):
     def overlaps_launches(self) -> bool:
         """Whether a kernel may start while the one before it ends (programmatic dependent launch)."""
         return self.capability >= 90
+
+
+weights_are_steady = ContextVar("weights_are_steady", default=0)
+
+
+@contextlib.contextmanager
+def steady_weights() -> Iterator[None]:
+    """For a graph that writes no weights.
+
+    The streaming GEMM reads its weights as soon as it starts. A producer therefore lets it start only once all before
+    has ended. In here it need not wait, and memory stays busy from one GEMM to the next.
+    """
+    token = weights_are_steady.set(1)
+    try:
+        yield
+    finally:
+        weights_are_steady.reset(token)
 
 
 @functools.cache

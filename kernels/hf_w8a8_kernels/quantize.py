@@ -13,7 +13,15 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from hf_w8a8_kernels.program import Gpu, Program, address_of, describe_gpu, multiple_of_16, pointer_to
+from hf_w8a8_kernels.program import (
+    Gpu,
+    Program,
+    address_of,
+    describe_gpu,
+    multiple_of_16,
+    pointer_to,
+    weights_are_steady,
+)
 
 
 @triton.jit
@@ -72,9 +80,11 @@ def saturate_to_codes(steps: tl.tensor, lowest: tl.tensor = -127.0) -> tl.tensor
 
 
 @triton.jit
-def first_row(ROWS: tl.constexpr, OVERLAP: tl.constexpr) -> tl.tensor:
-    """Of this block's ROWS rows, once the kernel before this one has written them."""
+def first_row(ROWS: tl.constexpr, OVERLAP: tl.constexpr, early: tl.tensor = 0) -> tl.tensor:
+    """Of this block's ROWS rows, once the kernel before this one has written them. See `steady_weights` for `early`."""
     if OVERLAP:
+        if early != 0:
+            gdc_launch_dependents()
         gdc_wait()
         gdc_launch_dependents()
     return tl.program_id(0).to(tl.int64) * ROWS
@@ -182,13 +192,14 @@ def _quantize_kernel(
     scales: tl.tensor,
     floats: tl.tensor,
     M: tl.tensor,
+    early: tl.tensor,
     K: tl.constexpr,
     ROTATE: tl.constexpr,
     ROWS: tl.constexpr,
     SPAN: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    first = first_row(ROWS, OVERLAP)
+    first = first_row(ROWS, OVERLAP, early)
     x += first * K
     quantize_tile(_as_stored, (x,), (divisor, static_scale), (codes, scales, floats), first, M, K, ROTATE, ROWS, SPAN)
 
@@ -252,6 +263,7 @@ def producer_program(
         "scales": pointer_to(torch.float32),
         "floats": multiple_of_16(pointer_to(dtype)) if keep_floats else None,
         "M": "i32",
+        "early": "i32",
     }
     constants = {"K": K, "ROTATE": rotate, "ROWS": rows, "SPAN": span, "OVERLAP": gpu.overlaps_launches}
     if computes and span > 4096:
@@ -274,7 +286,7 @@ def produce(
     floats = x.new_empty((*leading, K)) if program.types["floats"] else None
     if M := scales.numel():
         outputs = address_of(divisor), address_of(static_scale), codes.data_ptr(), scales.data_ptr(), address_of(floats)
-        program.launch(producer_blocks(program, M), x.data_ptr(), *inputs, *outputs, M)
+        program.launch(producer_blocks(program, M), x.data_ptr(), *inputs, *outputs, M, weights_are_steady.get())
     return (codes, scales) if floats is None else (codes, scales, floats)
 
 

@@ -71,8 +71,8 @@ def _rotary_kernel(
     located = locate_head(place, batch * KV_HEADS + (head - HEADS) % KV_HEADS, qkv.dtype.element_ty, SIZE, ROTATION)
     has_cache = (table | keys) != 0
     if OVERLAP:
-        gdc_wait()
         gdc_launch_dependents()
+        gdc_wait()
 
     channels = tl.arange(0, PADDED)[None, :]
     is_row = tokens[:, None] < T

@@ -5,21 +5,19 @@ The Hopper numbers were measured on an H100 (`benchmarks/tiles.py`, for the INT8
 """
 
 import enum
+import functools
 from typing import NamedTuple
 
 import triton
 
 from hf_w8a8_kernels.program import Gpu
 
-DECODE_ROWS = 64
-
-# The warp-specialized kernel is written in Gluon, whose interface still changes between releases.
-NEWEST_CHECKED_TRITON = (3, 9)
-_TRITON = tuple(int(part) for part in triton.__version__.split(".")[:2])
+STREAMED_ROWS, DECODE_ROWS = 8, 64
 
 
 class Kind(enum.Enum):
     PORTABLE = "portable"
+    STREAMING = "streaming"
     WARP_SPECIALIZED = "warp-specialized"
 
 
@@ -29,9 +27,22 @@ class Tile(NamedTuple):
     n: int
     k: int
     stages: int
+    pair: int = 1  # 2 where the blocks of two tiles below each other share the loads of their weights
+
+    @property
+    def can_gate(self) -> bool:
+        return self.kind is Kind.STREAMING or (self.kind is Kind.WARP_SPECIALIZED and self.n % 128 == 0)
 
 
-_LARGEST = Tile(Kind.WARP_SPECIALIZED, 128, 256, 128, 4)
+_SMALLER = (
+    Tile(Kind.WARP_SPECIALIZED, 64, 64, 256, 6),
+    Tile(Kind.WARP_SPECIALIZED, 64, 128, 128, 8),
+    Tile(Kind.WARP_SPECIALIZED, 128, 128, 128, 6, pair=2),
+    Tile(Kind.WARP_SPECIALIZED, 128, 128, 128, 6),
+    Tile(Kind.WARP_SPECIALIZED, 128, 192, 128, 5, pair=2),
+    Tile(Kind.WARP_SPECIALIZED, 192, 128, 128, 5),
+)
+_LARGEST = Tile(Kind.WARP_SPECIALIZED, 128, 256, 128, 4, pair=2)
 
 
 class FloatTile(NamedTuple):
@@ -63,23 +74,33 @@ class AttentionTile(NamedTuple):
         return self.queries >= 64
 
 
-def knows_this_gluon() -> bool:
-    return _TRITON <= NEWEST_CHECKED_TRITON
+@functools.cache
+def has_nvrtc() -> bool:
+    """Hopper's own GEMMs need it. torch's wheels for CUDA bring it along."""
+    try:
+        from cuda.bindings import nvrtc
+
+        return nvrtc.nvrtcVersion()[1] >= 12
+    except (ImportError, RuntimeError):
+        return False
 
 
 def count_tiles(tile: Tile | FloatTile, M: int, N: int) -> int:
-    return -(-M // tile.m) * -(-N // tile.n)
+    pair = tile.pair if isinstance(tile, Tile) else 1
+    return -(-M // (tile.m * pair)) * pair * -(-N // tile.n)
 
 
-def choose_tile(gpu: Gpu, M: int, N: int, K: int, aligned: bool, whole_boxes: bool = True) -> Tile:
+def choose_tile(gpu: Gpu, M: int, N: int, K: int, aligned: bool, whole_boxes: bool = True, gated: bool = False) -> Tile:
     """`aligned`: the operands start on 16-byte boundaries. `whole_boxes`: merged weights meet at multiples of 64."""
     if not aligned or K % 16 or K == 0:
         # Narrow loads take a register each, so the tile stays small.
         return Tile(Kind.PORTABLE, 16 if M <= 16 else 64, 64, 64, 3)
+    if gpu.capability == 90 and has_nvrtc() and M <= STREAMED_ROWS and M * K <= 2**16:  # the codes stay on chip
+        return Tile(Kind.STREAMING, STREAMED_ROWS, 16, 1024, 8 if N * K >= 2**24 else 4)
     if M <= DECODE_ROWS:
         return _decode_tile(gpu, M, N)
-    if gpu.capability == 90 and whole_boxes and knows_this_gluon():
-        return _warp_specialized_tile(gpu, M, N)
+    if gpu.capability == 90 and whole_boxes and has_nvrtc():
+        return _warp_specialized_tile(gpu, M, N, gated)
     large = Tile(Kind.PORTABLE, 128, 128, 64, 4)
     return large if count_tiles(large, M, N) >= gpu.multiprocessors else Tile(Kind.PORTABLE, 64, 64, 128, 5)
 
@@ -89,27 +110,32 @@ def _decode_tile(gpu: Gpu, M: int, N: int) -> Tile:
     m = 16 if M <= 16 else 64
     n = 32 if N <= 32 * gpu.multiprocessors else 64
     if gpu.capability == 90:
-        return Tile(Kind.PORTABLE, m, n, 256, 6 if n == 32 else 5)
+        return Tile(Kind.PORTABLE, m, n, 256, 6 if n == 32 else 5 if N <= 128 * gpu.multiprocessors else 3)
     return Tile(Kind.PORTABLE, m, n, 256 if m == 16 else 128, 4)
 
 
-def _warp_specialized_tile(gpu: Gpu, M: int, N: int) -> Tile:
+def _warp_specialized_tile(gpu: Gpu, M: int, N: int, gated: bool = False) -> Tile:
     """The smallest tile that covers the output in one round. Over several, L2 keeps up only with the largest."""
-    for m, n, k, stages in ((64, 64, 256, 6), (64, 128, 128, 8), (128, 128, 128, 6), (192, 128, 128, 4)):
-        tile = Tile(Kind.WARP_SPECIALIZED, m, n, k, stages)
-        if count_tiles(tile, M, N) <= gpu.multiprocessors:
+    for tile in _SMALLER:
+        if count_tiles(tile, M, N) <= gpu.multiprocessors and (tile.can_gate or not gated or tile.n == 64):
             return tile
-    return _LARGEST
+    down = -(-M // _LARGEST.m)
+    return _LARGEST if down % 2 == 0 or down > 64 else _LARGEST._replace(pair=1)
 
 
 def rows_in_whole_rounds(gpu: Gpu, tile: Tile, M: int, N: int, K: int) -> int:
     """Less than M where a last round would leave half of the GPU idle: its rows then get a launch of smaller tiles."""
     rounds = -(-count_tiles(tile, M, N) // gpu.multiprocessors)
-    if tile != _LARGEST or rounds not in (3, 4) or K < 4096 or N > 8192:  # elsewhere it saves nothing, or costs
+    if tile[:3] != _LARGEST[:3] or rounds not in (3, 4) or K < 4096 or N > 8192:  # elsewhere it saves nothing, or costs
         return M
-    rows = (rounds - 1) * gpu.multiprocessors // count_tiles(tile, 1, N) * tile.m
+    rows = (rounds - 1) * gpu.multiprocessors // count_tiles(tile, 1, N) * tile.m * tile.pair
     rest = _warp_specialized_tile(gpu, M - rows, N)
     return rows if rows and 2 * rest.m * rest.n <= tile.m * tile.n else M
+
+
+def goes_in_pieces(M: int, K: int) -> bool:
+    """For a norm at a static scale, which needs no whole row. One span would be partly empty, but few rows wait."""
+    return 4096 < K < 8192 and M > DECODE_ROWS
 
 
 def choose_group_height(tokens: int, pairs: int, experts: int) -> int:

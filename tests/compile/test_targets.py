@@ -7,14 +7,14 @@ import torch
 
 pytest.importorskip("triton")
 
-from hf_w8a8_kernels import activation, attention, kv_cache, low_rank, norm, queries_keys, rotary, routing
+from hf_w8a8_kernels import activation, attention, kv_cache, low_rank, norm, queries_keys, rotary, routing, tiles
 from hf_w8a8_kernels.gemm import plan_gemm
 from hf_w8a8_kernels.gemm_grouped import grouped_program
 from hf_w8a8_kernels.int8_attention import int8_attention_program
 from hf_w8a8_kernels.int8_attention_operands import pack_program, transpose_program
 from hf_w8a8_kernels.packed_attention import packed_attention_program
 from hf_w8a8_kernels.paged_attention import paged_attention_program
-from hf_w8a8_kernels.program import Gpu
+from hf_w8a8_kernels.program import Gpu, Program
 from hf_w8a8_kernels.quantize import Calibrated, quantize_program
 from hf_w8a8_kernels.segment_attention import segment_attention_program
 from hf_w8a8_kernels.tiles import (
@@ -22,7 +22,7 @@ from hf_w8a8_kernels.tiles import (
     choose_grouped_tile,
     choose_int8_attention_tile,
     choose_packed_attention_tile,
-    knows_this_gluon,
+    has_nvrtc,
 )
 
 SHARED_MEMORY = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024, 120: 99 * 1024}
@@ -34,6 +34,19 @@ def programs_for(sm, N, K, lengths):
     return {plan_gemm(gpu, M, (N,), K, torch.bfloat16, torch.bfloat16, True).program for M in lengths}
 
 
+needs_nvrtc = pytest.mark.skipif(not has_nvrtc(), reason="needs NVRTC and cuda-bindings")
+
+
+def is_cuda(program):
+    return not isinstance(program, Program)
+
+
+def assert_compiles_well(program):
+    """The assembler only remarks on it when it makes asynchronous products wait for each other."""
+    _, log = program.compile("--ptxas-options=-v")
+    assert "Performance Loss" not in log and int(re.search(r"(\d+) bytes spill stores", log)[1]) <= 64
+
+
 def assembly(program):
     binary = program.compile()
     assert binary.metadata.shared <= SHARED_MEMORY[program.gpu.capability]
@@ -42,19 +55,47 @@ def assembly(program):
 
 @each_target
 def test_every_gemm_tile_uses_int8_tensor_cores_and_asynchronous_loads(sm):
-    lengths = [1, 64, *range(128, 4096, 128)]
+    lengths = [1, 16, 64, *range(128, 4096, 128)]
     for program in programs_for(sm, 4096, 4096, lengths) | programs_for(sm, 14336, 4096, lengths):
+        if is_cuda(program):
+            assert_compiles_well(program)
+            continue
         ptx = assembly(program)
         assert "s32.s8.s8" in ptx or "kind::i8" in ptx
         assert "cp.async" in ptx
         assert ("griddepcontrol.wait" in ptx) == (sm >= 90)
 
 
-@pytest.mark.skipif(not knows_this_gluon(), reason="this Triton is newer than the Gluon kernel knows")
-def test_hopper_prefill_is_warp_specialized():
-    (program,) = programs_for(90, 4096, 4096, [4096])
-    ptx = assembly(program)
-    assert all(instruction in ptx for instruction in ("wgmma.mma_async", "cp.async.bulk.tensor", "setmaxnreg"))
+@needs_nvrtc
+@pytest.mark.parametrize(("M", "name"), [(1, "streaming_gemm"), (4096, "hopper_gemm")])
+@pytest.mark.parametrize(
+    ("N", "dtype", "epilogue"),
+    [
+        (4096, torch.bfloat16, {"has_addend": True, "has_gain": True}),
+        (6840, torch.float16, {"gate": "gelu"}),
+        (4100, torch.float16, {"has_addend": True}),
+        (4096, torch.float32, {"has_addend": True}),
+        (4096, torch.int8, {"relu": True}),
+    ],
+    ids=str,
+)
+def test_hoppers_own_gemms_take_every_epilogue(M, name, N, dtype, epilogue):
+    plan = plan_gemm(Gpu(0, 90, 132), M, (N,), 3456, dtype, torch.float16, True, **epilogue)
+    assert plan.program.name == name and plan.width == (3456 if "gate" in epilogue else N)
+    assert_compiles_well(plan.program)
+
+
+@needs_nvrtc
+@pytest.mark.parametrize(("size", "dtype"), [(64, torch.float16), (128, torch.bfloat16)], ids=str)
+def test_hoppers_causal_attention_compiles(size, dtype):
+    from hf_w8a8_kernels.causal_attention import causal_program
+
+    assert_compiles_well(causal_program(Gpu(0, 90, 132), size, dtype))
+
+
+def test_hopper_without_nvrtc_takes_the_portable_gemm(monkeypatch):
+    monkeypatch.setattr(tiles, "has_nvrtc", lambda: False)
+    assert {tiles.choose_tile(Gpu(0, 90, 132), M, 4096, 4096, True).kind for M in (1, 4096)} == {tiles.Kind.PORTABLE}
 
 
 @each_target
@@ -72,16 +113,15 @@ def test_quantize_rotates_on_tensor_cores(sm, K, dtype):
 
 @each_target
 def test_all_sequence_lengths_share_a_few_programs(sm):
-    assert len(programs_for(sm, 4096, 4096, range(1, 20000))) <= 7
+    assert len(programs_for(sm, 4096, 4096, range(1, 20000))) <= (11 if sm == 90 else 7)
 
 
-@pytest.mark.parametrize("sm", [80, 90])
-@pytest.mark.parametrize("M", [1, 4096])
+@pytest.mark.parametrize(("sm", "M"), [(80, 1), (80, 4096), (90, 16)])
 def test_merged_gemms_keep_wide_loads(sm, M):
     gpu, dtype = Gpu(0, sm, 132), torch.bfloat16
     qkv = plan_gemm(gpu, M, (4096, 1024, 1024), 4096, dtype, dtype, True, True)
     gated = plan_gemm(gpu, M, (14336, 14336), 4096, dtype, None, True, False, "silu")
-    assert (gated.width == 14336) == (sm == 90 and M > 64 and knows_this_gluon())
+    assert gated.width == 2 * 14336
     for plan in (qkv, gated):
         assert not re.search(r"ld\.global\S*\.[bus]8\b", assembly(plan.program))
 
@@ -115,16 +155,6 @@ def test_low_rank_branches_fit_and_load_asynchronously(sm, dtype):
     for rows, gate in ((1225, None), (1225, "silu"), (8000, None)):
         narrow, _, widen, _ = low_rank.plan_low_rank(Gpu(0, sm, 132), rows, rows, 4096, 4096, 256, gate, dtype)
         assert "cp.async" in assembly(narrow) and "cp.async" in assembly(widen)
-
-
-@pytest.mark.skipif(not knows_this_gluon(), reason="this Triton is newer than the Gluon kernel knows")
-@pytest.mark.parametrize("M", [1024, 6400])
-def test_a_towers_gemms_stay_on_the_hopper_kernel(M):
-    gpu, dtype = Gpu(0, 90, 132), torch.bfloat16
-    gated = plan_gemm(gpu, M, (3420, 3420), 1280, dtype, dtype, True, False, "silu")
-    scaled = plan_gemm(gpu, M, (1280,), 3456, dtype, dtype, True, True, None, True)
-    assert gated.width == 3456
-    assert all("cp.async.bulk.tensor" in assembly(plan.program) for plan in (gated, scaled))
 
 
 @each_target

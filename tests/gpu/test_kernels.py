@@ -1,5 +1,6 @@
 """What only a GPU can show. tests/ops/test_routes.py holds the kernels' arithmetic."""
 
+import random
 import threading
 
 import pytest
@@ -39,12 +40,30 @@ def test_layers_run_on_the_kernels():
 def test_every_tile_equals_the_definition_at_real_sizes(N, K):
     from hf_w8a8_kernels.gemm import matmul
 
-    for M in (1, 17, 64, 65, 129, 250, 511, 513, 1000, 1100, 1500, 4097):
+    for M in (1, 7, 17, 64, 65, 129, 250, 511, 513, 1000, 1100, 1500, 4097):
         arguments = operands(M, N, K, "cuda", torch.bfloat16)
         expected = reference.matmul(*arguments, torch.bfloat16)
         for _ in range(3):  # a race would not show every time
             torch.full_like(expected, torch.nan)  # the allocator hands this block to the kernel next
             assert torch.equal(matmul(*arguments, torch.bfloat16), expected), M
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_odd_merged_products_equal_the_definition(seed):
+    from hf_w8a8_kernels.gemm import project
+
+    pick = random.Random(seed).choice
+    dtype, has_addend = [torch.bfloat16, torch.float16, torch.float32][seed % 3], seed % 2 == 0
+    for _ in range(4):
+        M, K = pick([1, 2, 5, 8, 65, 127, 257, 640, 1153, 2177]), pick([16, 112, 144, 1040, 2064, 4160])
+        widths = pick([(1,), (17,), (1001,), (5000,), (64, 8), (1024, 320, 330), (4096, 1024, 1024), (34001,)])
+        parts = [operands(1, N, K, "cuda", dtype)[2:] for N in widths]
+        codes, scales = operands(M, 1, K, "cuda")[:2]
+        addend = torch.randn(M, sum(widths), device="cuda", dtype=dtype) if has_addend else None
+        expected = torch.cat([reference.matmul(codes, scales, *part, dtype) for part in parts], -1)
+        expected = expected + addend if has_addend else expected
+        torch.full_like(expected, torch.nan)
+        assert torch.equal(project(codes, scales, parts, dtype, addend), expected), (M, K, widths)
 
 
 @pytest.mark.parametrize("M", [2049, 2300, 3400])
@@ -104,8 +123,20 @@ def test_a_captured_chain_replays_on_new_input(M):
         assert torch.equal(chain(x), expected)
 
 
-def test_another_thread_on_another_stream():
-    layer, x, results = int8_layer(512, 512), rows(200, 512), []
+def test_a_weight_that_was_just_written_is_read_whole():
+    """The streaming GEMM starts on its weights before the kernel ahead of it has ended."""
+    layer, x = int8_layer(4096, 4096), rows(1, 4096)
+    layer.bias.zero_()
+    expected, results = layer(x), []
+    for _ in range(100):
+        layer.weight.neg_()
+        results.append(layer(x))
+    assert torch.equal(torch.stack(results), torch.stack([-expected, expected] * 50))
+
+
+@pytest.mark.parametrize("M", [1, 200])
+def test_another_thread_on_another_stream(M):
+    layer, x, results = int8_layer(512, 512), rows(M, 512), []
     expected = layer(x)
     torch.cuda.synchronize()
 

@@ -111,9 +111,13 @@ def test_merged_products_equal_separate_ones_bit_for_bit(ops, any_device, M, wid
         ("silu", 6400, (3420, 3420), True),
         ("silu", 2300, (2 * 1001,), True),
         ("gelu_quick", 9000, (65, 65), False),
+        ("silu", 500, (2944, 2944), False),
+        ("silu", 1, (14336, 14336), False),
+        ("gelu", 3, (2 * 1001,), True),
+        ("gelu_tanh", 8, (65, 65), True),
     ],
 )
-def test_the_hopper_gemm_applies_a_gate(function, M, widths, has_bias):
+def test_hoppers_gemms_apply_a_gate(function, M, widths, has_bias):
     from hf_w8a8_kernels.gemm import project
 
     if torch.cuda.get_device_capability() != (9, 0):
