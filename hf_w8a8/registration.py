@@ -26,6 +26,7 @@ from hf_w8a8.importing import IMPORT_METHOD, ImportConfig, ImportQuantizer
 from hf_w8a8.integrations.peft import guard_adapter
 from hf_w8a8.models import internlm, internvl
 from hf_w8a8.quantizer import W8A8Quantizer
+from hf_w8a8.versions import shorten_the_check_of_configs
 
 
 def register() -> None:
@@ -37,6 +38,7 @@ def register() -> None:
     register_module_module_registration_hook(guard_adapter)
     _claim_our_checkpoints()
     _defer_stop_checks()
+    shorten_the_check_of_configs()
     set_stand_ins(True)
 
 

@@ -15,7 +15,8 @@ from hf_w8a8.ops.dispatch import CacheKernels, route_for
 from hf_w8a8.ops.linear import FLOAT_TYPES
 
 # A row of the table: a `place` without its first entry, the mask's address and stride, and the sequence's length.
-TABLE_WIDTH = 9
+# From one token to the next, it grows by this.
+TABLE_STRIDE = (0, 0, 0, 0, 0, 1, 0, 0, 1)
 _NO_MASK = (torch.bool, 0, 0)
 
 

@@ -1,4 +1,4 @@
-"""The methods of `generate` through which our cache and our graphs come in. The loop stays transformers' own."""
+"""The methods of `generate` through which our cache, our graphs and our loop come in."""
 
 import functools
 from collections.abc import Callable
@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from transformers import Cache, DynamicCache, GenerationConfig, PreTrainedModel
 
-from hf_w8a8.decode import graphs
+from hf_w8a8.decode import graphs, last_token, loop
 from hf_w8a8.decode.cache import GrowingCache, Int8Cache, why_unsupported
 from hf_w8a8.decode.pool import OwnsGraphs, pool_of, pools, report
 from hf_w8a8.decode.rotary import LiftedRotary, chooses_on_host
@@ -62,9 +62,17 @@ class FastGeneration(OwnsGraphs):
         cache.defers_stop_check = all(type(item).__module__.startswith("transformers.") for item in callbacks)
         cache.uses_graphs = True
         try:
+            if cache.defers_stop_check and not args and loop.can_serve(self, input_ids, generation_config, kwargs):
+                return loop.decode(self, input_ids, logits_processor, stopping_criteria, generation_config, **kwargs)
             return sample()
         finally:
             cache.uses_graphs = cache.defers_stop_check = False
+
+    def _prefill(
+        self: Any, input_ids: Any, generation_config: Any, model_kwargs: dict[str, Any], *args: Any, **kwargs: Any
+    ) -> Any:
+        with last_token.alone_is_wanted(self, model_kwargs):
+            return super()._prefill(input_ids, generation_config, model_kwargs, *args, **kwargs)  # type: ignore[misc]
 
     def _valid_auto_compile_criteria(
         self: Any, model_kwargs: dict[str, Any], generation_config: GenerationConfig

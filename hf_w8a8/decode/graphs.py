@@ -5,29 +5,34 @@ from collections.abc import Hashable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from transformers import DynamicCache, PreTrainedModel
 
 from hf_w8a8.decode.attention import Uncapturable, is_standard
 from hf_w8a8.decode.cache import GrowingCache, why_unsupported, windows_of
 from hf_w8a8.decode.layer import GrowingLayer
-from hf_w8a8.decode.pool import OFFLOADED, PLAIN, SPREAD, pool_of, report
+from hf_w8a8.decode.pool import OFFLOADED, PLAIN, SPREAD, pool_of, report, turn
 from hf_w8a8.decode.step import CapturedStep
 from hf_w8a8.ops.dispatch import route_for
 from hf_w8a8.versions import CACHE
+
+_AHEAD = 256  # the most follow-ups on one step
 
 
 class Stepper:
     """The decoding steps of one call of `generate`: `model(**inputs)`, from a graph where one can serve.
 
-    It looks the model over at the first step, when the GPU is still busy with the prompt.
+    It looks the model over at the first step, when the GPU is still busy with the prompt. With `follows_up`, a step's
+    mask is made long enough for those that follow.
     """
 
-    def __init__(self, model: PreTrainedModel) -> None:
-        self._model, self._gave_up = model, False
+    def __init__(self, model: PreTrainedModel, follows_up: bool = False) -> None:
+        self._model, self._gave_up, self._ahead = model, False, _AHEAD if follows_up else 0
         self._keys: set[Hashable] = set()
+        self._room = 0
 
     def __call__(self, inputs: dict[str, Any]) -> Any:
-        tokens = inputs.get("input_ids")
+        tokens, self._room = inputs.get("input_ids"), 0
         is_prompt = tokens is None or tokens.shape[1] != 1 or not inputs[CACHE].get_seq_length()
         if not (is_prompt or self._gave_up):
             try:
@@ -36,6 +41,14 @@ class Stepper:
                 report(self._model, "decoding", str(obstacle))
                 self._gave_up = True
         return self._model(**inputs)
+
+    def follow_up(self, tokens: torch.Tensor) -> torch.Tensor | None:
+        """The float32 logits of the step after the last one. None where that takes a call with all inputs."""
+        if not self._room:
+            return None
+        self._room -= 1
+        with turn:
+            return self._next(tokens)
 
     def _replay(self, inputs: dict[str, Any]) -> Any:
         model = self._model
@@ -50,9 +63,17 @@ class Stepper:
         self._keys.add(key := _key(cache, mask, inputs))
         if len(self._keys) > 2:
             raise Uncapturable("the step's inputs change from token to token")
-        mask = None if mask is None else mask.bool().contiguous()
+        if mask is not None:
+            # The graph goes on reading it, also past the end of this view.
+            mask = self._mask = F.pad(mask.bool(), (0, self._ahead), value=True).contiguous()[:, : mask.shape[1]]
         capture = functools.partial(CapturedStep, model, cache, mask, inputs)
-        return pool_of(model).replay(key, capture, cache, mask, inputs)
+        with turn:
+            outputs = pool_of(model).replay(key, capture, cache, mask, inputs)
+            step: Any = pool_of(model).steps[key]
+            self._next = functools.partial(step.follow_up, step.lend(), cache)
+        if self._ahead:
+            self._room = min(self._ahead, *(layer.room for layer in cache.layers))
+        return outputs
 
 
 def why_never(model: PreTrainedModel) -> str | None:

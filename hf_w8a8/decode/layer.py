@@ -95,6 +95,11 @@ class GrowingLayer(DynamicLayer):
         addresses = [buffer.data_ptr() for buffer in self._buffers] + [0, 0]
         return 0, *addresses[:4], capacity, self.cumulative_length - self._start
 
+    @property
+    def room(self) -> int:
+        """How many more tokens fit before the buffers must move."""
+        return self._buffers[0].shape[2] - self._held
+
     def update(
         self, key_states: torch.Tensor, value_states: torch.Tensor, *args: Any, **kwargs: Any
     ) -> tuple[torch.Tensor, torch.Tensor]:

@@ -21,7 +21,7 @@ _PLAIN_TYPES = frozenset(PLAIN)
 OFFLOADED, SPREAD = "layers are offloaded", "the model is on several devices"
 
 # Held while a graph is queued or captured, never in between. One for all models: only one capture can run at a time.
-_turn = threading.RLock()
+turn = threading.RLock()
 
 
 class GraphPool:
@@ -42,7 +42,7 @@ class GraphPool:
         A graph holds addresses and Python's decisions, so all end when a tensor moves or a setting changes.
         """
         state = state_of(model)
-        with _turn:
+        with turn:
             if state != self._state:
                 self.steps, self.refusals, self._state = OrderedDict(), {}, state
                 self._verdict = _why_not(model)
@@ -50,7 +50,7 @@ class GraphPool:
 
     def replay(self, key: Hashable, capture: Callable[[], Callable[..., Any]], *arguments: Any) -> Any:
         """Runs the graph for `key`, which `capture` makes if need be. Raises `Uncapturable` where there is none."""
-        with _turn:
+        with turn:
             if key not in self.steps and key not in self.refusals:
                 self._add(key, capture)
             if key in self.refusals:
@@ -66,7 +66,7 @@ class GraphPool:
 
         The model is looked over while the GPU already works, and the results are dropped if it has changed.
         """
-        with _turn:
+        with turn:
             graph = self.steps.get(key)
             results = graph and graph(*arguments)
             if reason := self.look_over(model):

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable
 from itertools import chain
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
@@ -11,9 +11,14 @@ from torch.utils._pytree import tree_map_only
 from transformers import Cache, PreTrainedModel
 
 from hf_w8a8.decode import capture, rotary
-from hf_w8a8.decode.attention import TABLE_WIDTH, TableLayer, Uncapturable, serving_handles, table_row
+from hf_w8a8.decode.attention import TABLE_STRIDE, TableLayer, Uncapturable, serving_handles, table_row
 from hf_w8a8.decode.cache import GrowingCache
+from hf_w8a8.ops.dispatch import CacheKernels, route_for
 from hf_w8a8.versions import CACHE
+
+
+def last_logits(outputs: Any) -> torch.Tensor:
+    return outputs.logits[:, -1].to(torch.float32, copy=True)
 
 
 class CapturedStep:
@@ -26,30 +31,49 @@ class CapturedStep:
         # Tensors made in inference mode could not be refilled outside it.
         with torch.inference_mode(False), torch.no_grad():
             self._inputs = {name: value.clone() for name, value in inputs.items() if torch.is_tensor(value)}
-            self._table = torch.empty((len(cache.layers), TABLE_WIDTH), dtype=torch.int64, device=device)
+            self._table = torch.empty((len(cache.layers), len(TABLE_STRIDE)), dtype=torch.int64, device=device)
             # transformers passes a 4D mask on unread. The kernel finds the real one through the table.
             blank = torch.ones((cache.layers[0].form.batch, 1, 1, 1), dtype=torch.bool, device=device)
             layers = [TableLayer(layer, row, blank) for layer, row in zip(cache.layers, self._table, strict=True)]
             self._stand_in = Cache(layers=layers)
             self._rotaries: list[tuple[Callable[[], Any], Any]] = []
+            self._stride = torch.tensor(TABLE_STRIDE, device=device)
+            self._ticket: object = None
             self._streams = capture.StreamOrder(device)
             self._load(cache, mask, inputs)
             self._capture(model, inputs | self._inputs | {CACHE: self._stand_in, "attention_mask": blank})
 
     def __call__(self, cache: GrowingCache, mask: torch.Tensor | None, inputs: dict[str, Any]) -> Any:
         self._load(cache, mask, inputs)
-        for compute, angles in self._rotaries:
-            torch._foreach_copy_(angles, compute())
-        self._replay()
+        self._run(cache)
         fields = {
             name: cache if value is self._stand_in else tree_map_only(torch.Tensor, torch.clone, value)
             for name, value in self._outputs.items()
         }
-        for layer in cache.layers:
-            layer.cumulative_length += 1
         return type(self._outputs)(**fields)
 
+    def lend(self) -> object:
+        """A ticket for `follow_up`, right after a call. Any other call makes it void."""
+        self._ticket = object()
+        return self._ticket
+
+    def follow_up(self, ticket: object, cache: GrowingCache, tokens: torch.Tensor) -> torch.Tensor | None:
+        """The float32 logits of the next step, for which the cache and the mask must have room. None if void."""
+        if ticket is not self._ticket:
+            return None
+        self._inputs["input_ids"].copy_(tokens)
+        self._run(cache)
+        return last_logits(self._outputs)
+
+    def _run(self, cache: GrowingCache) -> None:
+        for compute, angles in self._rotaries:
+            torch._foreach_copy_(angles, compute())
+        self._replay()
+        for layer in cache.layers:
+            layer.cumulative_length += 1
+
     def _load(self, cache: GrowingCache, mask: torch.Tensor | None, inputs: dict[str, Any]) -> None:
+        self._ticket = None
         self._streams.follow()
         rows = [table_row(layer, mask) for layer in cache.layers]
         self._table.copy_(torch.tensor(rows, device="cpu", pin_memory=self._table.is_cuda), non_blocking=True)
@@ -86,7 +110,13 @@ class CapturedStep:
 
         def record() -> Any:
             angles = (angles for _, angles in self._rotaries)
-            return run(lambda *args, **kwargs: next(angles))
+            with cast(CacheKernels, route_for(self._device).cache).steady_weights():
+                outputs = run(lambda *args, **kwargs: next(angles))
+            # A replay leaves the next step ready but for its tokens.
+            self._table.add_(self._stride)
+            if "position_ids" in self._inputs:
+                self._inputs["position_ids"].add_(1)
+            return outputs
 
         with serving_handles(model.config.get_text_config(decoder=True)._attn_implementation):
             self._replay, self._outputs = capture.capture(rehearse, record, self._device)

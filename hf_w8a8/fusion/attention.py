@@ -1,4 +1,4 @@
-"""The attention of a fused decoder layer: our kernel for one new token, and the model's own function for more."""
+"""The attention of a fused decoder layer: our kernels where they serve, and else the model's own function."""
 
 import functools
 import sys
@@ -11,14 +11,18 @@ from hf_w8a8.decode.attention import attend, can_read_mask, is_standard, kernel_
 from hf_w8a8.decode.layer import Form, GrowingLayer
 from hf_w8a8.fusion.family import DecoderFamily
 from hf_w8a8.fusion.guard import Block
+from hf_w8a8.fusion.prompt_attention import attend_causally, can_attend_causally, without_planning
 from hf_w8a8.ops.blocks import BlockOps, dense, values_of
 from hf_w8a8.versions import CACHE, update_cache
 
 
 def attention(
-    ops: BlockOps, block: Block, family: DecoderFamily, qkv: torch.Tensor, kwargs: dict[str, Any]
+    ops: BlockOps, block: Block, family: DecoderFamily, qkv: torch.Tensor, kwargs: dict[str, Any], last_only: bool
 ) -> torch.Tensor:
-    """[batch, tokens, q + k + v] to [batch, tokens, q]. `kwargs` are the layer's."""
+    """[batch, tokens, q + k + v] to [batch, tokens, q], or with `last_only` at least its last token.
+
+    `kwargs` are the layer's.
+    """
     module, heads, (batch, count, _) = block.attention, block.query_heads, qkv.shape
     options: dict[str, Any] = kwargs | family.attention_options(module) | {"scaling": module.scaling, "dropout": 0.0}
     cache, mask = options.pop(CACHE, None), options.pop("attention_mask", None)
@@ -45,6 +49,9 @@ def attention(
         queries, keys, values = heads_of(rotary())
         if cache is not None:
             keys, values = update_cache(cache, keys, values, module.layer_idx, options)
+    if implementation == "sdpa" and mask is None and can_attend_causally(module, queries, keys, values, options):
+        return attend_causally(queries, keys, values, module.scaling, last_only)
     eager = sys.modules[type(module).__module__].eager_attention_forward
     function = ALL_ATTENTION_FUNCTIONS.get_interface(implementation, eager)
-    return function(module, queries, keys, values, mask, **options)[0].reshape(batch, count, -1)
+    with without_planning(queries, keys):
+        return function(module, queries, keys, values, mask, **options)[0].reshape(batch, count, -1)

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from hf_w8a8.decode import last_token
 from hf_w8a8.fusion.attention import attention
 from hf_w8a8.fusion.family import FAMILY, DecoderFamily
 from hf_w8a8.fusion.guard import Block, gather
@@ -29,7 +30,7 @@ class FusedDecoderLayer:
             except Unfusable as obstacle:
                 log_once(f"{type(self).__name__} runs unfused: {obstacle}")
             else:
-                return _run(block, vars(self)[FAMILY], args[0], kwargs)
+                return _run(block, vars(self)[FAMILY], args[0], kwargs, last_token.ends_at(self))
         return super().forward(*args, **kwargs)  # type: ignore[misc]
 
 
@@ -58,10 +59,10 @@ def _admit(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> B
     return block
 
 
-def _run(block: Block, family: DecoderFamily, x: torch.Tensor, kwargs: dict[str, Any]) -> torch.Tensor:
+def _run(block: Block, family: DecoderFamily, x: torch.Tensor, kwargs: dict[str, Any], last_only: bool) -> torch.Tensor:
     ops, x, images = route_for(x.device).blocks, dense(x), kwargs.pop(IMAGE_TOKENS, None)
     after_attention, after_mlp = block.output_norms or (None, None)
-    keep_floats = images is not None
+    keep_floats, last_only = images is not None, last_only and images is None
 
     def quantize(floats: torch.Tensor, projection: Projection) -> Rows:
         rows = projection.quantize(ops, floats)
@@ -83,7 +84,9 @@ def _run(block: Block, family: DecoderFamily, x: torch.Tensor, kwargs: dict[str,
     # One name for each step's result, so that a long prompt holds two of them at a time.
     h: Any = ops.norm_quantize(x, block.attention_norm, *block.qkv.rounding(keep_floats))
     h = project(h, block.qkv)
-    h = attention(ops, block, family, h, kwargs)
+    h = attention(ops, block, family, h, kwargs, last_only)
+    if last_only:
+        h, x = h[:, -1:], dense(x[:, -1:])
     h = quantize(dense(h) if keep_floats else h, block.out)
     x = project_onto(h, block.out, after_attention, x)
 

@@ -6,6 +6,7 @@ import pytest
 from transformers import (
     ContinuousBatchingConfig,
     GenerationMixin,
+    LlamaConfig,
     PreTrainedModel,
     conversion_mapping,
     core_model_loading,
@@ -34,6 +35,12 @@ from tests.support import towers
         (PreTrainedModel._get_dtype_plan, ["self", "dtype"]),
         (GenerationMixin._prepare_cache_for_generation, ["self", "generation_config", "model_kwargs"]),
         (GenerationMixin._sample, ["self", "input_ids", "logits_processor", "stopping_criteria", "generation_config"]),
+        (GenerationMixin._prefill, ["self", "input_ids", "generation_config", "model_kwargs", "is_first_iteration"]),
+        (GenerationMixin._update_model_kwargs_for_generation, ["self", "outputs", "model_kwargs"]),
+        (
+            utils.DeferredStopCheck.__init__,
+            ["self", "input_ids", "max_length", "cache", "cache_is_returned", "streamer"],
+        ),
         (GenerationMixin._valid_auto_compile_criteria, ["self", "model_kwargs", "generation_config"]),
         (PreTrainedModel.get_compiled_call, ["self", "compile_config"]),
     ],
@@ -55,6 +62,13 @@ def test_how_the_loop_reaches_our_step_and_our_stop_check():
     assert all(call in source for call in calls)
     stock = inspect.getclosurevars(utils.DeferredStopCheck.is_supported).nonlocals["for_others"]
     assert list(inspect.signature(stock).parameters)[:4] == ["device", "cache", "cache_is_returned", "is_assistant"]
+
+
+def test_generation_options_in_a_models_config_are_still_found():
+    config = LlamaConfig()
+    assert config._get_generation_parameters() == {}
+    config.temperature = 0.5
+    assert config._get_generation_parameters() == {"temperature": 0.5}
 
 
 def test_a_layer_can_see_which_outputs_are_being_recorded():

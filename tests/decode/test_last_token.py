@@ -1,0 +1,44 @@
+"""The last layer drops a prompt's other tokens only where nobody can see it."""
+
+import pytest
+import torch
+
+from hf_w8a8.fusion import decoder
+from tests.support import decoders
+from tests.support.decoders import assert_same, generate
+
+
+@pytest.fixture
+def lengths(monkeypatch):
+    """Of each fused layer's result."""
+    seen, run = [], decoder._run
+
+    def watched(*arguments):
+        seen.append((result := run(*arguments)).shape[1])
+        return result
+
+    monkeypatch.setattr(decoder, "_run", watched)
+    return seen
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3", "qwen3_moe"])
+def test_generate_finishes_the_last_token_alone(device, lengths, family):
+    ours, plain = decoders.pair(family, device)
+    assert_same(generate(ours, tokens=1), generate(plain, tokens=1))
+    assert lengths[-2:] == [9, 1]
+    with torch.no_grad():
+        assert ours(**decoders.prompt(ours)).logits.shape[1] == 9
+
+
+@pytest.mark.parametrize("watched", ["model", "model.norm", "model.layers.1"])
+def test_a_hook_sees_every_token(lengths, watched):
+    ours, _ = decoders.pair()
+    ours.get_submodule(watched).register_forward_hook(lambda *arguments: None)
+    generate(ours, tokens=1)
+    assert lengths == [9, 9]
+
+
+@pytest.mark.parametrize("options", [{"output_hidden_states": True}, {"logits_to_keep": 0}], ids=str)
+def test_other_outputs_keep_every_token(lengths, options):
+    generate(decoders.pair()[0], tokens=1, **options)
+    assert lengths == [9, 9]
