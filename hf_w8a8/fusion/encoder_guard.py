@@ -6,7 +6,8 @@ import torch
 from torch import nn
 
 from hf_w8a8.fusion.family import EncoderFamily
-from hf_w8a8.fusion.parts import MISFIT, Parts, Projection, Unfusable, check_mlp, children_of
+from hf_w8a8.fusion.mlp import Mlp, gather_mlp
+from hf_w8a8.fusion.parts import MISFIT, Parts, Projection, Unfusable
 from hf_w8a8.ops.blocks import Norm
 
 
@@ -18,25 +19,21 @@ class EncoderBlock(NamedTuple):
     qk_norms: tuple[Norm, ...]
     out: Projection
     mlp_norm: Norm
-    up: Projection
-    activation: str
-    down: Projection
+    mlp: Mlp
     layer_scales: tuple[torch.Tensor, ...]
 
 
 def gather(layer: nn.Module, family: EncoderFamily, dtype: torch.dtype, device: torch.device) -> EncoderBlock:
     """Raises `Unfusable` unless the layer's children are what the family describes, and nothing watches them."""
-    parts = Parts(children_of(layer, family.borrows_from), family.norm_kinds, dtype, device)
-    qkv, out = parts.projection(*family.qkv), parts.projection(family.out)
-    up, down = parts.projection(*family.up), parts.projection(family.down)
-    attention, width, inner = parts.child(family.attention), qkv.inputs, out.inputs
+    parts = Parts.of(layer, family, dtype, device)
+    attention, qkv, out = parts.attention(family)
+    width, inner = qkv.inputs, out.inputs
     heads, remainder = divmod(inner, getattr(attention, family.head_size))
-    if qkv.widths not in ([inner] * 3, [inner * 3]) or remainder or out.widths[0] != width:
+    if qkv.widths not in ([inner] * 3, [inner * 3]) or remainder:
         raise Unfusable(MISFIT)
-    check_mlp(up, down, family.gated, width)
-    activation = parts.activation(family.activation) if family.activation else "silu"
+    mlp = gather_mlp(parts, family, width)
     has_qk_norms = any(type(parts.child(name)) is not nn.Identity for name in family.qk_norms)
     qk_norms = parts.twin_norms(family.qk_norms, inner) if has_qk_norms else ()
     scales = tuple(parts.vector(layer, path, width) for path in family.layer_scales)
     first, second = parts.norm(family.attention_norm, width), parts.norm(family.mlp_norm, width)
-    return EncoderBlock(attention, heads, first, qkv, qk_norms, out, second, up, activation, down, scales)
+    return EncoderBlock(attention, heads, first, qkv, qk_norms, out, second, mlp, scales)

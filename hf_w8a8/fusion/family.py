@@ -2,9 +2,10 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 FAMILY = "_w8a8_family"  # the attribute of a fused layer
+_LAYER_NORM = {"LayerNorm": "layer"}
 
 
 def no_options(attention: Any) -> dict[str, Any]:
@@ -20,40 +21,46 @@ def window_of_layer(attention: Any) -> dict[str, Any]:
 
 
 @dataclass(frozen=True)
-class DecoderFamily:
-    """Which child plays which role in a pre-norm layer with rotary attention. The defaults are Llama's.
+class Family:
+    """Which child plays which role in a pre-norm layer, by its path. The defaults are Llama's.
 
-    Only the named class is fused, since layers with the same children may compute something else.
+    Only the named class is fused, since layers with the same children may compute something else. A class whose
+    children vary with its config or release has several descriptions, told apart by `qkv` and `up`.
     """
 
     layer_class: str  # with its module
-    norm_class: str
+    norm_class: str | None = None  # None: torch's LayerNorm
     norm_kind: str = "rms"
-    # What the attention module passes to the attention function, besides its scaling.
-    attention_options: Callable[[Any], dict[str, Any]] = no_options
-
     # Modules besides the layer's own whose classes may be its children.
     borrows_from: tuple[str, ...] = ()
 
     attention: str = "self_attn"
     attention_norm: str = "input_layernorm"
     qkv: tuple[str, ...] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
-    interleaved: bool = False  # each key-value head follows its own query heads in one merged projection
-    head_norms: tuple[str, ...] = ()
     out: str = "self_attn.o_proj"
 
     mlp_norm: str = "post_attention_layernorm"
     up: tuple[str, ...] = ("mlp.gate_proj", "mlp.up_proj")
     gated: bool = True
-    activation: str = "mlp.act_fn"
+    activation: str | None = "mlp.act_fn"  # None: a SiLU that is no module
     down: str = "mlp.down_proj"
-
-    # Norms on what the attention and the MLP add to the residual.
-    output_norms: tuple[str, ...] = ()
 
     @property
     def norm_kinds(self) -> dict[str, str]:
-        return {self.norm_class: self.norm_kind}
+        """By the name of the class."""
+        return {self.norm_class: self.norm_kind} if self.norm_class else _LAYER_NORM
+
+
+@dataclass(frozen=True)
+class DecoderFamily(Family):
+    """A layer with causal, rotary attention."""
+
+    # What the attention module passes to the attention function, besides its scaling.
+    attention_options: Callable[[Any], dict[str, Any]] = no_options
+    interleaved: bool = False  # each key-value head follows its own query heads in one merged projection
+    head_norms: tuple[str, ...] = ()
+    # Norms on what the attention and the MLP add to the residual.
+    output_norms: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -77,44 +84,31 @@ class Int8DecoderFamily(DecoderFamily):
 
 
 @dataclass(frozen=True)
-class EncoderFamily:
-    """The same for a pre-norm layer of an image tower. The defaults are CLIP's.
+class EncoderFamily(Family):
+    """A layer of an image tower. The defaults are CLIP's."""
 
-    A class whose children vary with its config or release has several descriptions, told apart by `qkv` and `up`.
-    """
+    attention_norm: str = "layer_norm1"
+    out: str = "self_attn.out_proj"
+    mlp_norm: str = "layer_norm2"
+    up: tuple[str, ...] = ("mlp.fc1",)
+    gated: bool = False
+    activation: str | None = "mlp.activation_fn"
+    down: str = "mlp.fc2"
 
-    norm_kinds: ClassVar[dict[str, str]] = {
-        "LayerNorm": "layer",
-        "InternVLVisionRMSNorm": "rms",
-        "Qwen2_5_VLRMSNorm": "rms",
-    }
-
-    layer_class: str
-    borrows_from: tuple[str, ...] = ()
-
-    attention: str = "self_attn"
     head_size: str = "head_dim"  # attributes of the attention module
     scaling: str = "scale"
     passes_options: bool = False  # whether the layer's keywords reach the attention function
     # The input is [tokens, width], and comes with `cu_seqlens` and rotary `position_embeddings`.
     packed: bool = False
-
-    attention_norm: str = "layer_norm1"
-    qkv: tuple[str, ...] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
     qk_norms: tuple[str, ...] = ()  # across all heads; they may be `nn.Identity`
-    out: str = "self_attn.out_proj"
-
-    mlp_norm: str = "layer_norm2"
-    up: tuple[str, ...] = ("mlp.fc1",)
-    gated: bool = False
-    activation: str | None = "mlp.activation_fn"  # None: a SiLU that is no module
-    down: str = "mlp.fc2"
-
     # Parameters that multiply what the attention and the MLP add to the residual.
     layer_scales: tuple[str, ...] = ()
 
+    @property
+    def norm_kinds(self) -> dict[str, str]:
+        """A tower's config may choose between the two."""
+        return _LAYER_NORM | super().norm_kinds
 
-Family = DecoderFamily | EncoderFamily
 
 HEAD_NORMS = ("self_attn.q_norm", "self_attn.k_norm")
 

@@ -7,14 +7,9 @@ from torch import nn
 
 from hf_w8a8.fusion.family import DecoderFamily, MixtureFamily
 from hf_w8a8.fusion.mixture import Mixture, gather_mixture
-from hf_w8a8.fusion.parts import MISFIT, Parts, Projection, Unfusable, check_mlp, children_of
+from hf_w8a8.fusion.mlp import Mlp, gather_mlp
+from hf_w8a8.fusion.parts import MISFIT, Parts, Projection, Unfusable
 from hf_w8a8.ops.blocks import Norm
-
-
-class Mlp(NamedTuple):
-    up: Projection
-    activation: str
-    down: Projection
 
 
 class Block(NamedTuple):
@@ -34,27 +29,18 @@ def gather(
     layer: nn.Module, family: DecoderFamily, dtype: torch.dtype, device: torch.device, has_images: bool = False
 ) -> Block:
     """Raises `Unfusable` unless the layer's children are what the family describes, and nothing watches them."""
-    parts = Parts(children_of(layer, family.borrows_from), family.norm_kinds, dtype, device, has_images)
-
-    qkv, out = parts.projection(*family.qkv), parts.projection(family.out)
-    attention, width = parts.child(family.attention), qkv.inputs
-    size = attention.head_dim
+    parts = Parts.of(layer, family, dtype, device, has_images)
+    attention, qkv, out = parts.attention(family)
+    width, size = qkv.inputs, attention.head_dim
     query_heads, kv_heads = out.inputs // size, (sum(qkv.widths) - out.inputs) // (2 * size)
     expected = [query_heads * size, kv_heads * size, kv_heads * size]
-    if (
-        qkv.widths not in (expected, [sum(expected)])
-        or (out.inputs, query_heads) != (expected[0], kv_heads * attention.num_key_value_groups)
-        or out.widths[0] != width
-    ):
+    heads_fit = (out.inputs, query_heads) == (expected[0], kv_heads * attention.num_key_value_groups)
+    if qkv.widths not in (expected, [sum(expected)]) or not heads_fit:
         raise Unfusable(MISFIT)
-    mlp = gather_mixture(parts, family, width) if isinstance(family, MixtureFamily) else _mlp(parts, family, width)
+    mlp = (
+        gather_mixture(parts, family, width) if isinstance(family, MixtureFamily) else gather_mlp(parts, family, width)
+    )
     head_norms = parts.twin_norms(family.head_norms, size)
     output_norms = tuple(parts.norm(name, width) for name in family.output_norms)
     first, second = parts.norm(family.attention_norm, width), parts.norm(family.mlp_norm, width)
     return Block(attention, query_heads, kv_heads, first, qkv, head_norms, out, second, mlp, output_norms)
-
-
-def _mlp(parts: Parts, family: DecoderFamily, width: int) -> Mlp:
-    up, down = parts.projection(*family.up), parts.projection(family.down)
-    check_mlp(up, down, family.gated, width)
-    return Mlp(up, parts.activation(family.activation), down)

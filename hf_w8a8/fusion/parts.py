@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from hf_w8a8.fusion.family import Family
 from hf_w8a8.interception import has_global_hooks, intercepted, is_defined_in, is_replica
 from hf_w8a8.layers.linear import W8A8Linear, calibrated_buffers
 from hf_w8a8.layers.partial_lora import W8A8PartialLoraLinear
-from hf_w8a8.ops.blocks import ACTIVATION_OF_CLASS, BlockOps, Branch, Norm, Part, Rows
+from hf_w8a8.ops.blocks import BlockOps, Branch, Norm, Part, Rows
 from hf_w8a8.ops.linear import FLOAT_TYPES
 from hf_w8a8.ops.reference import stored_width
 from hf_w8a8.subclassing import original_class
@@ -59,13 +60,7 @@ def check_input(x: Any, axes: int) -> None:
         raise Unfusable("autocast is on")
 
 
-def check_mlp(up: Projection, down: Projection, gated: bool, width: int) -> None:
-    expected = ([down.inputs] * 2, [down.inputs * 2]) if gated else ([down.inputs],)
-    if up.widths not in expected or not up.inputs == down.widths[0] == width:
-        raise Unfusable(MISFIT)
-
-
-def children_of(layer: nn.Module, borrows_from: tuple[str, ...]) -> dict[str, Any]:
+def _children_of(layer: nn.Module, borrows_from: tuple[str, ...]) -> dict[str, Any]:
     """By their paths. Raises `Unfusable` if calling the layer would do more than their classes' own code."""
     own = original_class(layer)
     if not is_defined_in(own.forward, (own.__module__,)):
@@ -102,10 +97,23 @@ class Parts(NamedTuple):
     device: torch.device
     has_images: bool = False
 
+    @classmethod
+    def of(
+        cls, layer: nn.Module, family: Family, dtype: torch.dtype, device: torch.device, has_images: bool = False
+    ) -> "Parts":
+        return cls(_children_of(layer, family.borrows_from), family.norm_kinds, dtype, device, has_images)
+
     def child(self, name: str) -> Any:
         if name not in self.children:
             raise Unfusable(f"it has no {name}")
         return self.children[name]
+
+    def attention(self, family: Family) -> tuple[Any, Projection, Projection]:
+        """The module, and the projections before and after it."""
+        qkv, out = self.projection(*family.qkv), self.projection(family.out)
+        if out.widths[0] != qkv.inputs:
+            raise Unfusable(MISFIT)
+        return self.child(family.attention), qkv, out
 
     def projection(self, *names: str) -> Projection:
         parts: list[Any] = []
@@ -164,11 +172,6 @@ class Parts(NamedTuple):
         if len({norm.eps for norm in norms}) > 1 or any(norm.kind == "layer" for norm in norms):
             raise Unfusable("the norms of queries and keys differ, or are no RMS norms")
         return norms
-
-    def activation(self, name: str) -> str:
-        if (function := ACTIVATION_OF_CLASS.get(kind := type(self.child(name)).__name__)) is None:
-            raise Unfusable(f"there is no kernel for {kind}")
-        return function
 
     def vector(self, layer: nn.Module, path: str, width: int) -> torch.Tensor:
         owner, _, name = path.rpartition(".")

@@ -1,5 +1,7 @@
-"""The model families whose blocks are fused or smoothed. A new one is a file here, and an entry below."""
+"""The model families whose blocks are fused or smoothed. A new one is a file here: see docs/new-family.md."""
 
+import importlib
+import pkgutil
 from collections import defaultdict
 from typing import Any
 
@@ -7,41 +9,13 @@ from torch import nn
 
 from hf_w8a8.fusion.family import Family, Int8DecoderFamily
 from hf_w8a8.fusion.int8_attention import Int8Attention
-from hf_w8a8.models import (
-    clip,
-    gemma,
-    gpt2,
-    intern_vit,
-    internlm,
-    llama,
-    mixtures,
-    opt,
-    phi3,
-    qwen,
-    qwen_vision,
-    starcoder2,
-    vit,
-)
 from hf_w8a8.subclassing import original_class
 
 _FAMILIES: dict[str, list[Family]] = defaultdict(list)
 _UNFUSED: set[Family] = set()
 _GRAPHED: dict[str, Any] = {}
-for _module in (
-    clip,
-    gemma,
-    gpt2,
-    intern_vit,
-    internlm,
-    llama,
-    mixtures,
-    opt,
-    phi3,
-    qwen,
-    qwen_vision,
-    starcoder2,
-    vit,
-):
+for _file in pkgutil.iter_modules(__path__, f"{__name__}."):
+    _module = importlib.import_module(_file.name)
     for _kind in ("DECODERS", "ENCODERS", "UNFUSED"):
         for _family in getattr(_module, _kind, ()):
             _FAMILIES[_family.layer_class].append(_family)

@@ -5,8 +5,6 @@ from hf_w8a8.fusion.family import DecoderFamily, in_transformers
 UNFUSED = [
     DecoderFamily(
         in_transformers("gpt2", "GPT2Block"),
-        "LayerNorm",
-        norm_kind="layer",
         attention="attn",
         attention_norm="ln_1",
         qkv=("attn.c_attn",),

@@ -8,6 +8,7 @@ _STAND_INS = "hf_w8a8.models.internvl"
 ENCODERS = [
     EncoderFamily(
         in_transformers("internvl", "InternVLVisionLayer"),
+        "InternVLVisionRMSNorm",
         attention="attention",
         attention_norm="layernorm_before",
         qkv=("attention.q_proj", "attention.k_proj", "attention.v_proj"),
@@ -18,6 +19,7 @@ ENCODERS = [
     ),
     EncoderFamily(
         f"{_STAND_INS}.vision.InternVisionEncoderLayer",
+        "InternVLVisionRMSNorm",
         borrows_from=("transformers.models.internvl.",),
         attention="attn",
         attention_norm="norm1",

@@ -14,8 +14,6 @@ PROJECTIONS = ("q_proj", "k_proj", "v_proj")
 DECODERS = [
     Int8DecoderFamily(
         in_transformers("opt", "OPTDecoderLayer"),
-        "LayerNorm",
-        norm_kind="layer",
         attention_norm="self_attn_layer_norm",
         out="self_attn.out_proj",
         mlp_norm="final_layer_norm",

@@ -79,6 +79,7 @@ def _layout(grid: Grid, merge_size: int, window_size: int, patch_size: int, devi
 ENCODERS = [
     EncoderFamily(
         in_transformers("qwen2_5_vl", "Qwen2_5_VLVisionBlock"),
+        "Qwen2_5_VLRMSNorm",
         attention="attn",
         scaling="scaling",
         packed=True,

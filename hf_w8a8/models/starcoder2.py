@@ -5,8 +5,6 @@ from hf_w8a8.fusion.family import DecoderFamily, in_transformers, window_of_conf
 DECODERS = [
     DecoderFamily(
         in_transformers("starcoder2", "Starcoder2DecoderLayer"),
-        "LayerNorm",
-        norm_kind="layer",
         attention_options=window_of_config,
         up=("mlp.c_fc",),
         gated=False,

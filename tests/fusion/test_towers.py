@@ -26,7 +26,7 @@ once = pytest.mark.skipif(INTERPRETED, reason="does not concern the kernels")
 
 @pytest.fixture
 def fused_only(monkeypatch):
-    for module in ("encoder", "encoder_attention"):
+    for module in ("admission", "encoder_attention"):
         monkeypatch.setattr(f"hf_w8a8.fusion.{module}.log_once", pytest.fail)
 
 
