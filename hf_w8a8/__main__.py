@@ -1,4 +1,4 @@
-from hf_w8a8.cli.app import app
+from hf_w8a8_cli.app import app
 
 if __name__ == "__main__":
     app(prog_name="hf-w8a8")

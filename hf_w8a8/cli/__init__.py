@@ -1,1 +1,1 @@
-"""The `hf-w8a8` command: one file for each subcommand, and what they share."""
+"""The work of the `hf-w8a8` command, which `hf_w8a8_cli` declares: a file for each subcommand, and what they share."""

@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Generator, Iterator
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
 import torch
 import typer
@@ -17,48 +17,25 @@ from hf_w8a8.cli.console import USER_ERRORS, Output, reporting
 from hf_w8a8.cli.conversation import Conversation, Turn, conversation_with
 from hf_w8a8.models.internlm.images import opened
 from hf_w8a8.report import summary
+from hf_w8a8_cli.commands import Chat
 
 COMMANDS = "/image PATH adds a picture to the next question, /clear starts anew, and /exit ends the chat."
 
 
-def chat(
-    model: options.Model,
-    image: Annotated[
-        list[Path] | None, typer.Option(metavar="FILE", help="A picture for the first question. It may be repeated.")
-    ] = None,
-    system: Annotated[str | None, typer.Option(metavar="TEXT", help="The system message.")] = None,
-    max_new_tokens: Annotated[int, typer.Option(min=1, help="The longest answer.")] = 1024,
-    temperature: Annotated[
-        float | None, typer.Option(min=0, help="0 takes the likeliest token. The default is the model's.")
-    ] = None,
-    seed: Annotated[int | None, typer.Option(min=0, max=2**63 - 1, help="Makes sampling repeatable.")] = None,
-    keep_float: options.KeepFloat = None,
-    rotate: options.Rotate = True,
-    quantize_lm_head: options.QuantizeLmHead = False,
-    activations: options.Activations = options.Activation.dynamic,
-    calibration: options.CalibrationFile = None,
-    int8_kv_cache: options.Int8KvCache = False,
-    device: options.Device = "auto",
-    dtype: options.Dtype = options.FloatType.auto,
-    revision: options.Revision = None,
-    trust_remote_code: options.TrustRemoteCode = False,
-    as_json: options.Json = False,
-) -> None:
-    """Chat with a model in INT8. A float checkpoint is quantized as it loads.
+chat = Chat  # the command as a function
 
-    Each line of the input is a question. /image PATH adds a picture to the next one, /clear starts anew, and /exit
-    ends the chat.
-    """
-    with reporting(as_json) as output:
-        config = options.make_config(keep_float, rotate, quantize_lm_head, activations, calibration, int8_kv_cache)
-        placement, generation = options.placement(device, dtype), _generation(max_new_tokens, temperature)
-        source = inputs.LanguageModel(model, revision, trust_remote_code)
-        conversation = conversation_with(source, system)
-        pictures = [_picture(conversation, path) for path in image or ()]
+
+def run(given: Chat) -> None:
+    with reporting(given.as_json) as output:
+        config = options.make_config(given, given.int8_kv_cache)
+        placement, generation = options.placement(given), _generation(given.max_new_tokens, given.temperature)
+        source = inputs.LanguageModel(given.model, given.revision, given.trust_remote_code)
+        conversation = conversation_with(source, given.system)
+        pictures = [_picture(conversation, path) for path in given.image or ()]
         loaded = source.load(config, **placement)
         print(str(summary(loaded)).splitlines()[0], file=sys.stderr)
-        if seed is not None:
-            torch.manual_seed(seed)
+        if given.seed is not None:
+            torch.manual_seed(given.seed)
 
         at_terminal = sys.stdin.isatty()
         for line in _typed_lines() if at_terminal else _piped_lines():

@@ -5,54 +5,37 @@ import gc
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
 import torch
-import typer
 
 from hf_w8a8.cli import inputs, options
 from hf_w8a8.cli.check_report import as_text
 from hf_w8a8.cli.console import progress, reporting
 from hf_w8a8.comparison import plot as plotting
-from hf_w8a8.comparison.cost import NEW_TOKENS, SHORT_PROMPT, cost_of
+from hf_w8a8.comparison.cost import cost_of
 from hf_w8a8.comparison.layers import layer_errors, worth_leaving_in_float
 from hf_w8a8.comparison.predictions import FloatRecord, Tally
 from hf_w8a8.config import W8A8Config
+from hf_w8a8_cli.commands import LEAST_TOKENS, Check
 
-LEAST_TOKENS, MOST_TOKENS = SHORT_PROMPT + NEW_TOKENS, 2**18
 _CHARACTERS_PER_TOKEN = 64  # generous: it only spares the tokenizer the rest of a large file
 
 
-def check(
-    model: options.Model,
-    text: Annotated[Path, typer.Option(metavar="FILE", help="A few pages like those the model will see, in UTF-8.")],
-    tokens: Annotated[int, typer.Option(min=LEAST_TOKENS, max=MOST_TOKENS, help="How much of the text to use.")] = 4096,
-    window: Annotated[int, typer.Option(min=LEAST_TOKENS, help="The tokens in one pass of the model.")] = 512,
-    plot: Annotated[Path, typer.Option(metavar="FILE", help="A .png, .svg or .pdf.")] = Path("error-by-layer.png"),
-    no_plot: Annotated[bool, typer.Option("--no-plot", help="Write no file.")] = False,
-    layers: Annotated[bool, typer.Option(help="Estimate each layer's error, which takes a backward pass.")] = True,
-    keep_float: options.KeepFloat = None,
-    rotate: options.Rotate = True,
-    quantize_lm_head: options.QuantizeLmHead = False,
-    activations: options.Activations = options.Activation.dynamic,
-    calibration: options.CalibrationFile = None,
-    device: options.Device = "auto",
-    dtype: options.Dtype = options.FloatType.auto,
-    revision: options.Revision = None,
-    trust_remote_code: options.TrustRemoteCode = False,
-    as_json: options.Json = False,
-) -> None:
-    """Compare a float language model with its INT8 version, on your text and this machine."""
-    with reporting(as_json) as output:
-        config = options.make_config(keep_float, rotate, quantize_lm_head, activations, calibration)
-        placement, passage = options.placement(device, dtype), inputs.read_text(text)
-        picture = _checked_plot(plot) if layers and not no_plot else None
-        source = inputs.LanguageModel(model, revision, trust_remote_code)
+check = Check  # the command as a function
+
+
+def run(given: Check) -> None:
+    with reporting(given.as_json) as output:
+        model, config = given.model, options.make_config(given)
+        placement, passage = options.placement(given), inputs.read_text(given.text)
+        picture = _checked_plot(given.plot) if given.layers and not given.no_plot else None
+        source = inputs.LanguageModel(model, given.revision, given.trust_remote_code)
         if inputs.is_quantized(source.config):
             raise ValueError(f"{model} is already quantized. Pass the float model, which check quantizes itself.")
-        windows = _windows(source, passage, tokens, window)
+        windows = _windows(source, passage, given.tokens, given.window)
 
-        result = _measure(lambda each: source.load(each, **placement), config, windows, layers)
+        result = _measure(lambda each: source.load(each, **placement), config, windows, given.layers)
         result = {"model": model, **result, "plot": picture}
         if picture:
             title = f"{model}: KL {result['int8']['kl']:.3g} with all these layers in INT8"

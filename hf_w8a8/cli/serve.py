@@ -5,24 +5,12 @@ import typer
 from hf_w8a8.cli import inputs, options
 from hf_w8a8.cli.console import reporting
 from hf_w8a8.config import METHOD
+from hf_w8a8_cli import commands
 
-PASS_THROUGH = {"allow_extra_args": True, "ignore_unknown_options": True}
+serve = commands.Serve  # the command as a function
 
 
-def serve(
-    context: typer.Context,
-    keep_float: options.KeepFloat = None,
-    rotate: options.Rotate = True,
-    quantize_lm_head: options.QuantizeLmHead = False,
-    activations: options.Activations = options.Activation.dynamic,
-    calibration: options.CalibrationFile = None,
-    int8_kv_cache: options.Int8KvCache = False,
-) -> None:
-    """Serve models in INT8 over the OpenAI API. A float checkpoint is quantized as it loads.
-
-    MODEL and all other options, such as --port and --continuous-batching, go to `transformers serve`, whose --help
-    lists them.
-    """
+def run(given: commands.Serve) -> None:
     with reporting(as_json=False):
         from transformers.cli.serve import Serve
         from transformers.utils.import_utils import is_serve_available
@@ -30,9 +18,9 @@ def serve(
         launcher = typer.Typer(add_completion=False, rich_markup_mode=None)
         launcher.command()(Serve)
         command = typer.main.get_command(launcher)
-        with command.make_context(context.command_path, list(context.args)) as theirs:
-            _check(theirs.params, int8_kv_cache)
-            config = options.make_config(keep_float, rotate, quantize_lm_head, activations, calibration, int8_kv_cache)
+        with command.make_context(given.context.command_path, list(given.context.args)) as theirs:
+            _check(theirs.params, given.int8_kv_cache)
+            config = options.make_config(given, given.int8_kv_cache)
             if not is_serve_available():
                 raise ImportError("Serving needs more packages. Install them with: pip install 'hf-w8a8[serve]'")
             from hf_w8a8.cli.serve_loader import quantizing
