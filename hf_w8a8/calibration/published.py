@@ -92,9 +92,8 @@ class PublishedRecipe(Recipe):
     def changes(self, parameter: str) -> bool:
         return parameter.endswith(".bias") and parameter.removesuffix(".bias") in self.layers
 
-    def adjusted(self, model: nn.Module, parameter: str, tensor: torch.Tensor) -> torch.Tensor:
-        self._adjusted.add(parameter)
-        return (tensor.flatten().float() * self.layers[parameter.removesuffix(".bias")][2]).to(tensor.dtype)
+    def _rescaled(self, model: nn.Module, parameter: str, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.flatten() * self.layers[parameter.removesuffix(".bias")][2]
 
     def convert(self, name: str, layer: nn.Module, weight: torch.Tensor) -> W8A8Linear:
         of_input, of_weight, _ = self.layers[name]

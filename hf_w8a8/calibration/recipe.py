@@ -38,18 +38,22 @@ class Recipe:
         return scales_columns or (kind in ("weight", "bias") and f"{owner}.output_divisor" in self._tensors)
 
     def adjusted(self, model: nn.Module, parameter: str, tensor: torch.Tensor) -> torch.Tensor:
-        """A float parameter with the folded divisors taken in. One of a wrong shape is left for the loader's check."""
+        """A float parameter as the quantized model holds it, rounded once."""
+        self._adjusted.add(parameter)
+        exact = tensor.detach().to(torch.promote_types(tensor.dtype, torch.float32), copy=True)
+        return self._rescaled(model, parameter, exact).to(tensor.dtype)
+
+    def _rescaled(self, model: nn.Module, parameter: str, tensor: torch.Tensor) -> torch.Tensor:
+        """Takes the folded divisors in, in place. A tensor of a wrong shape is left for the loader's check."""
         owner = parameter.rpartition(".")[0]
         if tensor.shape != model.get_parameter(parameter).shape:
             return tensor
-        self._adjusted.add(parameter)
-        result = tensor.detach().to(torch.promote_types(tensor.dtype, torch.float32), copy=True)
-        rows = as_rows(model.get_submodule(owner), result) if result.ndim == 2 else result[:, None]
+        rows = as_rows(model.get_submodule(owner), tensor) if tensor.ndim == 2 else tensor[:, None]
         if (of_outputs := self._get(owner, "output_divisor", tensor.device)) is not None:
             rows /= of_outputs[:, None]
-        if result.ndim == 2 and (of_inputs := self._get(owner, "folded_divisor", tensor.device)) is not None:
+        if tensor.ndim == 2 and (of_inputs := self._get(owner, "folded_divisor", tensor.device)) is not None:
             rows *= of_inputs
-        return result.to(tensor.dtype)
+        return tensor
 
     def convert(self, name: str, layer: nn.Module, weight: torch.Tensor) -> W8A8Linear:
         buffers = {kind: self._get(name, kind, weight.device) for kind in CALIBRATED}

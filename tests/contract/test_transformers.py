@@ -3,9 +3,12 @@
 import inspect
 
 import pytest
+import torch
 from transformers import (
     ContinuousBatchingConfig,
+    DynamicCache,
     GenerationMixin,
+    OPTConfig,
     PreTrainedModel,
     conversion_mapping,
     core_model_loading,
@@ -14,6 +17,7 @@ from transformers import (
 from transformers.generation import utils
 from transformers.generation.continuous_batching import continuous_api
 
+from hf_w8a8.fusion.int8_attention import _with_cached
 from hf_w8a8.interception import recorded_outputs
 from tests.support import towers
 
@@ -64,6 +68,19 @@ def test_a_layer_can_see_which_outputs_are_being_recorded():
     for options in ({}, {"output_attentions": True}):
         tower(**towers.inputs(tower), **options)
     assert seen == [set(), {"attentions"}]
+
+
+def test_a_cache_layer_that_we_fill_ourselves_is_as_its_update_would_leave_it():
+    ours, stock = (DynamicCache(config=OPTConfig(num_hidden_layers=1)) for _ in range(2))
+    for tokens in (3, 1):
+        keys, values = torch.randint(-127, 128, (2, 1, 2, tokens, 16), dtype=torch.int8)
+        returned = _with_cached(ours, keys, values, 0)
+        assert (returned[0] is keys) == (tokens == 3)  # only the prompt is taken without a copy
+        torch.testing.assert_close(returned, stock.update(keys, values, 0))
+        assert vars(ours.layers[0]).keys() == vars(stock.layers[0]).keys()
+        for name, expected in vars(stock.layers[0]).items():
+            actual = vars(ours.layers[0])[name]
+            assert torch.equal(actual, expected) if torch.is_tensor(expected) else actual == expected, name
 
 
 def test_what_we_set_on_a_batching_manager():

@@ -14,9 +14,9 @@ from tests.support.routes import each_dtype, rerun_interpreted
 test_interpreted = rerun_interpreted(__file__)
 
 
-def assert_rounds(codes, exact, slack=0.002):
+def assert_rounds(codes, exact):
     assert codes.dtype == torch.int8
-    assert np.abs(oracle.as_float64(codes) - np.clip(exact, -127, 127)).max() <= 0.5 + slack
+    assert np.abs(oracle.as_float64(codes) - np.clip(exact, -127, 127)).max() <= 0.502
 
 
 @each_dtype
@@ -41,7 +41,7 @@ def test_every_producer_divides_and_saturates(ops, any_device, M, K, rotate, div
             exact, exact_scales = exact * exact_scales / 0.01, np.full_like(exact_scales, 0.01)
             assert np.abs(exact).max() > 128
         np.testing.assert_allclose(oracle.as_float64(scales), exact_scales, rtol=1e-5)
-        assert_rounds(codes, exact, slack=0.03)  # a GPU's quotient may round to the next float16
+        assert_rounds(codes, exact)
 
 
 @pytest.mark.parametrize("rotate", [False, True])
