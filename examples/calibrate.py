@@ -20,6 +20,8 @@ parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
 parser.add_argument("--activations", default="dynamic", choices=["dynamic", "static"], type=str.lower)
 parser.add_argument("--save", metavar="FOLDER")
 arguments = parser.parse_args()
+if arguments.text and not arguments.text.is_file():
+    parser.error(f"There is no file {arguments.text}.")
 
 
 def load(config=None):

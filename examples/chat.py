@@ -3,7 +3,7 @@
 import argparse
 import contextlib
 
-from transformers import AutoModel, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from hf_w8a8 import W8A8Config
 
@@ -13,7 +13,11 @@ parser.add_argument("--max-new-tokens", type=int, default=1024)
 arguments = parser.parse_args()
 
 tokenizer = AutoTokenizer.from_pretrained(arguments.model)
-model = AutoModel.from_pretrained(arguments.model, quantization_config=W8A8Config(kv_cache="int8"), device_map="auto")
+model = AutoModelForCausalLM.from_pretrained(
+    arguments.model, quantization_config=W8A8Config(kv_cache="int8"), device_map="auto"
+)
+if not hasattr(model, "stream_chat"):
+    parser.error(f"This example is for the InternLM family. Try: hf-w8a8 chat {arguments.model}")
 
 
 def answer(query, images, history):

@@ -1,4 +1,4 @@
-"""Train a LoRA adapter on an INT8 model, merge it, and save both the adapter and the merged INT8 model."""
+"""Train a LoRA adapter on an INT8 model, merge it, and save the adapter and the merged model. Needs peft."""
 
 import argparse
 from pathlib import Path
@@ -16,6 +16,8 @@ parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
 parser.add_argument("--steps", type=int, default=50)
 parser.add_argument("--window", type=int, default=256, help="tokens in a step")
 arguments = parser.parse_args()
+if not arguments.text.is_file():
+    parser.error(f"There is no file {arguments.text}.")
 if arguments.output.exists():
     parser.error(f"{arguments.output} exists already.")
 if arguments.steps < 1 or arguments.window < 2:
@@ -44,7 +46,7 @@ settings = TrainingArguments(
     max_steps=arguments.steps,
     learning_rate=5e-4,
     per_device_train_batch_size=1,
-    gradient_checkpointing=True,
+    dataloader_pin_memory=False,
     save_strategy="no",
 )
 trainer = Trainer(model, settings, train_dataset=[{"input_ids": window, "labels": window} for window in windows])

@@ -13,6 +13,8 @@ parser.add_argument("--save", metavar="FOLDER")
 arguments = parser.parse_args()
 
 tokenizer = AutoTokenizer.from_pretrained(arguments.model)
+if not tokenizer.chat_template:
+    parser.error(f"{arguments.model} has no chat template. Pass a chat or instruct model.")
 model = AutoModelForCausalLM.from_pretrained(
     arguments.model, quantization_config=hf_w8a8.W8A8Config(), device_map="auto"
 )

@@ -15,6 +15,8 @@ METHOD = "w8a8"
 # These leave the weights alone, so a saved model can be loaded with other values.
 _RUN_TIME_OPTIONS = ("fuse", "kv_cache")
 _OPTIONS = ("modules_to_not_convert", "rotate", "quantize_lm_head", "activations", "calibration", *_RUN_TIME_OPTIONS)
+# What bitsandbytes, llm-compressor and others call `modules_to_not_convert`.
+_SKIP_LISTS = ("llm_int8_skip_modules", "ignore", "ignored_layers", "skip_modules", "keep_float")
 
 
 class W8A8Config(QuantizationConfigMixin):
@@ -36,6 +38,7 @@ class W8A8Config(QuantizationConfigMixin):
             The config of a model that is already calibrated holds True here.
     """
 
+    quant_method = METHOD  # so that the class itself, passed by mistake, gets as far as `checked_config`
     # The defaults, which also complete a config that an earlier release pickled.
     quantize_lm_head, fuse = False, True
     kv_cache: str | None = None
@@ -57,7 +60,7 @@ class W8A8Config(QuantizationConfigMixin):
         if unknown.get("quant_method") == METHOD:  # transformers passes it back from `to_dict`
             del unknown["quant_method"]
         for name in unknown:
-            close = difflib.get_close_matches(name.lower(), _OPTIONS, n=1)
+            close = _OPTIONS if name in _SKIP_LISTS else difflib.get_close_matches(name.lower(), _OPTIONS, n=1)
             hint = f"Did you mean {close[0]!r}?" if close else f"Its options are {', '.join(_OPTIONS)}."
             raise TypeError(f"W8A8Config has no option {name!r}. {hint}")
         for name, value in (("rotate", rotate), ("quantize_lm_head", quantize_lm_head), ("fuse", fuse)):
@@ -126,6 +129,15 @@ class W8A8Config(QuantizationConfigMixin):
         return super().from_dict(dict(config_dict), return_unused_kwargs, **kwargs)
 
 
+def checked_config(config: Any, taker: str) -> W8A8Config:
+    """`taker` names the function that was given `config`."""
+    if config is W8A8Config:
+        raise TypeError(f"{taker}() takes W8A8Config(), with the parentheses, not the class itself.")
+    if not isinstance(config, W8A8Config):
+        raise TypeError(f"{taker}() takes a W8A8Config, not {type(config).__name__}.")
+    return config
+
+
 def _clean_names(names: Iterable[str] | str | None) -> list[str]:
     if names is None:
         return []
@@ -136,5 +148,8 @@ def _clean_names(names: Iterable[str] | str | None) -> list[str]:
         try:
             re.compile(f"(?:{name})")
         except re.error as error:
-            raise ValueError(f"{name!r} in `modules_to_not_convert` is no valid name or pattern: {error}.") from None
+            hint = " Patterns are regular expressions: write .* for any text." * name.startswith("*")
+            raise ValueError(
+                f"{name!r} in `modules_to_not_convert` is no valid name or pattern: {error.msg}.{hint}"
+            ) from None
     return [name.strip() for name in listed if name.strip()]

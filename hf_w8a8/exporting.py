@@ -116,7 +116,7 @@ def write_config(model: PreTrainedModel, folder: Path) -> None:
     if is_rotated:
         warnings.warn(
             "This export is rotated, so only vLLM runs it, and only without tensor parallelism. SGLang would skip "
-            f"the rotation and answer wrongly. For an export that runs everywhere: {_WITHOUT_ROTATION}",
+            f"the rotation and answer wrongly. A plain export runs everywhere. {_WITHOUT_ROTATION}",
             stacklevel=3,
         )
 

@@ -20,7 +20,7 @@ from transformers.quantizers.auto import (
 from hf_w8a8.checkpoint import scheme
 from hf_w8a8.checkpoint.contents import refuse_other_method
 from hf_w8a8.checkpoint.format import is_imported, is_ours
-from hf_w8a8.config import METHOD, W8A8Config
+from hf_w8a8.config import METHOD, W8A8Config, checked_config
 from hf_w8a8.decode.cache import GrowingCache
 from hf_w8a8.importing import IMPORT_METHOD, ImportConfig, ImportQuantizer
 from hf_w8a8.integrations.peft import guard_adapter
@@ -128,4 +128,5 @@ def _with_passed_options(saved: W8A8Config, passed: W8A8Config | None) -> W8A8Co
 def _as_ours(config: Any) -> W8A8Config | None:
     if isinstance(config, Mapping) and (is_ours(config) or config.get("quant_method") == METHOD):
         return W8A8Config.from_dict(config)
-    return config if isinstance(config, W8A8Config) else None
+    is_ours_or_its_class = isinstance(config, W8A8Config) or config is W8A8Config
+    return checked_config(config, "from_pretrained") if is_ours_or_its_class else None

@@ -2,6 +2,7 @@ import json
 
 import pytest
 from torch import nn
+from transformers import AutoModelForCausalLM
 
 from hf_w8a8 import W8A8Config, quantize
 
@@ -17,12 +18,19 @@ from hf_w8a8 import W8A8Config, quantize
         ({"calibration": ["a text"]}, TypeError, r"what calibrate\(\) returns"),
         ({"rotate": "false"}, TypeError, "True or False"),
         ({"modules_to_not_convert": [nn.Linear]}, TypeError, "module names"),
-        ({"modules_to_not_convert": ["*.mlp"]}, ValueError, "no valid name or pattern"),
+        ({"modules_to_not_convert": ["*.mlp"]}, ValueError, "no valid name or pattern.*regular expressions"),
+        ({"llm_int8_skip_modules": ["mlp"]}, TypeError, "Did you mean 'modules_to_not_convert'"),
     ],
 )
 def test_bad_options_name_their_cause(arguments, error, cause):
     with pytest.raises(error, match=cause):
         W8A8Config(**arguments)
+
+
+def test_the_class_in_place_of_a_config_is_refused(load, tmp_path):
+    load("llama").save_pretrained(tmp_path)
+    with pytest.raises(TypeError, match="with the parentheses"):
+        AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=W8A8Config)
 
 
 def test_a_misspelt_attribute_is_caught_when_the_config_is_used():

@@ -103,7 +103,9 @@ def _strength(alpha: object) -> float | None:
     if isinstance(alpha, str) and alpha.strip().lower() == "auto":
         return None
     if isinstance(alpha, bool) or not isinstance(alpha, int | float) or not 0 <= alpha <= 1:
-        raise ValueError(f"`alpha` must be 'auto' or a number from 0 to 1, not {alpha!r}.")
+        given = repr(alpha) if isinstance(alpha, str | int | float) else type(alpha).__name__
+        hint = " A tokenizer goes in `processor=`." * callable(alpha)
+        raise ValueError(f"`alpha` must be 'auto' or a number from 0 to 1, not {given}.{hint}")
     return float(alpha)
 
 

@@ -21,7 +21,7 @@ def listed(model: nn.Module, samples: Any) -> Iterable[Any]:
     """The samples one by one. None stands for seeded random tokens."""
     if samples is None:
         return _random_tokens(model)
-    if isinstance(samples, str) and os.path.isfile(samples):
+    if isinstance(samples, str | os.PathLike) and os.path.isfile(samples):
         raise ValueError(
             f"{samples} is a file. Pass its text, or for one of SmoothQuant's act_scales files, `ranges=`."
         )

@@ -1,6 +1,8 @@
 """The text files and checkpoints that users name."""
 
+import contextlib
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +10,7 @@ import transformers
 from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig
 
 from hf_w8a8.config import W8A8Config
+from hf_w8a8.towers.files import folder_or_repository
 
 MAX_TEXT_CHARACTERS = 2**26
 # In the order of preference: the first that knows a config gives the whole model, with its head and towers.
@@ -25,6 +28,8 @@ def read_text(path: Path) -> str:
     try:
         with path.expanduser().open(encoding="utf-8-sig") as file:
             text = file.read(MAX_TEXT_CHARACTERS + 1)
+    except FileNotFoundError:
+        raise FileNotFoundError(f"There is no file {path}. Pass a few pages of plain text.") from None
     except UnicodeDecodeError as error:
         raise ValueError(f"{path} is not UTF-8 text ({error.reason}). {remedy}") from None
     if len(text) > MAX_TEXT_CHARACTERS:
@@ -37,20 +42,27 @@ def read_text(path: Path) -> str:
 
 
 def model_name(model: str) -> str:
-    """`model` as `from_pretrained` takes it. The Hub would call a mistyped path an invalid repository name."""
-    name = os.path.expanduser(model)
-    if os.path.isfile(name):
-        raise ValueError(f"{model} is a file. Pass the folder that holds the model's config.json.")
-    if os.path.isdir(name):
-        if not os.path.isfile(os.path.join(name, transformers.CONFIG_NAME)):
-            raise ValueError(f"{model} has no config.json. Pass a folder that save_pretrained wrote.")
-    elif os.path.isabs(name) or name.startswith(".") or name.count("/") > 1:
-        raise FileNotFoundError(f"There is no folder {model}.")
+    name = folder_or_repository(model)
+    if os.path.isdir(name) and not os.path.isfile(os.path.join(name, transformers.CONFIG_NAME)):
+        raise ValueError(f"{model} has no config.json. Pass a folder that save_pretrained wrote.")
     return name
 
 
+@contextlib.contextmanager
+def looking_up(model: str) -> Iterator[str]:
+    """Gives `model_name`. The Hub's error about a mistyped folder would speak of tokens or of the network alone."""
+    name = model_name(model)
+    try:
+        yield name
+    except OSError as error:
+        if os.path.isdir(name):
+            raise
+        raise OSError(f"{model} is no folder here, and did not load from the Hub. {error}") from error
+
+
 def read_config(model: str, revision: str | None = None, trust_remote_code: bool = False) -> PreTrainedConfig:
-    return AutoConfig.from_pretrained(model_name(model), revision=revision, trust_remote_code=trust_remote_code)
+    with looking_up(model) as name:
+        return AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=trust_remote_code)
 
 
 def is_quantized(config: PreTrainedConfig) -> bool:

@@ -43,7 +43,8 @@ def run(given: Quantize) -> None:
             "repository": given.push and given.push.strip(),
             "private": given.private,
         }
-        source = Source(inputs.model_name(given.model), given.revision)
+        with inputs.looking_up(given.model) as name:
+            source = Source(name, given.revision)
         model_config = inputs.read_config(str(source.folder), trust_remote_code=trust)
         result = convert(source, given.out, _model_class(model_config, trust), model_config, config, **choices)
         output.result(dataclasses.asdict(result), _describe(result))

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from hf_w8a8.fusion.family import FAMILY
-from hf_w8a8.fusion.parts import Projection, Unfusable
+from hf_w8a8.fusion.parts import TRAINING, Projection, Unfusable
 from hf_w8a8.interception import recorded_outputs
 from hf_w8a8.logs import log_once
 from hf_w8a8.versions import CACHE
@@ -24,7 +24,8 @@ def admitted(layer: nn.Module, admit: Callable[..., Admitted], *call: Any) -> Ad
     try:
         return admit(layer, *call)
     except Unfusable as obstacle:
-        log_once(f"{type(layer).__name__} runs unfused: {obstacle}")
+        # Training meets several obstacles, and their remedies do not apply to it.
+        log_once(f"{type(layer).__name__} runs unfused: {TRAINING if layer.training else obstacle}")
         return None
 
 

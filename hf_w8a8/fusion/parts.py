@@ -22,6 +22,7 @@ from hf_w8a8.subclassing import original_class
 _PLAIN_HOMES = ("torch.nn.", "transformers.activations", "transformers.integrations.", "kernels.", "hf_w8a8.")
 _INT8_CLASSES = (W8A8Linear, W8A8PartialLoraLinear)
 MISFIT = "the widths of its layers do not fit together"
+TRAINING = "the model is in training mode"
 
 
 class Unfusable(Exception):
@@ -84,9 +85,11 @@ def _collect(module: nn.Module, prefix: str, homes: tuple[str, ...], found: dict
             raise Unfusable(f"{path} {reason}")
         if kind not in _INT8_CLASSES:
             if not (kind.__module__.startswith(homes) and is_defined_in(kind.forward, homes)):
+                if kind.__module__.startswith("peft."):
+                    raise Unfusable(f"{path} has an adapter (merge it to generate faster)")
                 raise Unfusable(f"{path} was replaced or patched ({kind.__module__}.{kind.__name__})")
             if child.training and (child._modules or kind is nn.Dropout):
-                raise Unfusable("the model is in training mode")
+                raise Unfusable(TRAINING)
             _collect(child, f"{path}.", homes, found)
 
 

@@ -17,11 +17,19 @@ HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "re
 _WEIGHTS = (utils.SAFE_WEIGHTS_NAME, utils.SAFE_WEIGHTS_INDEX_NAME, utils.WEIGHTS_NAME, utils.WEIGHTS_INDEX_NAME)
 
 
+def folder_or_repository(given: str | os.PathLike[str]) -> str:
+    """As `from_pretrained` takes it. The Hub would call a mistyped path an invalid repository name."""
+    name = os.path.expanduser(given)
+    if os.path.isfile(name):
+        raise ValueError(f"{given} is a file. Pass the folder that holds the model's config.json.")
+    if not os.path.isdir(name) and (os.path.isabs(name) or name.startswith(".") or name.count("/") > 1):
+        raise FileNotFoundError(f"There is no folder {given}.")
+    return name
+
+
 class Checkpoint:
     def __init__(self, name: str | os.PathLike[str], hub_options: dict[str, Any]) -> None:
-        self.name, self._options = os.path.expanduser(name), dict(hub_options)
-        if os.path.isfile(self.name):
-            raise ValueError(f"{self.name} is a file. Pass the checkpoint's folder, which also holds its config.json.")
+        self.name, self._options = folder_or_repository(name), dict(hub_options)
         if (config := self._find(utils.CONFIG_NAME)) is None:
             raise OSError(f"{self.name} has no {utils.CONFIG_NAME}, or cannot be reached.")
         # A branch may move between two downloads.

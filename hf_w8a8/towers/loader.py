@@ -13,7 +13,7 @@ from transformers.models.qwen2_5_vl.configuration_qwen2_5_vl import Qwen2_5_VLVi
 
 from hf_w8a8.checkpoint.contents import refuse_other_method
 from hf_w8a8.checkpoint.format import is_ours
-from hf_w8a8.config import W8A8Config
+from hf_w8a8.config import W8A8Config, checked_config
 from hf_w8a8.models.internvl.configuration import InternVisionConfig, InternVLChatConfig
 from hf_w8a8.models.internvl.intern_s1 import InternS1Config, InternS1VisionConfig
 from hf_w8a8.towers.base import VisionTower, vision_config
@@ -57,8 +57,8 @@ def load_vision_tower(
     """
     if not isinstance(checkpoint, str | os.PathLike):
         raise TypeError(f"load_vision_tower() takes a folder or a Hub id, not {type(checkpoint).__name__}.")
-    if not isinstance(quantization_config, W8A8Config | None):
-        raise TypeError(f"load_vision_tower() takes a W8A8Config, not {type(quantization_config).__name__}.")
+    if quantization_config is not None:
+        checked_config(quantization_config, "load_vision_tower")
     if unknown := hub_options.keys() - set(HUB_OPTIONS):
         raise TypeError(f"load_vision_tower() has no option {min(unknown)!r}. See its docstring for those it has.")
 

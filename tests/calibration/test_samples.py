@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from safetensors.torch import load_file, save_file
 
 from hf_w8a8 import Calibration, W8A8Config, calibrate, quantize
 from hf_w8a8.calibration.observer import Seen, SeenOnDisk
-from tests.support import decoders, internlm, models
+from tests.support import commands, decoders, internlm, models
 
 TEXTS = ["the quick brown fox", "jumps over\nthe lazy dog"]
 
@@ -118,6 +119,8 @@ def test_a_file_holds_all_of_it(tmp_path):
         ([{"text": "a"}], {}, TypeError, "text column"),
         (["a"], {}, ValueError, "as `processor`"),
         (__file__, {}, ValueError, "is a file"),
+        (Path(__file__), {}, ValueError, "is a file"),
+        (None, {"alpha": commands.tokenizer()}, ValueError, "A tokenizer goes in `processor=`"),
         (None, {"alpha": 1.5}, ValueError, "`alpha` must be"),
         (None, {"alpha": float("nan")}, ValueError, "`alpha` must be"),
         ([{"inputs_embeds": torch.full((1, 3, 64), torch.nan)}], {}, ValueError, "Sample 0 gives NaN.*q_proj"),

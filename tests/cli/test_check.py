@@ -160,6 +160,16 @@ def test_bad_models(folder, float_folder, int8, tmp_path):
         assert message in error_of("check", model, "--text", "text.txt")
 
 
+def test_a_mistyped_folder_is_not_blamed_on_the_network(monkeypatch):
+    def unreachable(*args, **kwargs):
+        raise OSError("No connection.")
+
+    monkeypatch.setattr("transformers.AutoConfig.from_pretrained", unreachable)
+    monkeypatch.setattr("hf_w8a8.conversion.source.snapshot_download", unreachable)
+    for command in (["check", "modle", "--text", "text.txt"], ["quantize", "modle", "out"]):
+        assert error_of(*command) == "modle is no folder here, and did not load from the Hub. No connection."
+
+
 def test_a_usage_error_is_json_too(folder):
     done = invoke("check", folder, "--text", "text.txt", "--tokens", "3", "--json")
     assert done.exit_code == 2 and done.stdout.startswith('{"error": ') and "--tokens" in done.stdout

@@ -132,6 +132,16 @@ def test_gradients_reach_the_pixels(family, device):
 
 
 @once
+def test_training_is_reported_once_and_not_as_a_mistake(caplog):
+    ours = pair("vit")[0].train()
+    log_once.cache_clear()
+    for with_gradients in (True, False):
+        with torch.set_grad_enabled(with_gradients):
+            ours(**inputs(ours))
+    assert caplog.messages == ["hf_w8a8: ViTLayer runs unfused: the model is in training mode."]
+
+
+@once
 @pytest.mark.parametrize("family", ["dinov2", "qwen2_5_vl"])
 def test_a_tower_survives_pickling_and_copying_and_dequantizing(family, device):
     ours, _ = pair(family, device)

@@ -165,6 +165,8 @@ def test_checkpoints_with_no_tower(folder_of, float_folder, tmp_path):
         load_vision_tower(folder)
     with pytest.raises(ValueError, match="is a file"):
         load_vision_tower(folder / "model.safetensors")
+    with pytest.raises(FileNotFoundError, match="There is no folder"):
+        load_vision_tower(tmp_path / "absent")
     (folder / "model.safetensors").unlink()
     with pytest.raises(OSError, match="has no weights"):
         load_vision_tower(folder)
