@@ -35,7 +35,7 @@ def run(*command, cwd, **environment):
 @pytest.fixture
 def source(tmp_path):
     source, leftovers = tmp_path / "source", shutil.ignore_patterns("*.so", "__pycache__")
-    for folder in ("hf_w8a8", "kernels"):
+    for folder in ("hf_w8a8", "hf_w8a8_cli", "kernels"):
         shutil.copytree(ROOT / folder, source / folder, ignore=leftovers)
     for file in ("pyproject.toml", "README.md"):
         shutil.copy(ROOT / file, source)
@@ -45,7 +45,7 @@ def source(tmp_path):
 def install_and_run(requirement, checkpoint, folder):
     site = folder / "site"
     run(sys.executable, "-m", "pip", "install", "--no-deps", "--target", site, requirement, cwd=folder)
-    sources = [(ROOT, "hf_w8a8"), (ROOT / "kernels", "hf_w8a8_kernels")]
+    sources = [(ROOT, "hf_w8a8"), (ROOT, "hf_w8a8_cli"), (ROOT / "kernels", "hf_w8a8_kernels")]
     for kind in ("*.py", "*.cu", "*.cuh"):
         installed = {file.relative_to(site) for file in site.glob(f"hf_w8a8*/**/{kind}")}
         assert installed == {file.relative_to(base) for base, name in sources for file in (base / name).rglob(kind)}

@@ -26,7 +26,7 @@ once = pytest.mark.skipif(INTERPRETED, reason="does not concern the kernels")
 
 @pytest.fixture
 def fused_only(monkeypatch):
-    for module in ("encoder", "encoder_attention"):
+    for module in ("admission", "encoder_attention"):
         monkeypatch.setattr(f"hf_w8a8.fusion.{module}.log_once", pytest.fail)
 
 
@@ -129,6 +129,16 @@ def test_gradients_reach_the_pixels(family, device):
             tower(pixels.requires_grad_(), *rest)[0].square().sum().backward()
         gradients.append(pixels.grad)
     assert relative_error(*gradients) < 0.02
+
+
+@once
+def test_training_is_reported_once_and_not_as_a_mistake(caplog):
+    ours = pair("vit")[0].train()
+    log_once.cache_clear()
+    for with_gradients in (True, False):
+        with torch.set_grad_enabled(with_gradients):
+            ours(**inputs(ours))
+    assert caplog.messages == ["hf_w8a8: ViTLayer runs unfused: the model is in training mode."]
 
 
 @once
