@@ -10,6 +10,7 @@ from hf_w8a8.decode.layer import Form
 from hf_w8a8.decode.pool import OFFLOADED, SPREAD, pool_of, state_of
 from hf_w8a8.decode.rotary import chooses_on_host
 from hf_w8a8.logs import log_once
+from hf_w8a8.ops.dispatch import route_for
 from hf_w8a8.versions import MODULES_UPDATE_PAGES
 
 # A request that grows longer than its row of the page table goes on without the graphs.
@@ -63,6 +64,8 @@ def why_stock_attention(model: PreTrainedModel, options: Any) -> str | None:
         return "compilation was asked for"
     if (obstacle := pool_of(model).look_over(model)) in (OFFLOADED, SPREAD):
         return obstacle
+    if not route_for(model.device).cache:
+        return f"the kernels do not run on {model.device}"
     heads = config.num_attention_heads
     size = getattr(config, "head_dim", None) or config.hidden_size // heads
     if not Form(1, getattr(config, "num_key_value_heads", heads), size, model.dtype, model.device).has_kernels(heads):

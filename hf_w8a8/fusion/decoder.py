@@ -6,13 +6,13 @@ import torch
 from torch import nn
 
 from hf_w8a8.decode import last_token
+from hf_w8a8.fusion.admission import ODD_CALL, admitted, is_decoder_call
 from hf_w8a8.fusion.attention import attention
 from hf_w8a8.fusion.family import FAMILY, DecoderFamily
 from hf_w8a8.fusion.guard import Block, gather
 from hf_w8a8.fusion.mixture import Mixture, add_mixture
 from hf_w8a8.fusion.parts import Projection, Unfusable, check_input
 from hf_w8a8.layers.partial_lora import IMAGE_TOKENS
-from hf_w8a8.logs import log_once
 from hf_w8a8.ops.blocks import Norm, Rows, dense
 from hf_w8a8.ops.dispatch import route_for
 from hf_w8a8.ops.linear import FLOAT_TYPES
@@ -23,22 +23,15 @@ class FusedDecoderLayer:
     """A mixin. A call that the guard turns down runs the layer's own `forward`, one INT8 layer at a time."""
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        # The compiler fuses for itself, and a tracer cannot see our launches.
-        if not (torch.compiler.is_compiling() or torch.jit.is_tracing()) and FAMILY in vars(self):
-            try:
-                block = _admit(self, args, kwargs)
-            except Unfusable as obstacle:
-                log_once(f"{type(self).__name__} runs unfused: {obstacle}")
-            else:
-                return _run(block, vars(self)[FAMILY], args[0], kwargs, last_token.ends_at(self))
-        return super().forward(*args, **kwargs)  # type: ignore[misc]
+        if (block := admitted(self, _admit, args, kwargs)) is None:
+            return super().forward(*args, **kwargs)  # type: ignore[misc]
+        return _run(block, vars(self)[FAMILY], args[0], kwargs, last_token.ends_at(self))
 
 
 def _admit(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Block:
     angles, cache, images = kwargs.get("position_embeddings"), kwargs.get(CACHE), kwargs.get(IMAGE_TOKENS)
-    uses_old_keyword = CACHE != "past_key_values" and "past_key_values" in kwargs
-    if len(args) != 1 or angles is None or uses_old_keyword or not (cache is None or hasattr(cache, "update")):
-        raise Unfusable("it was not called as its model calls it")
+    if not is_decoder_call(args, kwargs) or angles is None or not (cache is None or hasattr(cache, "update")):
+        raise Unfusable(ODD_CALL)
     (x,), (cos, sin) = args, angles
     check_input(x, axes=3)
     if torch.is_grad_enabled() and cos.requires_grad:
@@ -92,11 +85,8 @@ def _run(block: Block, family: DecoderFamily, x: torch.Tensor, kwargs: dict[str,
 
     if isinstance(block.mlp, Mixture):
         return add_mixture(x, block.mlp_norm, block.mlp)
-    up, activation, down = block.mlp
-    h = ops.norm_quantize(x, block.mlp_norm, *up.rounding(keep_floats))
-    h = project(h, up, gate=activation if family.gated else None)
-    if h.shape[-1] < sum(up.widths):  # the projection has applied the gate
-        h = quantize(down.input_of(h), down)
-    else:
-        h = ops.activate_quantize(h, activation, family.gated, *down.rounding(keep_floats))
-    return project_onto(h, down, after_mlp, x)
+    mlp = block.mlp
+    h = ops.norm_quantize(x, block.mlp_norm, *mlp.up.rounding(keep_floats))
+    h = project(h, mlp.up, gate=mlp.gate)
+    h = mlp.rows_for_down(ops, h, keep_floats)
+    return project_onto(h, mlp.down, after_mlp, x)

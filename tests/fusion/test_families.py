@@ -17,7 +17,7 @@ pytestmark = pytest.mark.usefixtures("without_gradients")
 @pytest.fixture
 def fused_only(monkeypatch):
     """Fails the test if a fused layer falls back."""
-    monkeypatch.setattr("hf_w8a8.fusion.decoder.log_once", pytest.fail)
+    monkeypatch.setattr("hf_w8a8.fusion.admission.log_once", pytest.fail)
 
 
 @pytest.mark.skipif(INTERPRETED, reason="concerns the torch definitions")

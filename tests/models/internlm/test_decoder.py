@@ -95,7 +95,7 @@ def spans(model, batch=2):
 
 @each_dtype
 def test_fusing_changes_only_the_order_of_sums(folder_of, kind, dtype, monkeypatch):
-    monkeypatch.setattr("hf_w8a8.fusion.decoder.log_once", pytest.fail)
+    monkeypatch.setattr("hf_w8a8.fusion.admission.log_once", pytest.fail)
     ours, plain = decoders.pair(model=load(folder_of(kind)), dtype=dtype)
     assert torch.equal(ours(models.ids(2, 9)).logits, plain(models.ids(2, 9)).logits)
     if "intern" not in kind:
