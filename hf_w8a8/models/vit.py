@@ -1,4 +1,4 @@
-"""ViT, DeiT and DINOv2."""
+"""ViT and DINOv2."""
 
 import functools
 
@@ -30,17 +30,9 @@ _dino_of_5_17 = functools.partial(
 
 ENCODERS = [
     _vit(in_transformers("vit", "ViTLayer"), attention_norm="layernorm_before", mlp_norm="layernorm_after"),
-    _vit(in_transformers("deit", "DeiTLayer"), attention_norm="layernorm_before", mlp_norm="layernorm_after"),
     _dino(),
     _dino(up=("mlp.gate_proj", "mlp.up_proj"), gated=True, activation="mlp.act_fn", down="mlp.down_proj"),
     _dino_of_5_17(activation="mlp.activation"),
     _dino_of_5_17(up=("mlp.weights_in",), gated=True, activation=None, down="mlp.weights_out"),
 ]
-GRAPHED = dict.fromkeys(
-    [
-        in_transformers("vit", "ViTModel"),
-        in_transformers("deit", "DeiTModel"),
-        in_transformers("dinov2", "Dinov2Model"),
-    ],
-    GraphedTower,
-)
+GRAPHED = dict.fromkeys([in_transformers("vit", "ViTModel"), in_transformers("dinov2", "Dinov2Model")], GraphedTower)

@@ -1,13 +1,18 @@
 """Fused models against transformers' own layers."""
 
+import re
+
 import pytest
 import torch
+import transformers
 
 import hf_w8a8
+from hf_w8a8 import models
 from hf_w8a8.decode.cache import GrowingCache
 from hf_w8a8.decode.pool import pool_of
 from tests.support import decoders, interpreter, oracle
 from tests.support.interpreter import INTERPRETED
+from tests.support.processes import ROOT
 from tests.support.routes import each_dtype, rerun_interpreted
 
 test_interpreted = rerun_interpreted(__file__)
@@ -29,6 +34,15 @@ def test_on_the_cpu_fusing_changes_no_bit(family, dtype, fused_only):
     assert hf_w8a8.summary(ours).fusion == {"llava": "4 of 4", "qwen2_5_vl": "3 of 3"}.get(family, "2 of 2")
     assert torch.equal(ours(**inputs).logits, plain(**inputs).logits)
     assert list(ours.state_dict()) == list(plain.state_dict())
+
+
+@pytest.mark.skipif(INTERPRETED, reason="concerns the torch definitions")
+def test_the_manuals_new_family_is_fused_to_the_same_bits(fused_only, monkeypatch):
+    file, configs = re.findall(r"```python\n(.*?)```", (ROOT / "docs/new-family.md").read_text("utf-8"), re.DOTALL)[:2]
+    exec(file + configs, names := {"t": transformers, "SMALL": decoders.SMALL})
+    monkeypatch.setitem(models._FAMILIES, names["DECODERS"][0].layer_class, names["DECODERS"])
+    monkeypatch.setitem(decoders.FUSED, "seed_oss", names["FUSED"]["seed_oss"])
+    test_on_the_cpu_fusing_changes_no_bit("seed_oss", torch.float32, fused_only)
 
 
 @pytest.mark.parametrize("family", decoders.FUSED)

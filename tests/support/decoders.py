@@ -34,8 +34,6 @@ TOWER = {"hidden_size": 32, "intermediate_size": 32, "out_hidden_size": 64}
 FUSED = {
     "llama": lambda **more: t.LlamaConfig(**SMALL | more),
     "mistral": lambda **more: t.MistralConfig(**SMALL | more, sliding_window=5),
-    "ministral": lambda: t.MinistralConfig(**SMALL, **MIXED, head_dim=32),
-    "seed_oss": lambda: t.SeedOssConfig(**SMALL, head_dim=32),
     "qwen2": lambda: t.Qwen2Config(**SMALL, **MIXED, use_sliding_window=True),
     "qwen3": lambda: t.Qwen3Config(**SMALL, head_dim=48),
     "mixtral": lambda **more: t.MixtralConfig(**SMALL | more, num_local_experts=4, sliding_window=5),

@@ -28,7 +28,6 @@ TOWERS = {
     "idefics3": lambda: Idefics3VisionTransformer(t.Idefics3VisionConfig(**IMAGES)),
     "smolvlm": lambda: SmolVLMVisionTransformer(t.SmolVLMVisionConfig(**IMAGES)),
     "vit": lambda: t.ViTModel(t.ViTConfig(**IMAGES, qkv_bias=False)),
-    "deit": lambda: t.DeiTModel(t.DeiTConfig(**IMAGES)),
     "dinov2": lambda: t.Dinov2Model(t.Dinov2Config(**DINO)),
     "dinov2_swiglu": lambda: t.Dinov2Model(t.Dinov2Config(**DINO, use_swiglu_ffn=True)),
     "internvl": lambda: t.InternVLVisionModel(t.InternVLVisionConfig(**IMAGES, attention_bias=True)),
