@@ -3,6 +3,7 @@
 import platform
 import statistics
 import time
+from collections import Counter
 from importlib.metadata import version
 
 import torch
@@ -21,11 +22,32 @@ def llama_3_8b():
     )
 
 
-def random_llama():
+def qwen_2_5(width, mlp, layers, heads, kv_heads, **more):
+    sizes = {"hidden_size": width, "intermediate_size": mlp, "num_hidden_layers": layers}
+    return transformers.Qwen2Config(**sizes, num_attention_heads=heads, num_key_value_heads=kv_heads, **more)
+
+
+def qwen_2_5_small():
+    return qwen_2_5(896, 4864, 24, 14, 2, vocab_size=151936, tie_word_embeddings=True)
+
+
+def random_model(config):
     with torch.device("cuda"):
-        model = transformers.AutoModelForCausalLM.from_config(llama_3_8b(), dtype=torch.bfloat16).eval()
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
     model.generation_config.update(eos_token_id=128001, pad_token_id=0)
     return model
+
+
+def random_llama():
+    return random_model(llama_3_8b())
+
+
+def generator(model, batch, length):
+    """`generate` on one random prompt, which does not stop early."""
+    prompt = torch.randint(1, 128000, (batch, length), device="cuda")
+    return lambda max_new_tokens, **options: model.generate(
+        prompt, min_new_tokens=max_new_tokens, max_new_tokens=max_new_tokens, **options
+    )
 
 
 def loading_bound(model):
@@ -146,3 +168,16 @@ def wall_timer(call, device):
 
     measure()
     return measure
+
+
+def print_profile(call):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        call()
+        torch.cuda.synchronize()
+    # Kernels overlap, so each is charged the time by which it moves the end.
+    times, end = Counter(), 0
+    for event in sorted(profile.events(), key=lambda event: event.time_range.end):
+        if event.device_type == torch.autograd.DeviceType.CUDA:
+            times[event.name[:40]] += event.time_range.end - max(event.time_range.start, end)
+            end = event.time_range.end
+    print("   ", ", ".join(f"{name} {time / 1000:.2f}" for name, time in times.most_common(9)))

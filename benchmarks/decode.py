@@ -13,7 +13,7 @@ import tempfile
 from pathlib import Path
 
 import torch
-from common import emptied, header, in_turns, random_llama, row, start, streamed_rate
+from common import emptied, generator, header, in_turns, random_llama, row, start, streamed_rate
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig, StaticCache
 
 from hf_w8a8 import Int8Cache, W8A8Config
@@ -22,12 +22,7 @@ ONE, MANY = (1, 512), (32, 2048)  # batch and prompt
 
 
 def rate(model, shape, tokens, new_cache=None, **options):
-    prompt = torch.randint(1, 128000, shape, device="cuda")
-
-    def generate(max_new_tokens, **options):
-        model.generate(prompt, min_new_tokens=max_new_tokens, max_new_tokens=max_new_tokens, **options)
-
-    return shape[0] * streamed_rate(generate, tokens, new_cache, **options)
+    return shape[0] * streamed_rate(generator(model, *shape), tokens, new_cache, **options)
 
 
 def bf16(shape):
@@ -39,15 +34,16 @@ def bf16(shape):
     return {shape: {"bf16, compiled": compiled, "bf16": eager}}
 
 
-def int8():
+def int8(with_bitsandbytes):
     with tempfile.TemporaryDirectory() as folder:
         random_llama().save_pretrained(folder, max_shard_size="5GB")
         gc.collect()
         torch.cuda.empty_cache()
-        ours, with_head, bnb = (
-            AutoModelForCausalLM.from_pretrained(folder, quantization_config=config, device_map="cuda")
-            for config in (W8A8Config(), W8A8Config(quantize_lm_head=True), BitsAndBytesConfig(load_in_8bit=True))
-        )
+        load = functools.partial(AutoModelForCausalLM.from_pretrained, folder, device_map="cuda")
+        ours, with_head = (load(quantization_config=W8A8Config(quantize_lm_head=head)) for head in (False, True))
+        others = {}
+        if with_bitsandbytes:
+            others["bitsandbytes INT8"] = load(quantization_config=BitsAndBytesConfig(load_in_8bit=True)), 8, {}
     int8_cache = {"new_cache": lambda: Int8Cache(ours.config)}
     cases = {
         ONE: {
@@ -55,12 +51,12 @@ def int8():
             "hf_w8a8, sampling": (ours, 256, {"do_sample": True}),
             "hf_w8a8, INT8 cache": (ours, 256, int8_cache),
             "hf_w8a8, INT8 head": (with_head, 256, {}),
-            "bitsandbytes INT8": (bnb, 8, {}),
+            **others,
         },
         MANY: {
             "hf_w8a8": (ours, 128, {}),
             "hf_w8a8, INT8 cache": (ours, 128, int8_cache),
-            "bitsandbytes INT8": (bnb, 8, {}),
+            **others,
         },
     }
     measures = {shape: {} for shape in cases}
@@ -85,10 +81,12 @@ def work(prepare, parent):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--json", type=Path, help="write the figures here, for chart.py")
-    file = parser.parse_args().json
+    parser.add_argument("--without-bitsandbytes", action="store_true")
+    arguments = parser.parse_args()
+    file, ours = arguments.json, functools.partial(int8, not arguments.without_bitsandbytes)
 
     context, workers, results = multiprocessing.get_context("spawn"), [], {}
-    for prepare in (functools.partial(bf16, ONE), functools.partial(bf16, MANY), int8):
+    for prepare in (functools.partial(bf16, ONE), functools.partial(bf16, MANY), ours):
         pipe, other_end = context.Pipe()
         workers.append((context.Process(target=work, args=(prepare, other_end)), pipe))
         workers[-1][0].start()

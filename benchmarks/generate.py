@@ -5,29 +5,30 @@ Needs bitsandbytes, torchao, 16 GB of temporary disk and an 80 GB GPU.
 
 import argparse
 import copy
+import functools
 import gc
 import json
 import tempfile
+import time
 from pathlib import Path
 
 import torch
-from common import compare, random_llama, start, wall_timer
+from common import compare, generator, print_profile, random_llama, start, wall_timer
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 import hf_w8a8
 
 OURS, EAGER, COMPILED, BNB, FP8 = "hf_w8a8", "bf16", "bf16, compiled", "bitsandbytes INT8", "torchao FP8, compiled"
-SECTIONS = ("prefill", "eager")
+SECTIONS = ("prefill", "lengths", "eager")
 
 
-def generator(model, batch, length, tokens, **options):
-    prompt = torch.randint(1, 128000, (batch, length), device="cuda")
-    return lambda: model.generate(prompt, min_new_tokens=tokens, max_new_tokens=tokens, **options)
+def call_of(model, batch, length, tokens, **options):
+    return functools.partial(generator(model, batch, length), tokens, **options)
 
 
 def rate_timer(model, batch, length, tokens, **options):
     """Tokens a second, from the time that `tokens` more of them add to a call."""
-    long, short = (wall_timer(generator(model, batch, length, n, **options), "cuda") for n in (tokens + 4, 4))
+    long, short = (wall_timer(call_of(model, batch, length, n, **options), "cuda") for n in (tokens + 4, 4))
     return lambda: 1000 * batch * tokens / (long() - short())
 
 
@@ -46,17 +47,38 @@ def prefill(results, ours, bf16, others):
 
     fp8 = copy.deepcopy(bf16)
     quantize_(fp8.model, Float8DynamicActivationFloat8WeightConfig(granularity=PerRow()))
-    calls = {name: generator(model, 1, 4096, 1) for name, model in ({OURS: ours, EAGER: bf16} | others).items()}
+    calls = {name: call_of(model, 1, 4096, 1) for name, model in ({OURS: ours, EAGER: bf16} | others).items()}
     # Without a cache, all layers share one compiled graph. It also spares these peers the work of filling one.
     for name, model in {COMPILED: copy.deepcopy(bf16), FP8: fp8}.items():
-        calls[name] = generator(with_compiled_layers(model), 1, 4096, 1, use_cache=False)
+        calls[name] = call_of(with_compiled_layers(model), 1, 4096, 1, use_cache=False)
     measures = {name: wall_timer(call, "cuda") for name, call in calls.items()}
     report(results, "First token after a prompt of 4096", "ms", measures, rounds=15)
+    rested = {name: functools.partial(after_a_pause, measure) for name, measure in measures.items()}
+    report(results, "The same, each after a pause of 0.1 s", "ms", rested, rounds=9)
+    print_profile(calls[OURS])
+
+
+def after_a_pause(measure):
+    """Without one, the contender before has used up the card's power budget."""
+    time.sleep(0.1)
+    return measure()
+
+
+def at_new_lengths(model, length):
+    """Each call's prompt is one token shorter than the last."""
+    calls = iter([call_of(model, 1, length - index, 1) for index in range(1, 20)])
+    return wall_timer(lambda: next(calls)(), "cuda")
+
+
+def lengths(results, ours, bf16, others):
+    for length in (4096, 512):
+        measures = {OURS: at_new_lengths(ours, length), EAGER: at_new_lengths(bf16, length)}
+        report(results, f"First token after a prompt of a new length, just under {length}", "ms", measures, rounds=9)
 
 
 def eager(results, ours, bf16, others):
     models = {OURS: ours, EAGER: bf16}
-    measures = {name: wall_timer(generator(model, 1, 128, 1), "cuda") for name, model in models.items()}
+    measures = {name: wall_timer(call_of(model, 1, 128, 1), "cuda") for name, model in models.items()}
     report(results, "First token after a prompt of 128", "ms", measures, rounds=15)
     for title, options in {"num_beams=3": {"num_beams": 3}, "disable_compile=True": {"disable_compile": True}}.items():
         measures = {name: rate_timer(model, 1, 512, 16, **options) for name, model in models.items()}

@@ -35,16 +35,12 @@ class Layers:
             "gemm": lambda i: matmul(*rows, self.int8[i % n].weight, self.int8[i % n].weight_scale, None, x.dtype),
             "layer": lambda i: self.int8[i % n](x),
         }
-        if "fp8" in names:
-            x8, *w8 = (t.to(torch.float8_e4m3fn) for t in (x, *(layer.weight * 50 for layer in self.bf16)))
-            scales = rows[1], self.int8[0].weight_scale.T
-            calls["fp8"] = lambda i: torch._scaled_mm(x8, w8[i % n].T, *scales, out_dtype=x.dtype, use_fast_accum=True)
         self.inputs = calls  # a graph holds addresses, not tensors
         return {name: graph_timer(calls[name], n * (4 if M <= 64 else 1)) for name in names}
 
 
 def gemm_table(layers, M):
-    names = ["bf16", "gemm", "layer"] + (["fp8"] if M > 64 else [])
+    names = ["bf16", "gemm", "layer"]
     header(f"M = {M}: microseconds, then the speed-up over bf16", "K x N", *names, *names[1:])
     gains = []
     for shape in layers:

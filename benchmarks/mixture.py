@@ -8,8 +8,8 @@ import functools
 import gc
 
 import torch
-from common import Timing, emptied, header, row, start, streamed_rate, wall_timer
-from transformers import AutoModelForCausalLM, Qwen3MoeConfig, StaticCache
+from common import Timing, emptied, generator, header, random_model, row, start, streamed_rate, wall_timer
+from transformers import Qwen3MoeConfig, StaticCache
 
 import hf_w8a8
 
@@ -20,17 +20,7 @@ def random_qwen3_30b_a3b(layers=48):
         **{"num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 128},
         **{"num_experts": 128, "num_experts_per_tok": 8, "norm_topk_prob": True},
     )
-    with torch.device("cuda"):
-        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
-    model.generation_config.update(eos_token_id=151645, pad_token_id=0)
-    return model
-
-
-def generator(model, batch, length):
-    prompt = torch.randint(1, 150000, (batch, length), device="cuda")
-    return lambda max_new_tokens, **options: model.generate(
-        prompt, min_new_tokens=max_new_tokens, max_new_tokens=max_new_tokens, **options
-    )
+    return random_model(config)
 
 
 def repeated(measure, rounds):

@@ -6,11 +6,10 @@ python benchmarks/vision.py [TOWER ...] [--no-compile] [--profile] [--errors]
 import argparse
 import copy
 import functools
-from collections import Counter
 
 import torch
 import transformers as t
-from common import header, in_turns, row, start, wall_timer
+from common import header, in_turns, print_profile, row, start, wall_timer
 from float_block import with_float_gemms
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.models.idefics3.modeling_idefics3 import Idefics3VisionTransformer
@@ -83,19 +82,6 @@ def without_graph(call):
     limit, graphs.MAX_WORK = graphs.MAX_WORK, 0
     call()
     graphs.MAX_WORK = limit
-
-
-def print_profile(call):
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        call()
-        torch.cuda.synchronize()
-    # Kernels overlap, so each is charged the time by which it moves the end.
-    times, end = Counter(), 0
-    for event in sorted(profile.events(), key=lambda event: event.time_range.end):
-        if event.device_type == torch.autograd.DeviceType.CUDA:
-            times[event.name[:40]] += event.time_range.end - max(event.time_range.start, end)
-            end = event.time_range.end
-    print("   ", ", ".join(f"{name} {time / 1000:.2f}" for name, time in times.most_common(9)))
 
 
 def print_errors(eager, ours, inputs):

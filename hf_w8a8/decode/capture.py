@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import gc
+import weakref
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
@@ -14,6 +15,7 @@ from hf_w8a8.decode.attention import Uncapturable
 
 Result = TypeVar("Result")
 aten = torch.ops.aten
+_dropped: set[torch.device] = set()  # where graphs have ended since the last capture
 
 
 class Rehearsal(TorchDispatchMode):
@@ -85,7 +87,12 @@ def capture(
     rehearse: Callable[[], object], call: Callable[[], Result], device: torch.device
 ) -> tuple[Callable[[], None], Result]:
     """Runs `rehearse`, and records `call`. Gives the replay, and the result that each replay overwrites."""
+    if _dropped:
+        # torch never reuses a dropped graph's memory, and would keep it until the GPU is full.
+        _dropped.clear()
+        torch.cuda.empty_cache()
     graph, stream, outer = torch.cuda.CUDAGraph(), _capture_stream(device), torch.cuda.current_stream(device)
+    weakref.finalize(graph, _dropped.add, device)
     generator = torch.cuda.default_generators[device.index]
     stream.wait_stream(outer)
     collects = gc.isenabled()

@@ -155,6 +155,16 @@ def test_deleting_the_model_frees_its_gpu_memory():
 
 
 @pytest.mark.gpu
+def test_graphs_that_replace_each_other_give_their_memory_back(monkeypatch):
+    monkeypatch.setattr("hf_w8a8.decode.pool.MAX_GRAPHS", 1)
+    (ours, _), reserved = small_pair("cuda"), []
+    for batch in (1, 2) * 6:
+        generate(ours, prompt(ours, 3, batch), 2)
+        reserved.append(torch.cuda.memory_reserved())
+    assert max(reserved[8:]) <= max(reserved[:8])
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("own_streams", [False, True])
 def test_threads_share_a_model_while_it_captures(own_streams):
     ours, _ = decoders.pair(device="cuda", kv_cache="int8")
