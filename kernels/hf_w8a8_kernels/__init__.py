@@ -1,1 +1,1 @@
-"""INT8 kernels for NVIDIA GPUs. This package imports torch and Triton, never transformers."""
+"""INT8 kernels for NVIDIA GPUs. This package imports torch, Triton and CUDA's bindings, never transformers."""
