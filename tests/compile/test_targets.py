@@ -7,7 +7,7 @@ import torch
 
 pytest.importorskip("triton")
 
-from hf_w8a8_kernels import activation, attention, kv_cache, low_rank, norm, queries_keys, rotary, routing, tiles
+from hf_w8a8_kernels import activation, attention, kv_cache, low_rank, norm, queries_keys, rotary, routing
 from hf_w8a8_kernels.gemm import plan_gemm
 from hf_w8a8_kernels.gemm_grouped import grouped_program
 from hf_w8a8_kernels.int8_attention import int8_attention_program
@@ -91,11 +91,6 @@ def test_hoppers_causal_attention_compiles(size, dtype):
     from hf_w8a8_kernels.causal_attention import causal_program
 
     assert_compiles_well(causal_program(Gpu(0, 90, 132), size, dtype))
-
-
-def test_hopper_without_nvrtc_takes_the_portable_gemm(monkeypatch):
-    monkeypatch.setattr(tiles, "has_nvrtc", lambda: False)
-    assert {tiles.choose_tile(Gpu(0, 90, 132), M, 4096, 4096, True).kind for M in (1, 4096)} == {tiles.Kind.PORTABLE}
 
 
 @each_target

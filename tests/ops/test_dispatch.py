@@ -32,13 +32,13 @@ def test_a_device_without_kernels_runs_through_torch_and_says_so_once(device, ca
     assert cause in caplog.messages[0]
 
 
-def test_an_unchecked_triton_gets_the_portable_gemm_and_says_so(monkeypatch):
+def test_hopper_without_nvrtc_gets_the_portable_gemm_and_says_so(monkeypatch):
     pytest.importorskip("triton")
     from hf_w8a8_kernels import program, tiles
 
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
-    monkeypatch.setattr(tiles, "NEWEST_CHECKED_TRITON", (3, 5))
-    assert "needs Triton 3.5 or older" in str(dispatch.route_for(torch.device("cuda:0")))
+    monkeypatch.setattr(tiles, "has_nvrtc", lambda: False)
+    assert "need NVRTC" in str(dispatch.route_for(torch.device("cuda:0")))
     assert tiles.choose_tile(program.Gpu(0, 90, 132), 4096, 4096, 4096, True).kind is tiles.Kind.PORTABLE
 
 
