@@ -1,0 +1,1 @@
+"""The sweep of transformers' architectures: `python -m benchmarks.architectures --help`."""
