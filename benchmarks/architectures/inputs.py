@@ -1,7 +1,7 @@
 """Guesses at a model's inputs, from the arguments of its `forward`. The richest guess comes first."""
 
-import contextlib
 import inspect
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,17 +14,18 @@ BATCH, LENGTH = 2, 12
 
 def guesses(model: PreTrainedModel) -> Iterator[Inputs]:
     accepted = inspect.signature(model.forward).parameters
-    text = _text(model.config) if "input_ids" in accepted else {}
+    text = _text(model.config, accepted) if "input_ids" in accepted else {}
     decoder = {"decoder_input_ids": tokens(BATCH, 5)} if "decoder_input_ids" in accepted else {}
+    decoder |= {"qformer_input_ids": tokens(BATCH, 5)} if "qformer_input_ids" in accepted else {}
     media = [*_images(model.config), *_sounds(model.config), *_others(model.config)]
     for medium in media:
-        if medium.keys() <= accepted.keys() or (len(medium) > 1 and next(iter(medium)) == model.main_input_name):
-            if text and (prompt := _with_placeholders(model, medium, accepted)):
-                yield medium | prompt | decoder
+        if medium.keys() <= accepted.keys():
+            if text:
+                yield from _with_placeholders(model, medium, accepted, decoder)
             yield medium | text | decoder
             if text:
                 yield medium | decoder
-    if text:
+    if text and getattr(accepted.get("pixel_values"), "default", None) is None:
         yield text | decoder
         yield {"input_ids": text["input_ids"]} | decoder
 
@@ -38,8 +39,11 @@ def _floats(*shape: int) -> torch.Tensor:
     return torch.randn(shape, generator=torch.Generator().manual_seed(1))
 
 
-def _text(config: PreTrainedConfig) -> Inputs:
-    return {"input_ids": tokens(BATCH, LENGTH), "attention_mask": torch.ones(BATCH, LENGTH, dtype=torch.long)}
+def _text(config: PreTrainedConfig, accepted: Any) -> Inputs:
+    if "Musicgen" in type(config).__name__:
+        return {"input_ids": tokens(BATCH * getattr(config, "decoder", config).num_codebooks, LENGTH)}
+    text = {"input_ids": tokens(BATCH, LENGTH), "attention_mask": torch.ones(BATCH, LENGTH, dtype=torch.long)}
+    return text | ({"bbox": tokens(BATCH, LENGTH, 4).sort().values} if "bbox" in accepted else {})
 
 
 def _field(config: PreTrainedConfig, *names: str, default: Any = None) -> Any:
@@ -47,7 +51,7 @@ def _field(config: PreTrainedConfig, *names: str, default: Any = None) -> Any:
     parts = ("vision_config", "backbone_config", "audio_config", "encoder_config", "encoder")
     for owner in (*(getattr(config, part, None) for part in parts), config):
         for name in names:
-            if value := getattr(owner, name, None):
+            if value := isinstance(owner, PreTrainedConfig) and vars(owner).get(name):
                 return value
     return default
 
@@ -75,10 +79,11 @@ def _images(config: PreTrainedConfig) -> Iterator[Inputs]:
         yield {"pixel_values": _floats(BATCH, 36, channels * patch**2), name: places}
 
     # Most convolutional and hierarchical models take a smaller image than they state.
-    for size in dict.fromkeys([min(stated, (64, 64)), stated]):
+    for size in dict.fromkeys([stated] if stated < (128, 128) else [(64, 64), (128, 128), stated]):
         sizes = torch.tensor([size] * BATCH)
         yield {"pixel_values": _floats(BATCH, channels, *size), "image_sizes": sizes}
         yield {"pixel_values": _floats(BATCH, channels, *size)}
+        yield {"pixel_values": _floats(BATCH, 2, channels, *size), "image_sizes": sizes}
         for name in ("pixel_values", "pixel_values_videos"):
             yield {name: _floats(BATCH, _field(config, "num_frames", default=1), channels, *size)}
 
@@ -89,6 +94,9 @@ def _sounds(config: PreTrainedConfig) -> Iterator[Inputs]:
     for shape in ((4000,), (1, 4000), (_field(config, "max_length", default=64), bins or 80)):
         yield {"input_values": _floats(BATCH, *shape)}
     for shape in ((64, bins or 80), (bins or 80, frames), (64, 160)):
+        for name in ("input_features_mask", "feature_attention_mask"):
+            for length in shape:
+                yield {"input_features": _floats(BATCH, *shape), name: torch.ones(BATCH, length, dtype=torch.long)}
         yield {"input_features": _floats(BATCH, *shape)}
 
 
@@ -96,23 +104,33 @@ def _others(config: PreTrainedConfig) -> Iterator[Inputs]:
     length, series = _field(config, "context_length", default=32), _field(config, "num_input_channels", default=1)
     yield {"past_values": _floats(BATCH, length, series)}
     yield {"past_values": _floats(BATCH, length)}
+    yield {"inputs": tokens(BATCH, LENGTH)}
+    places = torch.cartesian_prod(torch.arange(1, 5), torch.arange(1, 5)).repeat(BATCH, 1, 1)
+    width = _field(config, "patch_embed_hidden_size", default=64)
+    yield {"flattened_patches": torch.cat([places, _floats(BATCH, 16, width)], 2)}
 
 
-def _with_placeholders(model: PreTrainedModel, images: Inputs, accepted: Any) -> Inputs | None:
-    """A prompt with one image token for each of the image's features."""
-    config = model.config
-    token = getattr(config, "image_token_id", None) or getattr(config, "image_token_index", None)
-    if token is None or "pixel_values" not in images:
-        return None
-    with contextlib.suppress(Exception), torch.no_grad():  # a wrong guess
-        owner = model if hasattr(model, "get_image_features") else model.base_model
-        features = owner.get_image_features(**placed(images, model))
-        features = getattr(features, "pooler_output", features)
-        count = sum(part.numel() // part.shape[-1] for part in features) // BATCH
+def _with_placeholders(model: PreTrainedModel, medium: Inputs, accepted: Any, rest: Inputs) -> Iterator[Inputs]:
+    """Prompts that may have one placeholder for each of the medium's features. The model's complaint gives a hint."""
+    kind = "audio" if next(iter(medium)).startswith("input_") else "image"
+    token = getattr(model.config, f"{kind}_token_id", None) or getattr(model.config, f"{kind}_token_index", None)
+    if token is None:
+        return
+
+    def prompt(count: int) -> Inputs:
         ids = torch.cat([tokens(BATCH, 2), torch.full((BATCH, count), token), tokens(BATCH, LENGTH - 2)], 1)
         kinds = {"mm_token_type_ids": (ids == token).long()} if "mm_token_type_ids" in accepted else {}
-        return {"input_ids": ids, "attention_mask": torch.ones_like(ids)} | kinds
-    return None
+        return medium | {"input_ids": ids, "attention_mask": torch.ones_like(ids)} | kinds | rest
+
+    counts = [_field(model.config, "num_query_tokens", default=1), 4, 16]
+    try:
+        with torch.no_grad():
+            model(**placed(prompt(counts[0]), model))
+    except Exception as error:
+        if "match" in str(error) and "token" in str(error):
+            numbers = [int(number) for number in re.findall(r"\d+", str(error))]
+            counts = [count for number in numbers for count in (number // BATCH, number)] + counts + [64, 256]
+    yield from (prompt(count) for count in dict.fromkeys(counts) if 0 < count <= 600)
 
 
 def placed(inputs: Inputs, model: PreTrainedModel) -> Inputs:

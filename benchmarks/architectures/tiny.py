@@ -38,6 +38,7 @@ class Unbuildable(Exception):
 class Tiny(NamedTuple):
     model: PreTrainedModel
     inputs: guessing.Inputs
+    narrow: bool
 
 
 def build(case: Case) -> Tiny:
@@ -46,7 +47,7 @@ def build(case: Case) -> Tiny:
     for narrow in (True, False):
         try:
             model = _model(case, narrow)
-            return Tiny(model, _working_inputs(model))
+            return Tiny(model, _working_inputs(model), narrow)
         except Exception as error:
             failures.append(error)
     raise Unbuildable(describe(failures[0])) from failures[0]
@@ -76,6 +77,8 @@ def _model(case: Case, narrow: bool) -> PreTrainedModel:
         config.is_decoder = True
     if "Classification" in case.class_name:
         config.num_labels = 32
+    if hasattr(config, "default_language"):
+        config.default_language = config.languages[0]
     with torch.device("meta"):
         count = sum(parameter.numel() for parameter in model_class(config).parameters())
     if count > MOST_PARAMETERS:
@@ -90,7 +93,7 @@ def _model(case: Case, narrow: bool) -> PreTrainedModel:
 def randomize(model: nn.Module, gain: float = 1) -> None:
     """transformers starts with weights so small, and gates so closed, that a wrong layer would hardly show."""
     torch.manual_seed(0)
-    for module in model.modules():
+    for path, module in model.named_modules():
         for name, parameter in module.named_parameters(recurse=False):
             if not parameter.is_floating_point() or not parameter.numel():
                 continue
@@ -102,20 +105,22 @@ def randomize(model: nn.Module, gain: float = 1) -> None:
                 parameter.normal_(std=gain * (len(parameter) if isinstance(module, Conv1D) else width) ** -0.5)
             elif name.endswith("bias") and not parameter.any():
                 parameter.normal_(std=0.05)
+            elif re.search(r"\b(q|k|query|key)_?(layer_?)?norm$", path):  # they undo the gain of the scores
+                parameter.uniform_(0.7 * gain, gain)
             elif not parameter.isfinite().all() or parameter.abs().max() < 0.11:
                 parameter.uniform_(0.3, 0.6) if parameter.squeeze().ndim < 2 else parameter.normal_(std=0.1)
 
 
 def _working_inputs(model: PreTrainedModel) -> guessing.Inputs:
-    failure: Exception = ValueError(f"no guess fits its inputs ({model.main_input_name})")
+    failures: list[Exception] = [ValueError(f"no guess fits its inputs ({model.main_input_name})")]
     for inputs in guessing.guesses(model):
         try:
             if not all(tensor.isfinite().any() for tensor in run(model, inputs)):
                 raise ValueError("its output is not finite")
             return inputs
         except Exception as error:
-            failure = error
-    raise failure
+            failures.append(error)
+    raise max(failures, key=lambda error: len(traceback.extract_tb(error.__traceback__)))  # the one that got furthest
 
 
 @torch.no_grad()

@@ -38,6 +38,7 @@ class Result:
     error: float | None = None
     share: float | None = None
     reached: float | None = None
+    narrow: bool = True
     fused: bool = False
     generation: str | None = None
     kv_cache: str | None = None
@@ -92,7 +93,7 @@ def _require(holds: bool, otherwise: str, outcome: str = WRONG) -> None:
 
 def _try(case: Case, folder: Path, options: dict[str, Any], result: Result) -> None:
     with _failing_as(UNTESTED, "building it"):
-        built, inputs = tiny.build(case)
+        built, inputs, result.narrow = tiny.build(case)
         _calm(built, inputs)
     model_class = type(built)
     with _failing_as(UNTESTED, "saving, loading and running it in float"):
@@ -143,7 +144,7 @@ def _int8_modules(model: PreTrainedModel) -> dict[str, torch.nn.Module]:
 
 def _calm(model: PreTrainedModel, inputs: Inputs) -> None:
     """Smaller weights for a float model that magnifies any noise. Quantization has no say in this."""
-    for gain in (0.6, 0.35, 0.2):
+    for gain in (0.6, 0.35, 0.2) if len(_weights(model)) > 1 else ():
         expected = tiny.run(model, inputs)
         with tiny.changed(list(_weights(model).values()), lambda weight: weight * (1 + torch.randn_like(weight) / 100)):
             if distance(tiny.run(model, inputs), expected) < TOLERANCE / 2.5:
