@@ -121,7 +121,9 @@ def _helpers_that_read(
         method = next((vars(base)[name] for base in owner.__mro__ if name in vars(base)), None)
         helper = _function_of(method or function.__globals__.get(name))
         if helper and helper not in callers and helper.__globals__ is function.__globals__ and not _SET_UP.search(name):
-            parameters = list(inspect.signature(helper).parameters)[isinstance(method, FunctionType) :]  # without `self`
+            parameters = list(inspect.signature(helper).parameters)[
+                isinstance(method, FunctionType) :
+            ]  # without `self`
             if reads := [read for read in _reads_in(helper, owner, callers) if read.root in parameters]:
                 yield name, (parameters, reads)
 

@@ -1,8 +1,6 @@
 """Tries each of transformers' architectures at a tiny size against its float model. Fails if any is wrong."""
 
 import argparse
-import dataclasses
-import json
 import re
 from collections import Counter
 from pathlib import Path
@@ -11,7 +9,7 @@ import torch
 
 from benchmarks.architectures import workers
 from benchmarks.architectures.catalog import cases
-from benchmarks.architectures.trial import MATCHES, WRONG, Result
+from benchmarks.architectures.result import WRONG, append, read
 
 
 def main() -> int:
@@ -28,31 +26,21 @@ def main() -> int:
     chosen = {name: case for name, case in cases().items() if re.search(options.pattern, name)}
     if not chosen:
         parser.error(f"no architecture's name matches {options.pattern!r}")
-    lines = options.results.read_text().splitlines() if options.results and options.results.exists() else []
-    done = {result.name: result for result in (Result(**json.loads(line)) for line in lines)}
+    done = read(options.results) if options.results else {}
     pending = [case for name, case in chosen.items() if options.again or name not in done]
     dtype = getattr(torch, options.dtype)
     for result in workers.results(pending, options.workers, options.timeout, options.device, dtype):
         done[result.name] = result
-        print(_line(result), flush=True)
+        print(result, flush=True)
         if options.results:
-            with options.results.open("a") as file:
-                print(json.dumps(dataclasses.asdict(result)), file=file)
+            append(options.results, result)
 
     results = [done[name] for name in chosen]
     wrong = [result for result in results if result.outcome == WRONG]
-    print("", *map(_line, wrong), dict(Counter(result.outcome for result in results)), sep="\n")
+    print("", *wrong, dict(Counter(result.outcome for result in results)), sep="\n")
     if options.device != "cpu":
         print("CUDA graphs:", dict(Counter(result.graphs for result in results if result.graphs)))
     return 1 if wrong else 0
-
-
-def _line(result: Result) -> str:
-    detail = result.detail + (f" [{result.where}]" if result.where else "")
-    if result.outcome == MATCHES:
-        detail = f"error {result.error:.3f}, {result.share:.0%} INT8, {result.reached:.0%} of it ran"
-        detail += ", fused" * result.fused + (f", generation {result.generation}" if result.generation else "")
-    return f"{result.name:<40} {result.outcome:<8} {result.seconds:5.1f} s  {detail}"
 
 
 if __name__ == "__main__":

@@ -68,7 +68,7 @@ def _images(config: PreTrainedConfig) -> Iterator[Inputs]:
 
     rows, frames = BATCH * 16, _side(_field(config, "temporal_patch_size", default=1))
     for grid in ("image_grid_thw", "grid_thw"):
-        for shape in ((frames * channels * patch**2,), (channels, patch, patch)):
+        for shape in ((frames * channels * patch**2,), (2 * channels * patch**2,), (channels, patch, patch)):
             yield {"pixel_values": _floats(rows, *shape), grid: torch.tensor([[1, 4, 4]] * BATCH)}
     flat = _floats(rows, frames * channels * patch**2)
     yield {"hidden_states": flat, "grid_thw": torch.tensor([[1, 4, 4]] * BATCH)}
@@ -79,7 +79,7 @@ def _images(config: PreTrainedConfig) -> Iterator[Inputs]:
         yield {"pixel_values": _floats(BATCH, 36, channels * patch**2), name: places}
 
     # Most convolutional and hierarchical models take a smaller image than they state.
-    for size in dict.fromkeys([stated] if stated < (128, 128) else [(64, 64), (128, 128), stated]):
+    for size in [stated] if stated <= (128, 128) else [(64, 64), (128, 128), min(stated, (512, 512))]:
         sizes = torch.tensor([size] * BATCH)
         yield {"pixel_values": _floats(BATCH, channels, *size), "image_sizes": sizes}
         yield {"pixel_values": _floats(BATCH, channels, *size)}
@@ -93,7 +93,7 @@ def _sounds(config: PreTrainedConfig) -> Iterator[Inputs]:
     frames = 2 * _field(config, "max_source_positions", default=32)
     for shape in ((4000,), (1, 4000), (_field(config, "max_length", default=64), bins or 80)):
         yield {"input_values": _floats(BATCH, *shape)}
-    for shape in ((64, bins or 80), (bins or 80, frames), (64, 160)):
+    for shape in ((64, bins or 80), (bins or 80, frames), (64, 160), (64, 128), (64, 320), (128, 200)):
         for name in ("input_features_mask", "feature_attention_mask"):
             for length in shape:
                 yield {"input_features": _floats(BATCH, *shape), name: torch.ones(BATCH, length, dtype=torch.long)}

@@ -16,6 +16,7 @@ _DEPTH = r"(\w+_)?((num|n)_(hidden_|\w+coder_)?layers?|\w*coder_layers|depth)|la
 _TOKEN = r"\w*(token_ids?|token_index|_token|pad_index|mask_index)"
 # Some configs leave these at None, and cannot be built so.
 _NEEDED = r"head_dim|num_key_value_heads|n_(routed|shared)_experts|num_experts_per_tok|indexer_\w+_(heads|dim)"
+_LAYER_NUMBERS = r"(?!_out|encode_proj)\w+(indexes|indices|_layers|layer_ids|feature_layer)"
 _STAGES = r"depths?|stage_num_blocks|num_block_repeats|stage_numb_of_layers|block_sizes"
 
 # The first pattern that matches a field's whole name gives its value. Few distinct shapes mean few kernels to compile.
@@ -26,6 +27,8 @@ _COUNTS = {
     r"n_groups?|topk_group|num_expert_group|num_dense_(layers|blocks)|n_shared_experts": 1,
     r"(mamba_)?chunk_size|num_queries": 16,
     r"num_frames": 4,
+    r"base_channels": 32,
+    r"num_filters": 4,
     r"sliding_window(_size)?": 8,
 }
 _WIDTHS = {
@@ -38,6 +41,7 @@ _WIDTHS = {
     r"mamba_d_ssm|share_expert_dim|dim_ff": 128,
     r"\w*(hidden_(size|dim)|embed_dim|embedding_(size|dim)|emb_(dim|size)|proj(ection)?_(dim|size))\w*": 64,
     r"d_model|d_latents|n_embd|dim|codebook_dim|adapter_(in|out)_dim|adapter_input_size|\w+_lora_rank|(projector_)?(in|out)put_dim|lru_width": 64,
+    r"upsample_groups": 64,
     r"(mamba_d|ssm)_state(_size)?|state_size": 16,
 }
 
@@ -53,13 +57,17 @@ def _shrink(config: PreTrainedConfig, narrow: bool, tokens: dict[int, int]) -> P
         return ResNetConfig(embedding_size=16, hidden_sizes=[32] * 4, depths=[1] * 4, out_indices=stages)
     inherited = {field.name for field in dataclasses.fields(PreTrainedConfig)}
     names = [field.name for field in dataclasses.fields(config) if field.name not in inherited]
-    fields = {name: copy.deepcopy(vars(config)[name]) for name in names if name in vars(config)}
+    fields = copy.deepcopy(_fields(config, names))
     # What a part has from its parent must be passed on. The rest is derived again.
     stock = {}
     with contextlib.suppress(Exception):
-        stock = vars(type(config)())
-    chosen = {name: value for name, value in fields.items() if name not in stock or value != stock[name]}
+        stock = _fields(type(config)(), names)
+    plain = (item for item in fields.items() if not isinstance(item[1], PreTrainedConfig))
+    chosen = {name: value for name, value in plain if name not in stock or value != stock[name]}
 
+    if outputs := getattr(config, "_out_indices", None):
+        chosen = {name: value for name, value in chosen.items() if not name.startswith("_out")}
+        chosen["out_indices"] = list(outputs)
     has_stages = any(re.fullmatch(_STAGES, name) and isinstance(fields[name], list | tuple) for name in fields)
     sizes = _COUNTS | _WIDTHS if narrow and not has_stages else _COUNTS
 
@@ -68,6 +76,8 @@ def _shrink(config: PreTrainedConfig, narrow: bool, tokens: dict[int, int]) -> P
             chosen[name] = _shrink(value, narrow, tokens)
         elif re.fullmatch(_TOKEN, name) and value is not None:
             chosen[name] = _token(value, tokens)
+        elif value is None and re.fullmatch(r"(image|video|vision_start)_token_(id|index)", name):
+            chosen[name] = _token(VOCABULARY + len(tokens), tokens)
         elif name == "vocab_size" and value is None:
             chosen[name] = VOCABULARY
         elif value is None and narrow and re.fullmatch(_NEEDED, name):
@@ -78,8 +88,15 @@ def _shrink(config: PreTrainedConfig, narrow: bool, tokens: dict[int, int]) -> P
     if narrow and not has_stages:
         chosen |= _consistent_widths(config, fields)
     own = OVERRIDES.get(type(config).__name__.removesuffix("Config"), {})
-    chosen |= {name: tuple(chosen[name]) for name in chosen if isinstance(fields.get(name), tuple)}
+    if has_stages:  # some backbones join these to lists
+        chosen |= {name: list(fields[name]) for name in fields.keys() - chosen.keys() if name == "hidden_sizes"}
     return type(config)(**chosen | copy.deepcopy(own))
+
+
+def _fields(config: PreTrainedConfig, names: list[str]) -> dict[str, Any]:
+    """Not by `getattr`, which refuses fields that vary between layers."""
+    stored = {name: config.attribute_map.get(name, name) for name in names}
+    return {name: vars(config)[key] for name, key in stored.items() if key in vars(config)}
 
 
 def _size(name: str, sizes: dict[str, int]) -> int | None:
@@ -102,6 +119,8 @@ def _smaller_stages(fields: dict[str, Any], narrow: bool) -> dict[str, Any]:
         changed |= {name: [2] * len(lists[name]) for name in heads}
         for name in fields.keys() & {"embed_dim", "embed_dims", "hidden_sizes"}:
             changed[name] = [64] * len(lists[name]) if name in lists else 16
+        if type(fields.get("window_size")) is int:
+            changed |= {"window_size": 2, "image_size": 64}
     return changed
 
 
@@ -121,7 +140,7 @@ def _fewer_layers(config: PreTrainedConfig, fields: dict[str, Any]) -> dict[str,
         changed |= {name: [value[index] for index in kept] for name, value in by_layer.items()} | {main: len(kept)}
     last = changed.get(main, 2) - 1
     for name, value in lists.items():
-        if name not in by_layer and re.search(r"(indexes|indices|_layers|layer_ids|feature_layer)$", name):
+        if name not in by_layer and re.fullmatch(_LAYER_NUMBERS, name):
             clamped = [max(min(index, last), -last - 1) if type(index) is int else index for index in value]
             changed[name] = clamped if "feature" in name or type(value[0]) is not int else sorted(set(clamped))
     if fields.get("first_k_dense_replace"):

@@ -1,7 +1,5 @@
 """A tiny float model of any class, with weights that all matter to its output, and inputs that it accepts."""
 
-import contextlib
-import re
 import traceback
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -9,16 +7,16 @@ from typing import Any, NamedTuple
 
 import torch
 import transformers
-from torch import nn
 from transformers import CONFIG_MAPPING, PreTrainedModel
-from transformers.pytorch_utils import Conv1D
 
 from benchmarks.architectures import inputs as guessing
+from benchmarks.architectures import weights
 from benchmarks.architectures.catalog import Case
 from benchmarks.architectures.overrides import OVERRIDES
 from benchmarks.architectures.shrinking import tiny_config
 
 MOST_PARAMETERS = 60_000_000
+CALM = 0.04
 _RESULTS = (
     "logits",
     "last_hidden_state",
@@ -31,26 +29,34 @@ _RESULTS = (
 )
 
 
-class Unbuildable(Exception):
-    """The float model could not be made or run, so the sweep has nothing to compare with."""
-
-
 class Tiny(NamedTuple):
+    """`noise` is the effect on the output of 1% of noise in the matrices. `failure` says why there are no inputs."""
+
     model: PreTrainedModel
     inputs: guessing.Inputs
-    narrow: bool
+    noise: float = 0
+    failure: Exception | None = None
 
 
 def build(case: Case) -> Tiny:
     """In float32 on the CPU. Where narrow layers do not fit together, the model keeps its own widths."""
-    failures = []
+    errors, unable_to_run = [], []
     for narrow in (True, False):
         try:
             model = _model(case, narrow)
-            return Tiny(model, _working_inputs(model), narrow)
         except Exception as error:
-            failures.append(error)
-    raise Unbuildable(describe(failures[0])) from failures[0]
+            errors.append(error)
+            continue
+        initial = {name: parameter.detach().clone() for name, parameter in model.named_parameters()}
+        weights.randomize(model)
+        try:
+            inputs = _working_inputs(model)
+            return Tiny(model, inputs, _calm(model, inputs, initial))
+        except Exception as error:
+            unable_to_run.append(Tiny(model, {}, failure=error))
+    if not unable_to_run:
+        raise errors[0]
+    return unable_to_run[0]
 
 
 def describe(error: BaseException) -> str:
@@ -84,31 +90,22 @@ def _model(case: Case, narrow: bool) -> PreTrainedModel:
     if count > MOST_PARAMETERS:
         raise ValueError(f"it still has {count // 10**6} million parameters")
     torch.manual_seed(0)
-    model = model_class._from_config(config, dtype=torch.float32).eval()
-    randomize(model)
-    return model
+    return model_class._from_config(config, dtype=torch.float32).eval()
 
 
-@torch.no_grad()
-def randomize(model: nn.Module, gain: float = 1) -> None:
-    """transformers starts with weights so small, and gates so closed, that a wrong layer would hardly show."""
-    torch.manual_seed(0)
-    for path, module in model.named_modules():
-        for name, parameter in module.named_parameters(recurse=False):
-            if not parameter.is_floating_point() or not parameter.numel():
-                continue
-            if isinstance(module, nn.Embedding):
-                parameter.normal_(std=parameter.shape[-1] ** -0.5)
-            elif parameter.ndim > 1 and re.search("weight$|proj$|^w[12]$|^v1$", name):
-                is_stack = parameter.ndim == 3 and not isinstance(module, nn.modules.conv._ConvNd)
-                width = parameter.shape[-1] if is_stack else parameter[0].numel()
-                parameter.normal_(std=gain * (len(parameter) if isinstance(module, Conv1D) else width) ** -0.5)
-            elif name.endswith("bias") and not parameter.any():
-                parameter.normal_(std=0.05)
-            elif re.search(r"\b(q|k|query|key)_?(layer_?)?norm$", path):  # they undo the gain of the scores
-                parameter.uniform_(0.7 * gain, gain)
-            elif not parameter.isfinite().all() or parameter.abs().max() < 0.11:
-                parameter.uniform_(0.3, 0.6) if parameter.squeeze().ndim < 2 else parameter.normal_(std=0.1)
+def _calm(model: PreTrainedModel, inputs: guessing.Inputs, initial: dict[str, torch.Tensor]) -> float:
+    """Tries milder weights on a float model that magnifies noise. Returns the effect of 1% of it on its matrices."""
+    milder = [(0.5, True), (0.25, True), (1, False), (0.5, False), (0.25, False)]
+    while matrices := list(weights.matrices(model).values()):
+        expected = run(model, inputs)
+        with weights.changed(matrices, lambda weight: weight * (1 + torch.randn_like(weight) / 100)):
+            noise = distance(run(model, inputs), expected)
+        if noise < CALM or not milder:
+            return noise
+        for name, parameter in model.named_parameters():
+            parameter.data.copy_(initial[name])
+        weights.randomize(model, *milder.pop(0))
+    return 0
 
 
 def _working_inputs(model: PreTrainedModel) -> guessing.Inputs:
@@ -120,7 +117,7 @@ def _working_inputs(model: PreTrainedModel) -> guessing.Inputs:
             return inputs
         except Exception as error:
             failures.append(error)
-    raise max(failures, key=lambda error: len(traceback.extract_tb(error.__traceback__)))  # the one that got furthest
+    raise max(failures, key=lambda error: ("unpack" not in str(error), len(traceback.extract_tb(error.__traceback__))))
 
 
 @torch.no_grad()
@@ -144,14 +141,12 @@ def _tensors(value: Any) -> Iterator[torch.Tensor]:
             yield from _tensors(item)
 
 
-@contextlib.contextmanager
-def changed(tensors: list[torch.Tensor], change: Any) -> Iterator[None]:
-    """Each tensor holds `change(tensor)` for a while."""
-    kept = [tensor.detach().clone() for tensor in tensors]
-    for tensor, value in zip(tensors, kept, strict=True):
-        tensor.data.copy_(change(value))
-    try:
-        yield
-    finally:
-        for tensor, value in zip(tensors, kept, strict=True):
-            tensor.data.copy_(value)
+def distance(outputs: list[torch.Tensor], expected: list[torch.Tensor]) -> float:
+    """The largest relative distance. Masked entries must be masked in both."""
+    distances = []
+    for output, wanted in zip(outputs, expected, strict=True):
+        kept = wanted.abs() < 1e9
+        if output.shape != wanted.shape or not torch.equal(kept, output.abs() < 1e9):
+            return float("inf")
+        distances.append(float((output - wanted)[kept].norm() / wanted[kept].norm().clamp_min(1e-30)))
+    return max(distances)

@@ -2,10 +2,10 @@
 
 import contextlib
 import copy
-import dataclasses
 import tempfile
 import time
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -13,37 +13,18 @@ import torch
 from transformers import LogitsProcessorList, PreTrainedModel
 
 import hf_w8a8
-from benchmarks.architectures import tiny
+from benchmarks.architectures import tiny, weights
 from benchmarks.architectures.catalog import Case
 from benchmarks.architectures.inputs import BATCH, LENGTH, Inputs, placed, tokens
+from benchmarks.architectures.result import MATCHES, REFUSED, UNTESTED, WRONG, Result
+from benchmarks.architectures.tiny import distance, run
 from hf_w8a8 import W8A8Config
 from hf_w8a8.layers.experts import W8A8Experts
 from hf_w8a8.layers.linear import W8A8Linear
-from hf_w8a8.selection import linear_layers, stacked_experts
 
-# Relative distances from the float model. Rounding gives about 0.02, and garbage about 1.
+# A relative distance from the float model. Rounding gives about 0.03, and garbage about 1.
 TOLERANCE = 0.1
 STEPS = 5
-MATCHES, REFUSED, UNTESTED, WRONG = "matches", "refused", "untested", "WRONG"
-
-
-@dataclasses.dataclass
-class Result:
-    """`share` is the part of the linear and expert weights in INT8, and `reached` that of the INT8 layers that ran."""
-
-    name: str
-    outcome: str = MATCHES
-    detail: str = ""
-    where: str | None = None
-    error: float | None = None
-    share: float | None = None
-    reached: float | None = None
-    narrow: bool = True
-    fused: bool = False
-    generation: str | None = None
-    kv_cache: str | None = None
-    graphs: str | None = None
-    seconds: float = 0
 
 
 class Verdict(Exception):
@@ -54,23 +35,12 @@ def try_case(case: Case, device: str = "cpu", dtype: torch.dtype = torch.float32
     result, start = Result(case.name), time.monotonic()
     try:
         with tempfile.TemporaryDirectory() as folder:
-            _try(case, Path(folder), {"device_map": device, "dtype": dtype}, result)
+            _Trial(case, Path(folder), {"device_map": device, "dtype": dtype}, result).check()
     except Verdict as verdict:
         result.outcome, result.detail = verdict.args
-        result.where = tiny.where(verdict) if verdict.__cause__ else None
+        result.where = tiny.where(verdict) if verdict.__cause__ and result.outcome != REFUSED else None
     result.seconds = round(time.monotonic() - start, 1)
     return result
-
-
-def distance(outputs: list[torch.Tensor], expected: list[torch.Tensor]) -> float:
-    """The largest relative distance. Masked entries must be masked in both."""
-    distances = []
-    for output, wanted in zip(outputs, expected, strict=True):
-        kept = wanted.abs() < 1e9
-        if output.shape != wanted.shape or not torch.equal(kept, output.abs() < 1e9):
-            return float("inf")
-        distances.append(float((output - wanted)[kept].norm() / wanted[kept].norm().clamp_min(1e-30)))
-    return max(distances)
 
 
 @contextlib.contextmanager
@@ -80,10 +50,9 @@ def _failing_as(outcome: str, step: str) -> Iterator[None]:
     except Verdict:
         raise
     except Exception as error:
-        if outcome == WRONG and isinstance(error, ValueError) and "has nothing to quantize" in str(error):
+        if isinstance(error, ValueError) and "has nothing to quantize" in str(error):
             raise Verdict(REFUSED, str(error)) from error
-        cause = str(error) if isinstance(error, tiny.Unbuildable) else tiny.describe(error)
-        raise Verdict(outcome, f"{step}: {cause}") from error
+        raise Verdict(outcome, f"{step}: {tiny.describe(error)}") from error
 
 
 def _require(holds: bool, otherwise: str, outcome: str = WRONG) -> None:
@@ -91,110 +60,134 @@ def _require(holds: bool, otherwise: str, outcome: str = WRONG) -> None:
         raise Verdict(outcome, otherwise)
 
 
-def _try(case: Case, folder: Path, options: dict[str, Any], result: Result) -> None:
-    with _failing_as(UNTESTED, "building it"):
-        built, inputs, result.narrow = tiny.build(case)
-        _calm(built, inputs)
-    model_class = type(built)
-    with _failing_as(UNTESTED, "saving, loading and running it in float"):
-        built.save_pretrained(folder / "float")
-        reference = model_class.from_pretrained(folder / "float", **options)
-        expected = tiny.run(reference, inputs)
+class _Trial:
+    """Fills in `result`, or raises a `Verdict`. Whatever fails on the float model leaves the case untested."""
 
-    with _failing_as(WRONG, "quantizing on load"):
+    def __init__(self, case: Case, folder: Path, options: dict[str, Any], result: Result) -> None:
+        self.folder, self.options, self.result = folder, options, result
+        with _failing_as(UNTESTED, "building it"):
+            self.tiny = tiny.build(case)
+        with _failing_as(UNTESTED, "saving and loading it in float"):
+            self.tiny.model.save_pretrained(folder / "float")
+            self.reference = self.load("float")
+
+    def load(self, name: str, config: W8A8Config | None = None) -> PreTrainedModel:
         torch.manual_seed(0)
-        model = model_class.from_pretrained(folder / "float", quantization_config=W8A8Config(), **options)
-        outputs = tiny.run(model, inputs)
-        _describe(model, reference, result)
-    result.error = distance(outputs, expected)
+        options = self.options | ({"quantization_config": config} if config else {})
+        return type(self.tiny.model).from_pretrained(self.folder / name, **options)
 
-    with _failing_as(WRONG, "quantizing in memory"):
-        in_memory = hf_w8a8.quantize(copy.deepcopy(reference))
-        _require(distance(tiny.run(in_memory, inputs), outputs) == 0, "quantize() differs from quantizing on load")
-        unfused = hf_w8a8.quantize(copy.deepcopy(reference), W8A8Config(fuse=False)) if result.fused else in_memory
-        result.reached = _check_only_calls(unfused, reference, inputs)
-    _require(result.error < TOLERANCE, f"its output is {result.error:.2f} from the float model's")
+    def check(self) -> None:
+        with _failing_as(WRONG, "quantizing on load"):
+            model = self.load("float", W8A8Config())
+            self.describe(model)
+        with _failing_as(WRONG, "quantizing in memory"):
+            in_memory = hf_w8a8.quantize(copy.deepcopy(self.reference))
+        self.check_tensors(model, in_memory, "quantize() and quantizing on load")
+        reloaded = self.reload(model, "on_load"), self.reload(in_memory, "in_memory")
 
-    with _failing_as(WRONG, "saving and reloading"):
-        for name, quantized in (("on_load", model), ("in_memory", in_memory)):
-            quantized.save_pretrained(folder / name)
-            reloaded = model_class.from_pretrained(folder / name, **options)
-            _require(distance(tiny.run(reloaded, inputs), outputs) == 0, f"reloading changes its output ({name})")
+        with _failing_as(UNTESTED, "running it in float"):
+            if self.tiny.failure:
+                raise self.tiny.failure
+            self.inputs = self.tiny.inputs
+            self.expected = run(self.reference, self.inputs)
+        with _failing_as(WRONG, "running it"):
+            self.check_only_calls()
+            self.result.error = self.check_outputs("with the default options", model, in_memory, *reloaded)
+            self.check_damage_shows(model)
+        with _failing_as(WRONG, "with an INT8 head and no rotation"):
+            plain = self.load("float", W8A8Config(quantize_lm_head=True, rotate=False))
+            self.check_outputs("with an INT8 head and no rotation", plain, self.reload(plain, "plain"))
+        if model.can_generate():
+            with _failing_as(WRONG, "generating"):
+                self.check_generation(model, self.load("on_load", W8A8Config(kv_cache="int8")))
 
-    with _failing_as(WRONG, "running with damaged scales"):
+    def describe(self, model: PreTrainedModel) -> None:
+        summary = hf_w8a8.summary(model)
+        sizes = {name: weight.numel() for name, weight in weights.matrices(self.reference).items()}
+        self.result.share = sum(sizes[layer.name] for layer in summary.layers if layer.quantized) / sum(sizes.values())
+        self.result.fused = not (summary.fusion or "none").startswith(("none", "0 of"))
+
+    def reload(self, model: PreTrainedModel, name: str) -> PreTrainedModel:
+        with _failing_as(WRONG, f"saving and reloading ({name})"):
+            model.save_pretrained(self.folder / name)
+            reloaded = self.load(name)
+        self.check_tensors(model, reloaded, f"saving and reloading ({name})")
+        return reloaded
+
+    def check_tensors(self, model: PreTrainedModel, other: PreTrainedModel, step: str) -> None:
+        """Also the buffers that are computed on load, and the parts that the inputs do not reach."""
+        if differing := _differing(model, other):
+            lost = _differing(self.tiny.model, self.reference, rtol=0.01)
+            _require(not differing <= lost, "transformers does not reload its own float model", UNTESTED)
+            raise Verdict(WRONG, f"{step}: {min(differing - lost)} differs")
+
+    def check_outputs(self, options: str, model: PreTrainedModel, *copies: PreTrainedModel) -> float:
+        outputs = run(model, self.inputs)
+        _require(all(distance(run(other, self.inputs), outputs) == 0 for other in copies), f"{options}, copies differ")
+        error = distance(outputs, self.expected)
+        self.check_close(error, f"{options}, its output")
+        return error
+
+    def check_close(self, error: float, what: str) -> None:
+        if not error < TOLERANCE:
+            _require(self.tiny.noise < tiny.CALM, "its float model magnifies any noise in the weights", UNTESTED)
+            raise Verdict(WRONG, f"{what} is {error:.2f} from the float model's")
+
+    def check_only_calls(self) -> None:
+        """A float model that calls the INT8 layers must give the same bits, however little a layer matters.
+
+        It would not if any code read a layer's weight.
+        """
+        model = hf_w8a8.quantize(copy.deepcopy(self.reference), W8A8Config(fuse=False))
+        twin, modules, called = copy.deepcopy(self.reference), _int8_modules(model), set()
+        for name, module in modules.items():
+            module.register_forward_pre_hook(lambda *args, name=name: called.add(name))
+            twin.get_submodule(name).forward = module.forward
+        same = distance(run(model, self.inputs), run(twin, self.inputs)) == 0
+        _require(same, "its code uses an INT8 weight without calling the layer")
+        self.result.reached = len(called) / len(modules)
+
+    def check_damage_shows(self, model: PreTrainedModel) -> None:
+        """Otherwise a match would prove nothing."""
         scales = [tensor for module in _int8_modules(model).values() for tensor in module.buffers(recurse=False)]
-        with tiny.changed(scales, lambda scale: scale * torch.randn_like(scale)):
-            damaged = distance(tiny.run(model, inputs), expected)
-    _require(not damaged < TOLERANCE, "its output hardly depends on the INT8 layers", UNTESTED)
+        with weights.changed(scales, lambda scale: 2 * scale * torch.randn_like(scale)):
+            damaged = distance(run(model, self.inputs), self.expected)
+        _require(not damaged < TOLERANCE, "its output hardly depends on the INT8 layers", UNTESTED)
 
-    if case.kind in ("causal", "image-text") and model.can_generate():
-        with _failing_as(WRONG, "generating"):
-            with_cache = W8A8Config(kv_cache="int8")
-            cached = model_class.from_pretrained(folder / "on_load", quantization_config=with_cache, **options)
-            _check_generation(reference, model, cached, inputs, result)
-
-
-def _weights(model: PreTrainedModel) -> dict[str, torch.Tensor]:
-    return {name: layer.weight for name, layer in linear_layers(model).items()} | stacked_experts(model)
+    def check_generation(self, model: PreTrainedModel, cached: PreTrainedModel) -> None:
+        prompt = {name: value for name, value in self.inputs.items() if name != "decoder_input_ids"}
+        if prompt.keys() == {"input_ids", "attention_mask"}:  # with padding on the left
+            prompt["attention_mask"] = (torch.arange(LENGTH) >= torch.arange(BATCH)[:, None] * 3).long()
+        try:
+            expected = _generate(self.reference, prompt)
+        except Exception as error:
+            self.result.generation = f"fails in float: {tiny.describe(error)}"
+            return
+        for cache, quantized in (("float", model), ("INT8", cached)):
+            self.check_close(distance(_generate(quantized, prompt), expected), f"generation with the {cache} cache")
+        self.result.generation, self.result.kv_cache = MATCHES, hf_w8a8.summary(cached).kv_cache
+        self.result.graphs = hf_w8a8.summary(model).graphs
 
 
 def _int8_modules(model: PreTrainedModel) -> dict[str, torch.nn.Module]:
     return {name: module for name, module in model.named_modules() if isinstance(module, W8A8Linear | W8A8Experts)}
 
 
-def _calm(model: PreTrainedModel, inputs: Inputs) -> None:
-    """Smaller weights for a float model that magnifies any noise. Quantization has no say in this."""
-    for gain in (0.6, 0.35, 0.2) if len(_weights(model)) > 1 else ():
-        expected = tiny.run(model, inputs)
-        with tiny.changed(list(_weights(model).values()), lambda weight: weight * (1 + torch.randn_like(weight) / 100)):
-            if distance(tiny.run(model, inputs), expected) < TOLERANCE / 2.5:
-                return
-        tiny.randomize(model, gain)
+def _differing(model: PreTrainedModel, other: PreTrainedModel, rtol: float = 0) -> set[str]:
+    ours, theirs = (
+        dict(chain(each.named_parameters(remove_duplicate=False), each.named_buffers(remove_duplicate=False)))
+        for each in (model, other)
+    )
 
+    def same(a: torch.Tensor, b: torch.Tensor) -> bool:
+        fits = a.shape == b.shape and (a.dtype == b.dtype or rtol > 0)
+        return fits and torch.allclose(a.to(b), b, rtol=rtol, atol=0, equal_nan=True)
 
-def _describe(model: PreTrainedModel, reference: PreTrainedModel, result: Result) -> None:
-    summary, sizes = hf_w8a8.summary(model), {name: weight.numel() for name, weight in _weights(reference).items()}
-    result.share = sum(sizes[layer.name] for layer in summary.layers if layer.quantized) / sum(sizes.values())
-    result.fused = not (summary.fusion or "none").startswith(("none", "0 of"))
-
-
-def _check_only_calls(model: PreTrainedModel, reference: PreTrainedModel, inputs: Inputs) -> float:
-    """A float model that calls the INT8 layers must give the same bits, however little a layer matters.
-
-    It would not if any code read a layer's weight. Returns the share of the layers that ran.
-    """
-    twin, modules, called = copy.deepcopy(reference), _int8_modules(model), set()
-    for name, module in modules.items():
-        module.register_forward_pre_hook(lambda *args, name=name: called.add(name))
-        twin.get_submodule(name).forward = module.forward
-    same = distance(tiny.run(model, inputs), tiny.run(twin, inputs)) == 0
-    for module in modules.values():
-        module._forward_pre_hooks.popitem()
-    _require(same, "its code uses an INT8 weight without calling the layer")
-    return len(called) / len(modules)
-
-
-def _check_generation(
-    reference: PreTrainedModel, model: PreTrainedModel, cached: PreTrainedModel, inputs: Inputs, result: Result
-) -> None:
-    prompt = dict(inputs)
-    if inputs.keys() == {"input_ids", "attention_mask"}:
-        prompt["attention_mask"] = (torch.arange(LENGTH) >= torch.arange(BATCH)[:, None] * 3).long()
-    try:
-        expected = _generate(reference, prompt)
-    except Exception as error:
-        result.generation = f"fails in float: {tiny.describe(error)}"
-        return
-    for cache, quantized in (("float", model), ("INT8", cached)):
-        error = distance(_generate(quantized, prompt), expected)
-        _require(error < TOLERANCE, f"generating with the {cache} cache is {error:.2f} from the float model")
-        result.error = max(result.error or 0, error)
-    result.generation, result.kv_cache = MATCHES, hf_w8a8.summary(cached).kv_cache
-    result.graphs = hf_w8a8.summary(model).graphs
+    return {name for name in ours | theirs if not (name in ours and name in theirs and same(ours[name], theirs[name]))}
 
 
 def _generate(model: PreTrainedModel, prompt: Inputs) -> list[torch.Tensor]:
-    """Each step's logits. All models are led through the same tokens."""
+    """The logits of all steps. Every model is led through the same tokens."""
     script = iter(tokens(STEPS, BATCH, 1).to(model.device))
 
     def lead(ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
@@ -205,8 +198,9 @@ def _generate(model: PreTrainedModel, prompt: Inputs) -> list[torch.Tensor]:
         **placed(prompt, model),
         max_new_tokens=STEPS,
         do_sample=False,
+        num_beams=1,
         logits_processor=LogitsProcessorList([lead]),
         output_logits=True,
         return_dict_in_generate=True,
     )
-    return [logits.float().cpu() for logits in output.logits]
+    return [torch.stack(output.logits).float().cpu()]

@@ -13,7 +13,8 @@ import torch
 import transformers
 
 from benchmarks.architectures.catalog import Case
-from benchmarks.architectures.trial import WRONG, Result, try_case
+from benchmarks.architectures.result import WRONG, Result
+from benchmarks.architectures.trial import try_case
 
 MOST_BYTES = 6 * 2**30
 

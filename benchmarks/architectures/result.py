@@ -1,0 +1,46 @@
+"""What a trial found, and the file that keeps it between runs."""
+
+import dataclasses
+import json
+from pathlib import Path
+
+MATCHES, REFUSED, UNTESTED, WRONG = "matches", "refused", "untested", "WRONG"
+
+
+@dataclasses.dataclass
+class Result:
+    """`share` is the part of the linear and expert weights in INT8, and `reached` that of the INT8 layers that ran.
+
+    `where` is the line that raised. `kv_cache` and `graphs` are those of `summary`, after generating.
+    """
+
+    name: str
+    outcome: str = MATCHES
+    detail: str = ""
+    where: str | None = None
+    error: float | None = None
+    share: float | None = None
+    reached: float | None = None
+    fused: bool = False
+    generation: str | None = None
+    kv_cache: str | None = None
+    graphs: str | None = None
+    seconds: float = 0
+
+    def __str__(self) -> str:
+        detail = self.detail + (f" [{self.where}]" if self.where else "")
+        if self.outcome == MATCHES:
+            detail = f"error {self.error:.3f}, {self.share:.0%} INT8, {self.reached:.0%} of it ran"
+            detail += ", fused" * self.fused + (f", generation {self.generation}" if self.generation else "")
+        return f"{self.name:<40} {self.outcome:<8} {self.seconds:5.1f} s  {detail}"
+
+
+def read(path: Path) -> dict[str, Result]:
+    """The latest result for each name."""
+    lines = path.read_text().splitlines() if path.exists() else []
+    return {result.name: result for result in (Result(**json.loads(line)) for line in lines)}
+
+
+def append(path: Path, result: Result) -> None:
+    with path.open("a") as file:
+        print(json.dumps(dataclasses.asdict(result)), file=file)
