@@ -34,8 +34,11 @@ def describe_in_configs(model: PreTrainedModel, config: W8A8Config) -> None:
     # A tower that is loaded or saved alone sees only its own config, and would take the codes for floats.
     for_parts = config._fresh_copy()
     for_parts._layout = Layout(config._layout.float_layers, stock_loader_is_right=False, int8_experts=int8_experts)
+    of_models = {id(module.config) for module in model.modules() if isinstance(module, PreTrainedModel)}
     for each in _all_configs(model):
-        each.quantization_config = config if each is model.config else for_parts
+        # The others are mere groups of options, and may refuse a key that they do not know, as DBRX's do.
+        if each.model_type or id(each) in of_models:
+            each.quantization_config = config if each is model.config else for_parts
 
 
 def clear_configs(model: PreTrainedModel) -> None:
