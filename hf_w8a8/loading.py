@@ -12,9 +12,10 @@ from hf_w8a8.calibration.recipe import Recipe
 from hf_w8a8.checkpoint.experts import STACKS
 from hf_w8a8.fusion.int8_attention import SCALES
 from hf_w8a8.layers.experts import W8A8Experts, convert_stack
-from hf_w8a8.layers.linear import CALIBRATED, KeepsScales
+from hf_w8a8.layers.linear import CALIBRATED, KeepsScales, W8A8Linear, restore
 from hf_w8a8.layers.shard import local
 from hf_w8a8.selection import expert_modules, matches_fp32_pattern
+from hf_w8a8.weight_readers import directly_read_layers
 
 _WEIGHTS = {"bias", *(name + kind for name in ("weight", *STACKS) for kind in ("", "_scale", "_bias"))}
 
@@ -124,6 +125,28 @@ def cast_as_requested(model: PreTrainedModel, placeholders: Mapping[str, torch.T
             kept = matches_fp32_pattern(name, in_fp32)
             if (dtype := torch.float32 if kept else placeholders[name].dtype) != parameter.dtype:
                 _set_data(parameter, parameter.data.to(dtype))
+
+
+def restore_read_layers(model: PreTrainedModel) -> None:
+    """Another class, or another release of transformers, may read a weight that was saved in INT8."""
+    readers = {layer: name for layer, name in directly_read_layers(model).items() if isinstance(layer, W8A8Linear)}
+    for layer in readers:
+        restore(layer, model.dtype)
+    if readers:
+        _recompute_buffers(model, model, set(readers.values()))
+
+
+@torch.no_grad()
+def _recompute_buffers(module: nn.Module, owner: PreTrainedModel, classes: set[str]) -> None:
+    """transformers has already filled the buffers that no file holds, and Swin V2 rounds one to its weight's dtype."""
+    owner = module if isinstance(module, PreTrainedModel) else owner
+    if type(module).__name__ in classes and module._non_persistent_buffers_set:
+        loaded = [(tensor, tensor.clone()) for tensor in module.state_dict().values()]
+        owner._init_weights(module)
+        for tensor, value in loaded:
+            tensor.copy_(value)
+    for child in module.children():
+        _recompute_buffers(child, owner, classes)
 
 
 def copy_out_of_file(model: nn.Module, only_unaligned: bool) -> None:

@@ -18,11 +18,10 @@ from hf_w8a8.checkpoint.experts import stored_as_int8
 from hf_w8a8.config import W8A8Config
 from hf_w8a8.integrations import disk_offload, tensor_parallel
 from hf_w8a8.layers import experts, shard
-from hf_w8a8.layers.linear import W8A8Linear, convert, features, restore
+from hf_w8a8.layers.linear import W8A8Linear, convert, features, is_linear, restore
 from hf_w8a8.models import opt
 from hf_w8a8.ops.linear import FLOAT_TYPES
 from hf_w8a8.ops.reference import stored_width
-from hf_w8a8.weight_readers import directly_read_layers
 
 
 class W8A8Quantizer(HfQuantizer):
@@ -34,7 +33,6 @@ class W8A8Quantizer(HfQuantizer):
         self._planned: set[str] = set()
         self.planned_stacks: set[str] = set()
         self._tied_heads: set[str] = set()
-        self._linear_layers: set[str] = set()
         self._float_reasons: dict[str, str] = {}
         self._placeholders: dict[str, torch.Tensor] = {}
         self._flaws: list[str] = []
@@ -69,8 +67,7 @@ class W8A8Quantizer(HfQuantizer):
         selection.refuse_if_nothing_is_left(model, self._float_reasons)
         modules = (item for item in selection.expert_modules(model).items() if item[0] not in self._float_reasons)
         self.planned_stacks = {f"{name}.{stack}" for name, module in modules for stack in experts.stack_names(module)}
-        self._linear_layers = set(selection.linear_layers(model))
-        self._planned = self._linear_layers - self._float_reasons.keys()
+        self._planned = selection.linear_layers(model).keys() - self._float_reasons.keys()
         return self._planned
 
     def _process_model_before_weight_loading(
@@ -136,8 +133,9 @@ class W8A8Quantizer(HfQuantizer):
 
     def param_needs_quantization(self, model: PreTrainedModel, param_name: str, **kwargs: Any) -> bool:
         # Of the parts that transformers splits one stored tensor into, it asks about the first alone.
-        may_be_a_part = self.quantization_config.calibration and param_name.rpartition(".")[0] in self._linear_layers
-        return self._becomes_int8(param_name) or self.recipe.changes(param_name) or bool(may_be_a_part)
+        is_calibrating = bool(self.quantization_config.calibration) and bool(self._planned)
+        may_be_a_part = is_calibrating and is_linear(model.get_submodule(param_name.rpartition(".")[0]))
+        return self._becomes_int8(param_name) or self.recipe.changes(param_name) or may_be_a_part
 
     def _becomes_int8(self, param_name: str) -> bool:
         is_planned = param_name.endswith(".weight") and param_name.removesuffix(".weight") in self._planned
@@ -183,10 +181,7 @@ class W8A8Quantizer(HfQuantizer):
         tensor_parallel.finish(model)
         loading.check_experts(model)
         if self.pre_quantized:
-            # Another class, or another release of transformers, may read a weight that was safe to quantize.
-            for layer in directly_read_layers(model):
-                if isinstance(layer, W8A8Linear):
-                    restore(layer, model.dtype)
+            loading.restore_read_layers(model)
         self.recipe.check_weights()
         self.recipe.check_all_adjusted(model)
         loading.check_static_scales(model)
@@ -206,7 +201,7 @@ class W8A8Quantizer(HfQuantizer):
         self.recipe.finish(model)
         if self.quantization_config.calibration:
             self.quantization_config.calibration = True  # the model holds all of it that matters
-        self._planned, self._tied_heads, self._linear_layers, self._placeholders = set(), set(), set(), {}
+        self._planned, self._tied_heads, self._placeholders = set(), set(), {}
         self.planned_stacks, self.recipe = set(), Recipe(self.quantization_config.rotate)
 
         if self.quantization_config.quantize_lm_head and not self.pre_quantized:
