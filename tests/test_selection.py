@@ -134,6 +134,43 @@ def test_layers_that_int8_would_break_stay_float():
     }
 
 
+def project_with(x, layer):
+    return F.linear(x, layer.weight)
+
+
+class Indirect(nn.Module):
+    def __init__(self):
+        super().__init__()
+        for name in ("plain", "passed_on", "aliased", "to_function", "to_method", "twice_removed", "by_name"):
+            setattr(self, name, nn.Linear(8, 8))
+        self.looped, self.comprehended, self.tower = (nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8)) for _ in range(3))
+
+    def look_up(self, x, table, then):
+        return then(table.weight[:, x])
+
+    def hand_over(self, x, layer):
+        return project_with(x, layer=layer)
+
+    def mean(self):
+        return sum([layer.weight.mean() for layer in self.comprehended])
+
+    def cast(self, x):
+        return x.to(next(self.tower.parameters()).dtype)
+
+    def forward(self, x):
+        alias = self.aliased
+        for _, layer in enumerate(self.looped):
+            x = x @ layer.weight
+        x = project_with(self.plain(x), self.to_function) @ alias.weight @ getattr(self, "by_name").weight  # noqa: B009
+        return self.look_up(x, self.to_method, self.passed_on) + self.hand_over(x, self.twice_removed)
+
+
+def test_weights_that_are_read_through_variables_and_helpers_stay_float():
+    layers = hf_w8a8.summary(hf_w8a8.quantize(Indirect())).layers
+    assert {layer.name for layer in layers if layer.quantized} == {"plain", "passed_on", "tower.1"}
+    assert {layer.reason for layer in layers} == {None, "Indirect reads its weight directly"}
+
+
 def test_a_weight_that_is_transposed_on_save_stays_float():
     from transformers.core_model_loading import Transpose, WeightConverter
 

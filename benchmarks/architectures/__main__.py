@@ -6,6 +6,7 @@ from collections import Counter
 from pathlib import Path
 
 import torch
+import transformers
 
 from benchmarks.architectures import workers
 from benchmarks.architectures.catalog import cases
@@ -29,8 +30,9 @@ def main() -> int:
     done = read(options.results) if options.results else {}
     pending = [case for name, case in chosen.items() if options.again or name not in done]
     dtype = getattr(torch, options.dtype)
+    run = f"transformers {transformers.__version__}, torch {torch.__version__}, {options.device}, {options.dtype}"
     for result in workers.results(pending, options.workers, options.timeout, options.device, dtype):
-        done[result.name] = result
+        done[result.name], result.run = result, run
         print(result, flush=True)
         if options.results:
             append(options.results, result)

@@ -8,8 +8,8 @@ from transformers.models.auto import modeling_auto
 # `base` takes the model types that no other kind has a class for.
 KINDS = {
     "causal": ("CAUSAL_LM",),
-    "encoder": ("MASKED_LM",),
     "seq2seq": ("SEQ_TO_SEQ_CAUSAL_LM",),
+    "encoder": ("MASKED_LM",),
     "image-text": ("IMAGE_TEXT_TO_TEXT",),
     "vision": (
         "IMAGE_CLASSIFICATION",
@@ -39,13 +39,13 @@ class Case(NamedTuple):
 
 @functools.cache
 def cases() -> dict[str, Case]:
-    """One class for each kind and model type, by the case's name. No class comes twice."""
+    """One class for each kind and model type, by the case's name. A later kind leaves out a class that came before."""
     found: dict[str, Case] = {}
     for kind, tasks in KINDS.items():
-        covered = set() if tasks else {case.model_type for case in found.values()}
+        covered = {case.class_name if tasks else case.model_type for case in found.values()}
         for table in [f"MODEL_FOR_{task}_MAPPING_NAMES" for task in tasks] or ["MODEL_MAPPING_NAMES"]:
             for model_type, classes in getattr(modeling_auto, table).items():
                 case = Case(kind, model_type, classes if isinstance(classes, str) else classes[0])
-                if model_type not in covered and all(other.class_name != case.class_name for other in found.values()):
+                if covered.isdisjoint((case.class_name, model_type)):
                     found.setdefault(case.name, case)
     return found

@@ -20,6 +20,7 @@ def guesses(model: PreTrainedModel) -> Iterator[Inputs]:
     media = [*_images(model.config), *_sounds(model.config), *_others(model.config)]
     for medium in media:
         if medium.keys() <= accepted.keys():
+            medium |= {name: value for name, value in _companions().items() if name in accepted}
             if text:
                 yield from _with_placeholders(model, medium, accepted, decoder)
             yield medium | text | decoder
@@ -86,6 +87,16 @@ def _images(config: PreTrainedConfig) -> Iterator[Inputs]:
         yield {"pixel_values": _floats(BATCH, 2, channels, *size), "image_sizes": sizes}
         for name in ("pixel_values", "pixel_values_videos"):
             yield {name: _floats(BATCH, _field(config, "num_frames", default=1), channels, *size)}
+
+
+def _companions() -> Inputs:
+    """What a few models need beside an image."""
+    return {
+        "image_merge_sizes": torch.full((BATCH,), 2),
+        "image_attention_mask": torch.ones(BATCH, LENGTH, 1, dtype=torch.long),
+        "image_embeds_position_mask": (torch.arange(LENGTH) < 4).long().repeat(BATCH, 1),
+        "task_inputs": tokens(BATCH, 77),
+    }
 
 
 def _sounds(config: PreTrainedConfig) -> Iterator[Inputs]:

@@ -1,14 +1,25 @@
 """Fields that the rules of `shrinking` get wrong, by the config's class without its `Config`."""
 
+import copy
 from typing import Any
 
 _HYBRID = ["linear_attention", "full_attention"]
 _WINDOWS = ["sliding_attention", "full_attention"]
 _EFFICIENT_NET = {"width_coefficient": 0.25, "depth_coefficient": 0.25, "hidden_dim": 320, "image_size": 64}
 _SAM = {"num_pos_feats": 32, "output_channels": 64, "window_size": 2}
+_TINY = {
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "vocab_size": 256,
+}
+_DECODER = _TINY | {"model_type": "bert", "is_decoder": True, "add_cross_attention": True}
+_VIT = _TINY | {"model_type": "vit", "image_size": 64}
 _ROPE = {"rope_type": "default", "rope_theta": 10000.0, "mrope_section": [3, 3, 2]}
 
-OVERRIDES: dict[str, dict[str, Any]] = {
+_OVERRIDES: dict[str, dict[str, Any]] = {
+    "Aria": {"projector_patch_to_query_dict": {16: 4}},
     "Bamba": {"attn_layer_indices": [1]},
     "Blip2QFormer": {"use_qformer_text_input": True},
     "Blt": {"encoder_hash_byte_group_vocab": 64, "use_cache": False, "num_hidden_layers": 2},
@@ -20,12 +31,14 @@ OVERRIDES: dict[str, dict[str, Any]] = {
     "DepthPro": {"patch_size": 56, "intermediate_hook_ids": [1, 0], "scaled_images_feature_dims": [64] * 3},
     "DPT": {"num_hidden_layers": 4, "backbone_out_indices": [0, 1, 2, 3]},
     "DeepseekOcr2Text": {"mlp_layer_types": ["dense", "sparse"]},
-    "DiffusionGemmaText": {"global_head_dim": 32},
+    "DiffusionGemmaText": {"global_head_dim": 32, "num_experts": 4, "top_k_experts": 4, "moe_intermediate_size": 128},
     "Dory": {"n_input_layers": 1, "n_recurrent_layers": 1, "n_output_layers": 1, "num_hidden_layers": 3}
     | {"layer_types": ["sliding_attention", *_WINDOWS]},
     "AlignVision": _EFFICIENT_NET,
     "EfficientNet": _EFFICIENT_NET,
+    "EncoderDecoder": {"encoder": _TINY | {"model_type": "bert"}, "decoder": _DECODER},
     "Emu3": {"vocabulary_map": {"<image>": 255, "<|extra_200|>": 254}},
+    "Emu3VQVAE": {"channel_multiplier": [1, 1], "attn_resolutions": [], "num_res_blocks": 1, "codebook_size": 64},
     "Esm": {"pad_token_id": 1},
     "GPTNeo": {"attention_types": [[["global", "local"], 1]], "window_size": 8},
     "Gemma3nText": {"num_hidden_layers": 4, "layer_types": _WINDOWS * 2, "num_kv_shared_layers": 2}
@@ -40,19 +53,27 @@ OVERRIDES: dict[str, dict[str, Any]] = {
     | {"index_layers": [1], "kv_source_layers": [0, 1], "mlp_only_layers": [0], "index_num_heads": 2},
     "JanusVQVAE": {"channel_multiplier": [1, 1]},
     "Lfm2Moe": {"layer_types": ["conv", "full_attention"]},
+    "Llama4Vision": {"intermediate_size": 256},
     "LongcatFlash": {"zero_expert_num": 1, "moe_topk": 5},
     "Mamba2": {"num_heads": 8},
     "Perceiver": {"num_self_attends_per_block": 2, "num_latents": 16},
+    "MuseGlimmer": {"out_hidden_size": 256},
     "MoonshineStreaming": {"num_key_value_heads": 4},
+    "PaddleOCRText": {"rope_parameters": _ROPE},
     "Phimoe": {"num_local_experts": 2, "num_experts_per_tok": 2},
     "Qwen4ExpText": {"indexer_kv_heads": 1, "indexer_budget": 64, "indexer_compress_ratio": 2}
     | {"ngram_vocab_size_base": 128, "split_ngram_parts": 2},
     "RecurrentGemma": {"num_hidden_layers": 3},
+    "Qwen2_5OmniThinker": {"vision_start_token_id": 200},
+    "Qwen3OmniMoeThinker": {"vision_start_token_id": 200},
     "SamHQVision": _SAM | {"global_attn_indexes": [0]},
     "SamVision": _SAM,
     "ShieldGemma2": {"yes_token_index": 10, "no_token_index": 11},
+    "SpeechEncoderDecoder": {"encoder": _TINY | {"model_type": "wav2vec2"}, "decoder": _DECODER},
     "Step3p7Text": {"sliding_window": 8},
     "VideoPrismVision": {"image_size": 72},
+    "VisionEncoderDecoder": {"encoder": _VIT, "decoder": _DECODER},
+    "VisionTextDualEncoder": {"vision_config": _VIT, "text_config": _TINY | {"model_type": "bert"}},
     "VitPoseBackbone": {"num_experts": 1},
     "UperNet": {"use_auxiliary_head": False},
     "Zamba": {"num_hidden_layers": 3, "layers_block_type": ["linear_attention", "hybrid", "hybrid"]}
@@ -61,3 +82,7 @@ OVERRIDES: dict[str, dict[str, Any]] = {
     "ZoeDepth": {"bottleneck_features": 64},
     "xLSTM": {"qk_dim_factor": 1.0},
 }
+
+
+def overrides_for(config_class: type) -> dict[str, Any]:
+    return copy.deepcopy(_OVERRIDES.get(config_class.__name__.removesuffix("Config"), {}))

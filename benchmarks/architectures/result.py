@@ -12,6 +12,7 @@ class Result:
     """`share` is the part of the linear and expert weights in INT8, and `reached` that of the INT8 layers that ran.
 
     `where` is the line that raised. `kv_cache` and `graphs` are those of `summary`, after generating.
+    `run` names the versions, the device and the dtype.
     """
 
     name: str
@@ -26,6 +27,7 @@ class Result:
     kv_cache: str | None = None
     graphs: str | None = None
     seconds: float = 0
+    run: str = ""
 
     def __str__(self) -> str:
         detail = self.detail + (f" [{self.where}]" if self.where else "")

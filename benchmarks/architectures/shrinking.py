@@ -8,7 +8,7 @@ from typing import Any
 
 from transformers import PreTrainedConfig, ResNetConfig
 
-from benchmarks.architectures.overrides import OVERRIDES
+from benchmarks.architectures.overrides import overrides_for
 
 VOCABULARY = 256
 EXPERTS = 4
@@ -26,7 +26,7 @@ _COUNTS = {
     r"(moe_)?(num|n)_(local_|routed_)?experts|num_experts_per_tok(en)?|moe_(top_?)?k|top_k_experts": EXPERTS,
     r"n_groups?|topk_group|num_expert_group|num_dense_(layers|blocks)|n_shared_experts": 1,
     r"(mamba_)?chunk_size|num_queries": 16,
-    r"num_frames": 4,
+    r"num_frames|mm_tokens_per_image|latent_query_num": 4,
     r"base_channels": 32,
     r"num_filters": 4,
     r"sliding_window(_size)?": 8,
@@ -40,7 +40,8 @@ _WIDTHS = {
     r"\w*(intermediate_(size|dim)|ffn_(hidden_size|dim)|feed_?forward(_dim|_size)?)\w*|mlp_dim|d_ff|d_inner|dff": 128,
     r"mamba_d_ssm|share_expert_dim|dim_ff": 128,
     r"\w*(hidden_(size|dim)|embed_dim|embedding_(size|dim)|emb_(dim|size)|proj(ection)?_(dim|size))\w*": 64,
-    r"d_model|d_latents|n_embd|dim|codebook_dim|adapter_(in|out)_dim|adapter_input_size|\w+_lora_rank|(projector_)?(in|out)put_dim|lru_width": 64,
+    r"d_model|vision_output_dim|d_latents|n_embd|dim|codebook_dim|adapter_(in|out)_dim|adapter_input_size": 64,
+    r"\w+_lora_rank|(projector_)?(in|out)put_dim|lru_width": 64,
     r"upsample_groups": 64,
     r"(mamba_d|ssm)_state(_size)?|state_size": 16,
 }
@@ -76,7 +77,7 @@ def _shrink(config: PreTrainedConfig, narrow: bool, tokens: dict[int, int]) -> P
             chosen[name] = _shrink(value, narrow, tokens)
         elif re.fullmatch(_TOKEN, name) and value is not None:
             chosen[name] = _token(value, tokens)
-        elif value is None and re.fullmatch(r"(image|video|vision_start)_token_(id|index)", name):
+        elif value is None and re.fullmatch(r"(image|video|audio)_token_(id|index)", name):
             chosen[name] = _token(VOCABULARY + len(tokens), tokens)
         elif name == "vocab_size" and value is None:
             chosen[name] = VOCABULARY
@@ -87,10 +88,9 @@ def _shrink(config: PreTrainedConfig, narrow: bool, tokens: dict[int, int]) -> P
     chosen |= _smaller_stages(fields, narrow) if has_stages else _fewer_layers(config, fields)
     if narrow and not has_stages:
         chosen |= _consistent_widths(config, fields)
-    own = OVERRIDES.get(type(config).__name__.removesuffix("Config"), {})
     if has_stages:  # some backbones join these to lists
         chosen |= {name: list(fields[name]) for name in fields.keys() - chosen.keys() if name == "hidden_sizes"}
-    return type(config)(**chosen | copy.deepcopy(own))
+    return type(config)(**chosen | overrides_for(type(config)))
 
 
 def _fields(config: PreTrainedConfig, names: list[str]) -> dict[str, Any]:
@@ -159,6 +159,8 @@ def _consistent_widths(config: PreTrainedConfig, fields: dict[str, Any]) -> dict
         changed["image_size"] = 4 * patch if type(size) is int else [4 * patch] * 2
     if "qk_rope_head_dim" in fields:  # latent attention
         changed["num_key_value_heads"] = 4
+    if "image_grid_pinpoints" in fields:
+        changed["image_grid_pinpoints"] = [[4 * getattr(fields["vision_config"], "patch_size", 14)] * 2]
     if fields.get("rotary_dim"):
         changed["rotary_dim"] = 8
     rope = fields.get("rope_parameters") or {}

@@ -12,11 +12,11 @@ from transformers import CONFIG_MAPPING, PreTrainedModel
 from benchmarks.architectures import inputs as guessing
 from benchmarks.architectures import weights
 from benchmarks.architectures.catalog import Case
-from benchmarks.architectures.overrides import OVERRIDES
+from benchmarks.architectures.overrides import overrides_for
 from benchmarks.architectures.shrinking import tiny_config
 
 MOST_PARAMETERS = 60_000_000
-CALM = 0.04
+_CALM = 0.03
 _RESULTS = (
     "logits",
     "last_hidden_state",
@@ -77,12 +77,14 @@ def _model(case: Case, narrow: bool) -> PreTrainedModel:
     try:
         stock = config_class()
     except Exception:  # it has parts without a default
-        stock = config_class(**OVERRIDES.get(config_class.__name__.removesuffix("Config"), {}))
+        stock = config_class(**overrides_for(config_class))
     config = tiny_config(stock, narrow)
     if case.kind == "causal" and hasattr(config, "is_decoder"):
         config.is_decoder = True
     if "Classification" in case.class_name:
         config.num_labels = 32
+    if config.is_encoder_decoder and getattr(config, "decoder_start_token_id", None) is None:
+        config.decoder_start_token_id = 1
     if hasattr(config, "default_language"):
         config.default_language = config.languages[0]
     with torch.device("meta"):
@@ -100,7 +102,7 @@ def _calm(model: PreTrainedModel, inputs: guessing.Inputs, initial: dict[str, to
         expected = run(model, inputs)
         with weights.changed(matrices, lambda weight: weight * (1 + torch.randn_like(weight) / 100)):
             noise = distance(run(model, inputs), expected)
-        if noise < CALM or not milder:
+        if noise < _CALM or not milder:
             return noise
         for name, parameter in model.named_parameters():
             parameter.data.copy_(initial[name])

@@ -130,7 +130,7 @@ class _Trial:
 
     def check_close(self, error: float, what: str) -> None:
         if not error < TOLERANCE:
-            _require(self.tiny.noise < tiny.CALM, "its float model magnifies any noise in the weights", UNTESTED)
+            _require(self.tiny.noise < TOLERANCE / 2, "its float model magnifies any noise in the weights", UNTESTED)
             raise Verdict(WRONG, f"{what} is {error:.2f} from the float model's")
 
     def check_only_calls(self) -> None:

@@ -1,0 +1,118 @@
+"""Writes docs/models.md from the results of whole sweeps: `python -m benchmarks.architectures.page NEWEST [OLDER]`."""
+
+import argparse
+import re
+import textwrap
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+from benchmarks.architectures.result import MATCHES, REFUSED, UNTESTED, WRONG, Result, read
+from benchmarks.architectures.trial import STEPS, TOLERANCE
+
+TITLES = {
+    "causal": "Causal language models",
+    "encoder": "Masked language models",
+    "seq2seq": "Sequence to sequence",
+    "image-text": "Image and text to text",
+    "vision": "Vision",
+    "backbone": "Vision backbones",
+    "speech": "Speech",
+    "base": "Other base models",
+}
+OUTCOMES = MATCHES, REFUSED, UNTESTED, WRONG
+
+INTRODUCTION = f"""# Supported models
+
+Each architecture in transformers' Auto mappings is built tiny, with random weights, and compared with its float model.
+This shows that the package handles a model's code. It says nothing of a trained model's
+[accuracy](benchmarks.md#accuracy).
+
+```sh
+python -m benchmarks.architectures --results sweep.jsonl  # resumes; a pattern such as causal/llama picks some
+python -m benchmarks.architectures.page sweep.jsonl > docs/models.md
+```
+
+The sweep also takes `--device`, `--dtype` and `--workers`. A model **matches** if all of this holds:
+
+- Its output is within a relative distance of {TOLERANCE} of the float model's, also under
+  `quantize_lm_head=True, rotate=False`. With damaged scales it is not, so the INT8 layers matter to it.
+- Quantizing on load, `quantize`, and saving and reloading either one give the same tensors and the same output bits.
+- None of its code that ran used an INT8 weight without calling the layer.
+- If the float model generates, {STEPS} steps give its logits within that distance, with and without `kv_cache="int8"`.
+
+A **refused** model raises an error that names the cause. An **untested** one gave the sweep nothing to compare with.
+"""
+
+LEGEND = """Names are model types. **Bold** ones run [fused blocks](generation.md#fused-blocks). A percentage is
+the share of the tiny model's linear and expert weights in INT8, given where it is under half; `summary` says
+[why](usage.md#what-stays-float). † marks a model in which a quarter or more of the INT8 layers did not run, mostly an
+image tower, an audio tower or cross-attention. ‡ marks one whose float model did not `generate` from those inputs.
+"""
+
+
+def page(sweeps: list[list[Result]]) -> str:
+    """The lists are those of the first sweep."""
+    rows = [["Run", *OUTCOMES], ["---"] * (1 + len(OUTCOMES))]
+    for results in sweeps:
+        counts, runs = Counter(result.outcome for result in results), {result.run for result in results}
+        rows.append(["; ".join(sorted(runs)), *(str(counts[outcome]) for outcome in OUTCOMES)])
+    parts = [INTRODUCTION, "".join(f"| {' | '.join(row)} |\n" for row in rows)]
+    parts.append("The lists below come from the first run.\n")
+
+    by_outcome = _grouped(sweeps[0], lambda result: result.outcome)
+    parts += "## Models that match\n", LEGEND
+    for kind, results in _grouped(by_outcome[MATCHES], lambda result: result.name.partition("/")[0]).items():
+        parts += f"### {TITLES[kind]} ({len(results)})\n", _wrapped(", ".join(map(_entry, results)))
+    for outcome, title in ((WRONG, "Wrong"), (REFUSED, "Refused"), (UNTESTED, "Untested")):
+        if groups := _grouped(by_outcome[outcome], _cause):
+            items = (f"- {cause}: {_model_types(results)}" for cause, results in sorted(groups.items()))
+            parts += f"## {title}\n", "".join(_wrapped(item, "  ") for item in items)
+    return "\n".join(parts)
+
+
+def _grouped(results: Iterable[Result], key: Callable[[Result], str]) -> dict[str, list[Result]]:
+    groups = defaultdict(list)
+    for result in sorted(results, key=lambda result: (list(TITLES).index(result.name.partition("/")[0]), result.name)):
+        groups[key(result)].append(result)
+    return groups
+
+
+def _entry(result: Result) -> str:
+    name = result.name.partition("/")[2]
+    marks = "†" * (result.reached <= 0.75) + "‡" * (result.generation not in (None, MATCHES))
+    return (f"**{name}**" if result.fused else name) + marks + (f" ({result.share:.0%})" if result.share < 0.5 else "")
+
+
+def _cause(result: Result) -> str:
+    if result.outcome == REFUSED:
+        is_empty = "no nn.Linear" in result.detail
+        return (
+            "It has no linear layer" if is_empty else "All of its linear layers stay float, such as a lone classifier"
+        )
+    if library := re.search(r"requires the (\w+) library", result.detail):
+        return f"It needs {library[1]}, which was not installed"
+    if result.detail.startswith("building it"):
+        return "The sweep could not build it at a tiny size"
+    if result.detail.startswith("running it in float"):
+        return (
+            "It quantizes, saves and reloads to the same tensors, but the float model did not run on the sweep's inputs"
+        )
+    return result.detail[0].upper() + result.detail[1:]
+
+
+def _model_types(results: list[Result]) -> str:
+    return ", ".join(result.name for result in results)
+
+
+def _wrapped(text: str, indent: str = "") -> str:
+    return textwrap.fill(text, 120, subsequent_indent=indent, break_on_hyphens=False) + "\n"
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.architectures.page", description=__doc__)
+    parser.add_argument("results", nargs="+", type=Path, help="files that the sweep wrote")
+    sweeps = [list(read(path).values()) for path in parser.parse_args().results]
+    if not all(sweeps):
+        parser.error("a file is missing or empty")
+    print(page(sweeps), end="")
