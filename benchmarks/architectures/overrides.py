@@ -34,6 +34,7 @@ _OVERRIDES: dict[str, dict[str, Any]] = {
     "DiffusionGemmaText": {"global_head_dim": 32, "num_experts": 4, "top_k_experts": 4, "moe_intermediate_size": 128},
     "Dory": {"n_input_layers": 1, "n_recurrent_layers": 1, "n_output_layers": 1, "num_hidden_layers": 3}
     | {"layer_types": ["sliding_attention", *_WINDOWS]},
+    "Align": {"projection_dim": 80},
     "AlignVision": _EFFICIENT_NET,
     "EfficientNet": _EFFICIENT_NET,
     "EncoderDecoder": {"encoder": _TINY | {"model_type": "bert"}, "decoder": _DECODER},
@@ -55,10 +56,13 @@ _OVERRIDES: dict[str, dict[str, Any]] = {
     "Lfm2Moe": {"layer_types": ["conv", "full_attention"]},
     "Llama4Vision": {"intermediate_size": 256},
     "LongcatFlash": {"zero_expert_num": 1, "moe_topk": 5},
+    "LwDetr": {"projector_scale_factors": [1.0]},
+    "LwDetrViT": {"image_size": 128},
     "Mamba2": {"num_heads": 8},
     "Perceiver": {"num_self_attends_per_block": 2, "num_latents": 16},
     "MuseGlimmer": {"out_hidden_size": 256},
     "MoonshineStreaming": {"num_key_value_heads": 4},
+    "PPDocLayoutV2": {"encoder_hidden_dim": 256, "d_model": 256},
     "PaddleOCRText": {"rope_parameters": _ROPE},
     "Phimoe": {"num_local_experts": 2, "num_experts_per_tok": 2},
     "Qwen4ExpText": {"indexer_kv_heads": 1, "indexer_budget": 64, "indexer_compress_ratio": 2}

@@ -1,5 +1,6 @@
 """A tiny float model of any class, with weights that all matter to its output, and inputs that it accepts."""
 
+import re
 import traceback
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -119,7 +120,13 @@ def _working_inputs(model: PreTrainedModel) -> guessing.Inputs:
             return inputs
         except Exception as error:
             failures.append(error)
-    raise max(failures, key=lambda error: ("unpack" not in str(error), len(traceback.extract_tb(error.__traceback__))))
+    raise max(
+        failures,
+        key=lambda error: (
+            not re.search("unpack|Expected 3D", str(error)),
+            len(traceback.extract_tb(error.__traceback__)),
+        ),
+    )
 
 
 @torch.no_grad()

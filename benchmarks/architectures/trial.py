@@ -140,6 +140,7 @@ class _Trial:
         """
         model = hf_w8a8.quantize(copy.deepcopy(self.reference), W8A8Config(fuse=False))
         twin, modules, called = copy.deepcopy(self.reference), _int8_modules(model), set()
+        twin.config._is_quantized = True  # some models take another branch then
         for name, module in modules.items():
             module.register_forward_pre_hook(lambda *args, name=name: called.add(name))
             twin.get_submodule(name).forward = module.forward
