@@ -78,9 +78,12 @@ def test_a_checkpoint_with_int8_in_a_layer_that_is_read_loads_right(tmp_path, mo
     assert tiny.distance(tiny.run(loaded, inputs), expected) < TOLERANCE
 
 
-def test_a_case_that_takes_too_long_is_reported():
-    (result,) = workers.results([cases()["causal/llama"]], 1, 0, "cpu", torch.float32)
-    assert (result.outcome, result.detail) == (WRONG, "it ran for more than 0 s")
+@pytest.mark.parametrize(
+    ("limits", "detail"), [((0, 6), "it ran for more than 0 s"), ((60, 0), "it took more than 0 GiB")]
+)
+def test_a_case_that_exceeds_a_limit_is_reported(limits, detail):
+    (result,) = workers.results([cases()["causal/llama"]], 1, workers.Limits(*limits), "cpu", torch.float32)
+    assert (result.outcome, result.detail) == (WRONG, detail)
 
 
 def test_the_page_lists_each_model_once_by_its_latest_result(tmp_path):

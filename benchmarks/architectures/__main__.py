@@ -20,6 +20,7 @@ def main() -> int:
     parser.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], default="float32")
     parser.add_argument("--workers", type=int, default=1)
     parser.add_argument("--timeout", type=float, default=180, help="seconds for one architecture")
+    parser.add_argument("--memory", type=float, default=6, help="GiB of host memory for one worker")
     parser.add_argument("--results", type=Path, help="JSON lines to add to; architectures that it holds are skipped")
     parser.add_argument("--again", action="store_true", help="do not skip them")
     options = parser.parse_args()
@@ -29,9 +30,9 @@ def main() -> int:
         parser.error(f"no architecture's name matches {options.pattern!r}")
     done = read(options.results) if options.results else {}
     pending = [case for name, case in chosen.items() if options.again or name not in done]
-    dtype = getattr(torch, options.dtype)
+    dtype, limits = getattr(torch, options.dtype), workers.Limits(options.timeout, options.memory)
     run = f"transformers {transformers.__version__}, torch {torch.__version__}, {options.device}, {options.dtype}"
-    for result in workers.results(pending, options.workers, options.timeout, options.device, dtype):
+    for result in workers.results(pending, options.workers, limits, options.device, dtype):
         done[result.name], result.run = result, run
         print(result, flush=True)
         if options.results:

@@ -122,11 +122,17 @@ class _Trial:
             raise Verdict(WRONG, f"{step}: {min(differing - lost)} differs")
 
     def check_outputs(self, options: str, model: PreTrainedModel, *copies: PreTrainedModel) -> float:
-        outputs = run(model, self.inputs)
-        _require(all(distance(run(other, self.inputs), outputs) == 0 for other in copies), f"{options}, copies differ")
-        error = distance(outputs, self.expected)
+        _require(all(self.agree(model, other) for other in copies), f"{options}, its copies give other bits")
+        error = distance(run(model, self.inputs), self.expected)
         self.check_close(error, f"{options}, its output")
         return error
+
+    def agree(self, model: PreTrainedModel, other: PreTrainedModel) -> bool:
+        """To the bit, unless a model differs from itself, as it may with atomic sums on a GPU."""
+        outputs = run(model, self.inputs)
+        if (apart := distance(run(other, self.inputs), outputs)) == 0:
+            return True
+        return apart < TOLERANCE / 2 and any(distance(run(model, self.inputs), outputs) for _ in range(5))
 
     def check_close(self, error: float, what: str) -> None:
         if not error < TOLERANCE:
@@ -144,8 +150,7 @@ class _Trial:
         for name, module in modules.items():
             module.register_forward_pre_hook(lambda *args, name=name: called.add(name))
             twin.get_submodule(name).forward = module.forward
-        same = distance(run(model, self.inputs), run(twin, self.inputs)) == 0
-        _require(same, "its code uses an INT8 weight without calling the layer")
+        _require(self.agree(model, twin), "its code uses an INT8 weight without calling the layer")
         self.result.reached = len(called) / len(modules)
 
     def check_damage_shows(self, model: PreTrainedModel) -> None:

@@ -7,6 +7,7 @@ import time
 import warnings
 from collections.abc import Iterable, Iterator
 from multiprocessing.connection import Connection, wait
+from typing import NamedTuple
 
 import psutil
 import torch
@@ -16,10 +17,15 @@ from benchmarks.architectures.catalog import Case
 from benchmarks.architectures.result import WRONG, Result
 from benchmarks.architectures.trial import try_case
 
-MOST_BYTES = 6 * 2**30
+
+class Limits(NamedTuple):
+    """For one case."""
+
+    seconds: float
+    gibibytes: float
 
 
-def results(cases: Iterable[Case], count: int, timeout: float, device: str, dtype: torch.dtype) -> Iterator[Result]:
+def results(cases: Iterable[Case], count: int, limits: Limits, device: str, dtype: torch.dtype) -> Iterator[Result]:
     """In the order in which they finish."""
     pending = list(cases)[::-1]
     workers = [_Worker(device, dtype) for _ in range(min(count, len(pending)))]
@@ -29,7 +35,7 @@ def results(cases: Iterable[Case], count: int, timeout: float, device: str, dtyp
                 if pending and not worker.case:
                     worker.begin(pending.pop())
             wait([worker.pipe for worker in workers if worker.case], 0.1)
-            yield from filter(None, (worker.finished(timeout) for worker in workers if worker.case))
+            yield from filter(None, (worker.finished(limits) for worker in workers if worker.case))
     finally:
         for worker in workers:
             worker.process.kill()
@@ -56,17 +62,17 @@ class _Worker:
         self.case, self.began = case, time.monotonic()
         self.pipe.send(case)
 
-    def finished(self, timeout: float) -> Result | None:
+    def finished(self, limits: Limits) -> Result | None:
         """A process that dies counts against the package, since nothing says whose fault it was."""
         if self.pipe.poll():
             result, is_spoiled = Result(self.case.name, WRONG, "its process died"), True
             with contextlib.suppress(EOFError, ConnectionError):
                 result = self.pipe.recv()
                 is_spoiled = "CUDA" in f"{result.detail} {result.generation}"  # such an error stays with the process
-        elif time.monotonic() - self.began > timeout:
-            result, is_spoiled = Result(self.case.name, WRONG, f"it ran for more than {timeout:.0f} s"), True
-        elif psutil.Process(self.process.pid).memory_info().rss > MOST_BYTES:
-            result, is_spoiled = Result(self.case.name, WRONG, f"it took more than {MOST_BYTES >> 30} GiB"), True
+        elif time.monotonic() - self.began > limits.seconds:
+            result, is_spoiled = Result(self.case.name, WRONG, f"it ran for more than {limits.seconds:g} s"), True
+        elif psutil.Process(self.process.pid).memory_info().rss > limits.gibibytes * 2**30:
+            result, is_spoiled = Result(self.case.name, WRONG, f"it took more than {limits.gibibytes:g} GiB"), True
         else:
             return None
         self.case = None
