@@ -79,7 +79,6 @@ _OVERRIDES: dict[str, dict[str, Any]] = {
     "VisionEncoderDecoder": {"encoder": _VIT, "decoder": _DECODER},
     "VisionTextDualEncoder": {"vision_config": _VIT, "text_config": _TINY | {"model_type": "bert"}},
     "VitPoseBackbone": {"num_experts": 1},
-    "TimmWrapper": {"architecture": "test_vit"},
     "UperNet": {"use_auxiliary_head": False},
     "Zamba": {"num_hidden_layers": 3, "layers_block_type": ["linear_attention", "hybrid", "hybrid"]}
     | {"attention_hidden_size": 128, "attention_head_dim": 32},
