@@ -56,6 +56,8 @@ class Int8Cache(GrowingCache):
 def why_unsupported(config: PreTrainedConfig) -> str | None:
     if config.is_encoder_decoder:
         return "it is an encoder-decoder"
+    if not hasattr(config.get_text_config(decoder=True), "num_hidden_layers"):  # CTC models `generate` too
+        return "its config describes no decoder layers"
     kinds = {type(layer) for layer in DynamicCache(config=config).layers} - {DynamicLayer, DynamicSlidingWindowLayer}
     if kinds:
         return f"its cache holds more than keys and values ({', '.join(sorted(kind.__name__ for kind in kinds))})"
