@@ -36,6 +36,13 @@ def test_it_matches_its_float_model(name):
     assert result.generation == (MATCHES if name.startswith(("causal", "seq2seq", "image-text")) else None)
 
 
+def test_a_model_that_generates_without_a_decoder_has_no_use_for_the_cache():
+    model = tiny.build(cases()["speech/parakeet_ctc"]).model
+    with pytest.warns(UserWarning, match="has no effect.*describes no decoder layers"):
+        hf_w8a8.quantize(model, hf_w8a8.W8A8Config(kv_cache="int8"))
+    assert hf_w8a8.summary(model).kv_cache == "float (its config describes no decoder layers)"
+
+
 def test_a_model_without_linear_layers_is_refused():
     result = try_case(cases()["backbone/resnet"])
     assert (result.outcome, "it has no nn.Linear" in result.detail) == (REFUSED, True)

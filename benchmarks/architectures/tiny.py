@@ -138,6 +138,8 @@ def run(model: PreTrainedModel, inputs: guessing.Inputs) -> list[torch.Tensor]:
     results = list(_tensors(named)) or list(_tensors(output))[:1]
     if not results:
         raise ValueError("it returns no floats")
+    if isinstance(output, Mapping) and output.get("enc_outputs_class") is not None:
+        results = [tensor.sort(1).values for tensor in results]  # a detector ranks its queries, and close ones may swap
     return [tensor.float().cpu() for tensor in results]
 
 

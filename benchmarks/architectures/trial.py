@@ -209,4 +209,6 @@ def _generate(model: PreTrainedModel, prompt: Inputs) -> list[torch.Tensor]:
         output_logits=True,
         return_dict_in_generate=True,
     )
+    if output.sequences.ndim != 2:
+        raise ValueError("it chooses further tokens by itself, so it cannot be led")
     return [torch.stack(output.logits).float().cpu()]
