@@ -44,16 +44,18 @@ The sweep also takes `--device`, `--dtype` and `--workers`. A model **matches** 
 A **refused** model raises an error that names the cause. An **untested** one gave the sweep nothing to compare with.
 """
 
-LEGEND = """Names are model types. **Bold** ones run [fused blocks](generation.md#fused-blocks). A percentage is
-the share of the tiny model's linear and expert weights in INT8, given where it is under half; `summary` says
-[why](usage.md#what-stays-float). † marks a model in which a quarter or more of the INT8 layers did not run, mostly an
-image tower, an audio tower or cross-attention. ‡ marks one whose float model did not `generate` from those inputs.
+LEGEND = """Names are model types. **Bold** ones run [fused blocks](generation.md#fused-blocks), in a part at least.
+
+- A percentage is the share of the tiny model's linear and expert weights in INT8, where that is under half. `summary`
+  says [why](usage.md#what-stays-float).
+- †: a quarter or more of the INT8 layers did not run, such as an image tower, an audio tower or cross-attention.
+- ‡: generation was not compared, because the sweep could not lead the float model through given tokens.
 """
 
 
 def page(sweeps: list[list[Result]]) -> str:
     """The lists are those of the first sweep."""
-    rows = [["Run", *OUTCOMES], ["---"] * (1 + len(OUTCOMES))]
+    rows = [["Run", *map(str.capitalize, OUTCOMES)], ["---"] * (1 + len(OUTCOMES))]
     for results in sweeps:
         counts, runs = Counter(result.outcome for result in results), {result.run for result in results}
         rows.append(["; ".join(sorted(runs)), *(str(counts[outcome]) for outcome in OUTCOMES)])
@@ -92,6 +94,8 @@ def _cause(result: Result) -> str:
         )
     if library := re.search(r"requires the (\w+) library", result.detail):
         return f"It needs {library[1]}, which was not installed"
+    if result.detail.startswith("transformers"):
+        return result.detail
     if result.detail.startswith("building it"):
         return "The sweep could not build it at a tiny size"
     if result.detail.startswith("running it in float"):
