@@ -6,7 +6,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from hf_w8a8.calibration.recipe import recipe_for
-from hf_w8a8.config import METHOD, W8A8Config
+from hf_w8a8.config import METHOD, W8A8Config, checked_config
 from hf_w8a8.layers.experts import convert_stack
 from hf_w8a8.loading import check_finite
 from hf_w8a8.quantizer import W8A8Quantizer
@@ -22,10 +22,9 @@ def quantize(model: Model, config: W8A8Config | None = None) -> Model:
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"quantize() takes a model, not {type(model).__name__}. Load one with from_pretrained.")
-    if not isinstance(config, W8A8Config | None):
-        raise TypeError(f"quantize() takes a W8A8Config, not {type(config).__name__}.")
+    config = W8A8Config() if config is None else checked_config(config, "quantize")
     _check_can_convert(model)
-    quantizer = W8A8Quantizer(config or W8A8Config(), pre_quantized=False)
+    quantizer = W8A8Quantizer(config, pre_quantized=False)
     layers = {name: model.get_submodule(name) for name in sorted(quantizer.plan(model))}
     for layer in layers.values():
         quantizer.update_dtype(layer.get_parameter("weight").dtype)

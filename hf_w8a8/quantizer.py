@@ -15,7 +15,7 @@ from hf_w8a8.calibration.recipe import Recipe, recipe_for
 from hf_w8a8.checkpoint import contents
 from hf_w8a8.checkpoint.conversions import Stored, with_rules_for_scales
 from hf_w8a8.checkpoint.experts import stored_as_int8
-from hf_w8a8.config import W8A8Config
+from hf_w8a8.config import W8A8Config, checked_config
 from hf_w8a8.integrations import disk_offload, tensor_parallel
 from hf_w8a8.layers import experts, shard
 from hf_w8a8.layers.linear import W8A8Linear, convert, features, is_linear, restore
@@ -28,7 +28,7 @@ class W8A8Quantizer(HfQuantizer):
     quantization_config: W8A8Config
 
     def __init__(self, quantization_config: W8A8Config, **kwargs: Any) -> None:
-        super().__init__(quantization_config._fresh_copy(), **kwargs)
+        super().__init__(checked_config(quantization_config, "from_pretrained")._fresh_copy(), **kwargs)
         self.recipe = Recipe(self.quantization_config.rotate)
         self._planned: set[str] = set()
         self.planned_stacks: set[str] = set()

@@ -27,10 +27,11 @@ def test_bad_options_name_their_cause(arguments, error, cause):
         W8A8Config(**arguments)
 
 
-def test_the_class_in_place_of_a_config_is_refused(load, tmp_path):
+def test_the_class_in_place_of_a_config_is_refused(load, float_folder, tmp_path):
     load("llama").save_pretrained(tmp_path)
-    with pytest.raises(TypeError, match="with the parentheses"):
-        AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=W8A8Config)
+    for folder in (tmp_path, float_folder("llama")):
+        with pytest.raises(TypeError, match="with the parentheses"):
+            AutoModelForCausalLM.from_pretrained(folder, quantization_config=W8A8Config)
 
 
 def test_a_misspelt_attribute_is_caught_when_the_config_is_used():
