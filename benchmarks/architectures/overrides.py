@@ -62,6 +62,8 @@ _OVERRIDES: dict[str, dict[str, Any]] = {
     "LwDetr": {"projector_scale_factors": [1.0]},
     "LwDetrViT": {"image_size": 128},
     "Mamba2": {"num_heads": 8},
+    # At other widths, OneFormer and (in transformers 5.17) this one leave convolutions unregistered and unloaded.
+    "Mask2Former": {"feature_size": 64, "mask_feature_size": 64},
     "MoonshineStreaming": {"num_key_value_heads": 4},
     "MuseGlimmer": {"out_hidden_size": 256},
     "MuseSparkAudio": {"out_hidden_size": 64},
