@@ -171,6 +171,8 @@ class _Trial:
             return
         for cache, quantized in (("float", model), ("INT8", cached)):
             self.check_close(distance(_generate(quantized, prompt), expected), f"generation with the {cache} cache")
+            if quantized.device.type == "cuda":
+                _require(_loops_agree(quantized, prompt), f"with the {cache} cache, our loop and transformers' differ")
         self.result.generation, self.result.kv_cache = MATCHES, hf_w8a8.summary(cached).kv_cache
         self.result.graphs = hf_w8a8.summary(model).graphs
 
@@ -190,6 +192,18 @@ def _differing(model: PreTrainedModel, other: PreTrainedModel, rtol: float = 0) 
         return fits and torch.allclose(a.to(b), b, rtol=rtol, atol=0, equal_nan=True)
 
     return {name for name in ours | theirs if not (name in ours and name in theirs and same(ours[name], theirs[name]))}
+
+
+def _loops_agree(model: PreTrainedModel, prompt: Inputs) -> bool:
+    """A user's logits processor keeps a call in transformers' loop."""
+    options = {"min_new_tokens": STEPS, "max_new_tokens": STEPS, "do_sample": False, "num_beams": 1}
+    results = []
+    for processors in ([], [lambda ids, scores: scores]):
+        torch.manual_seed(0)
+        results.append(
+            model.generate(**placed(prompt, model), **options, logits_processor=LogitsProcessorList(processors))
+        )
+    return torch.equal(*results)
 
 
 def _generate(model: PreTrainedModel, prompt: Inputs) -> list[torch.Tensor]:
