@@ -9,7 +9,7 @@ import matplotlib.pyplot as plt
 PANELS = {
     "Decoding, batch 1, prompt 512": "tokens/s, higher is better",
     "Decoding, batch 32, prompt 2048": "tokens/s, higher is better",
-    "First token after a prompt of 4096": "ms, lower is better",
+    "First token after a prompt of 4096 and a pause": "ms, lower is better",
 }
 VARIANTS = ("hf_w8a8, sampling", "hf_w8a8, INT8 head")
 
@@ -21,7 +21,7 @@ if __name__ == "__main__":
     results = {title: result for file in arguments.files for title, result in json.loads(file.read_bytes()).items()}
 
     plt.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "", "font.size": 10}
-    figure, panels = plt.subplots(len(PANELS), figsize=(7, 5.6), layout="constrained")
+    figure, panels = plt.subplots(len(PANELS), figsize=(7.8, 5.6), layout="constrained")
     for panel, (title, unit) in zip(panels, PANELS.items(), strict=True):
         figures = {name: value for name, value in results[title]["figures"].items() if name not in VARIANTS}
         names = sorted(figures, key=figures.get, reverse=results[title]["unit"] == "ms")

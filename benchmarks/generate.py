@@ -54,7 +54,7 @@ def prefill(results, ours, bf16, others):
     measures = {name: wall_timer(call, "cuda") for name, call in calls.items()}
     report(results, "First token after a prompt of 4096", "ms", measures, rounds=15)
     rested = {name: functools.partial(after_a_pause, measure) for name, measure in measures.items()}
-    report(results, "The same, each after a pause of 0.1 s", "ms", rested, rounds=9)
+    report(results, "First token after a prompt of 4096 and a pause", "ms", rested, rounds=9)
     print_profile(calls[OURS])
 
 

@@ -6,13 +6,21 @@ from common import LLAMA_SHAPES, graph_timer, header, in_turns, row, start
 from hf_w8a8_kernels import gemm
 from hf_w8a8_kernels.gemm_portable import Operands
 from hf_w8a8_kernels.program import describe_gpu
-from hf_w8a8_kernels.tiles import DECODE_ROWS, choose_tile
+from hf_w8a8_kernels.tiles import DECODE_ROWS, STREAMED_ROWS, choose_tile
 
 LENGTHS = [1, 32, 64, 65, 128, 256, 512, 513, 641, 1024, 1025, 4096]
 
 
 def codes(*shape):
     return (torch.randn(shape, device="cuda") * 33).clamp(-127, 127).to(torch.int8)
+
+
+def kernel_for(M):
+    return (M > STREAMED_ROWS) + (M > DECODE_ROWS)
+
+
+def label(tile):
+    return f"{tile.m}x{tile.n}x{tile.k}/{tile.stages}{' in pairs' if tile.pair == 2 else ''}"
 
 
 def timer(tile, x, weights):
@@ -37,9 +45,9 @@ if __name__ == "__main__":
     for K, N in LLAMA_SHAPES:
         weights = [codes(N, K) for _ in range(max(2, 200_000_000 // (K * N)))]
         for M in LENGTHS:
-            alike = [other for other in LENGTHS if (other <= DECODE_ROWS) == (M <= DECODE_ROWS)]
+            alike = [other for other in LENGTHS if kernel_for(other) == kernel_for(M)]
             others = [choose_tile(gpu, other, width, K, True) for other in alike for _, width in LLAMA_SHAPES]
             x = codes(M, K)
             tiles = dict.fromkeys([choose_tile(gpu, M, N, K, True), *others])
             times = in_turns({tile: timer(tile, x, weights) for tile in tiles}, rounds=3)
-            row(M, f"{K} x {N}", ", ".join(f"{t.m}x{t.n}x{t.k}/{t.stages}: {time:.1f}" for t, time in times.items()))
+            row(M, f"{K} x {N}", ", ".join(f"{label(tile)}: {time:.1f}" for tile, time in times.items()))

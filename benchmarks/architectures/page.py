@@ -1,4 +1,4 @@
-"""Writes docs/models.md from the results of whole sweeps: `python -m benchmarks.architectures.page NEWEST [OLDER]`."""
+"""Writes docs/models.md from the results of sweeps: `python -m benchmarks.architectures.page WHOLE [OTHER ...]`."""
 
 import argparse
 import re
@@ -40,6 +40,7 @@ The sweep also takes `--device`, `--dtype` and `--workers`. A model **matches** 
 - Quantizing on load, `quantize`, and saving and reloading either one give the same tensors and the same output bits.
 - None of its code that ran used an INT8 weight without calling the layer.
 - If the float model generates, {STEPS} steps give its logits within that distance, with and without `kv_cache="int8"`.
+  On a GPU, our loop must also give the tokens of transformers' own.
 
 A **refused** model raises an error that names the cause. An **untested** one gave the sweep nothing to compare with.
 """
@@ -58,7 +59,8 @@ def page(sweeps: list[list[Result]]) -> str:
     rows = [["Run", *map(str.capitalize, OUTCOMES)], ["---"] * (1 + len(OUTCOMES))]
     for results in sweeps:
         counts, runs = Counter(result.outcome for result in results), {result.run for result in results}
-        rows.append(["; ".join(sorted(runs)), *(str(counts[outcome]) for outcome in OUTCOMES)])
+        scope = ["causal models alone"] if all(result.name.startswith("causal/") for result in results) else []
+        rows.append(["; ".join(sorted(runs) + scope), *(str(counts[outcome]) for outcome in OUTCOMES)])
     parts = [INTRODUCTION, "".join(f"| {' | '.join(row)} |\n" for row in rows)]
     parts.append("The lists below come from the first run.\n")
 
