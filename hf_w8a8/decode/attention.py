@@ -11,7 +11,7 @@ from transformers.cache_utils import CacheLayerMixin
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from hf_w8a8.decode.layer import MAX_GROUP, Form, GrowingLayer
-from hf_w8a8.ops.dispatch import CacheKernels, route_for
+from hf_w8a8.ops.dispatch import cache_kernels
 from hf_w8a8.ops.linear import FLOAT_TYPES
 
 # A row of the table: a `place` without its first entry, the mask's address and stride, and the sequence's length.
@@ -41,7 +41,7 @@ class TableLayer(CacheLayerMixin):
 
     def update(self, key_states: torch.Tensor, value_states: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         place = self.claim(Form.of(key_states), key_states.shape[2])
-        _kernels(self.form).write(key_states, value_states, place, self.int8)
+        cache_kernels(self.form.device).write(key_states, value_states, place, self.int8)
         return Handle(self, place), Handle(self, place)
 
     def get_seq_length(self) -> torch.Tensor:
@@ -115,7 +115,7 @@ def attend(
     # transformers' SDPA ignores the cap where it does not refuse it.
     softcap = None if implementation == "sdpa" else options.get("softcap")
     window = layer.sliding_window or options.get("sliding_window")
-    return _kernels(form).attend(queries, form.heads, place, layer.int8, located, scaling, softcap, window)
+    return cache_kernels(form.device).attend(queries, form.heads, place, layer.int8, located, scaling, softcap, window)
 
 
 @contextlib.contextmanager
@@ -150,10 +150,6 @@ def serving_handles(implementation: str) -> Iterator[None]:
             ALL_ATTENTION_FUNCTIONS[implementation] = stock
         else:
             del ALL_ATTENTION_FUNCTIONS[implementation]
-
-
-def _kernels(form: Form) -> CacheKernels:
-    return cast(CacheKernels, route_for(form.device).cache)
 
 
 def _locate_mask(mask: torch.Tensor | None, place: tuple[int, ...]) -> tuple[torch.dtype, int, int]:

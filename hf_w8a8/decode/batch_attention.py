@@ -1,13 +1,13 @@
 """The attention function that serves transformers' continuous batching from our kernels, with no mask."""
 
-from typing import Any, cast
+from typing import Any
 
 import torch
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from hf_w8a8.ops.dispatch import CacheKernels, route_for
+from hf_w8a8.ops.dispatch import cache_kernels
 from hf_w8a8.versions import MODULES_UPDATE_PAGES
 
 # The engine builds no masks for a name with "flash" in it. The older one also wants its prefix.
@@ -31,7 +31,7 @@ def attend_in_batch(
             "This model is set up for continuous batching. Stop its manager before you call it directly."
         )
 
-    kernels = cast(CacheKernels, route_for(query.device).cache)
+    kernels = cache_kernels(query.device)
     scaling, softcap = options.get("scaling") or query.shape[3] ** -0.5, options.get("softcap")
     window, key_bounds = options.get("sliding_window"), options["cu_seq_lens_k"]
     if isinstance(key_bounds, dict):

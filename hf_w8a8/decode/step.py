@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable
 from itertools import chain
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
@@ -13,7 +13,7 @@ from transformers import Cache, PreTrainedModel
 from hf_w8a8.decode import capture, rotary
 from hf_w8a8.decode.attention import TABLE_STRIDE, TableLayer, Uncapturable, serving_handles, table_row
 from hf_w8a8.decode.cache import GrowingCache
-from hf_w8a8.ops.dispatch import CacheKernels, route_for
+from hf_w8a8.ops.dispatch import cache_kernels
 from hf_w8a8.versions import CACHE
 
 
@@ -110,7 +110,7 @@ class CapturedStep:
 
         def record() -> Any:
             angles = (angles for _, angles in self._rotaries)
-            with cast(CacheKernels, route_for(self._device).cache).steady_weights():
+            with cache_kernels(self._device).steady_weights():
                 outputs = run(lambda *args, **kwargs: next(angles))
             # A replay leaves the next step ready but for its tokens.
             self._table.add_(self._stride)

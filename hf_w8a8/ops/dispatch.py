@@ -4,7 +4,7 @@ import functools
 import importlib.util
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 
@@ -52,6 +52,11 @@ def route_for(device: torch.device) -> Route:
     if route.why_slower:
         logger.warning("hf_w8a8: INT8 layers on %s take a slower path: %s.", device, route)
     return route
+
+
+def cache_kernels(device: torch.device) -> CacheKernels:
+    """For a device that is known to have them."""
+    return cast(CacheKernels, route_for(device).cache)
 
 
 def in_two_steps(quantize_rows: Callable[..., Any], matmul: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:

@@ -19,14 +19,10 @@ from hf_w8a8_kernels.quantize import (
 
 
 @triton.jit
-def _times_sigmoid(x: tl.tensor, gate: tl.tensor, ROUGH: tl.constexpr) -> tl.tensor:
-    if ROUGH:
-        tanh = tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [0.5 * gate], tl.float32, True, 1)
-        return tl.fma(0.5 * x, tanh, 0.5 * x)
-    else:
-        # The square of one fast reciprocal root takes a third of the instructions of a division.
-        root = tl.rsqrt(1.0 + tl.exp2(gate * -1.4426950408889634))
-        return x * root * root
+def _times_sigmoid(x: tl.tensor, gate: tl.tensor) -> tl.tensor:
+    # The square of one fast reciprocal root takes a third of the instructions of a division.
+    root = tl.rsqrt(1.0 + tl.exp2(gate * -1.4426950408889634))
+    return x * root * root
 
 
 @triton.jit
@@ -43,14 +39,13 @@ def _gelu(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def activate(values: tl.tensor, FUNCTION: tl.constexpr, ROUGH: tl.constexpr = False) -> tl.tensor:
-    """ROUGH takes the hardware's tanh, which is good to 11 bits."""
+def activate(values: tl.tensor, FUNCTION: tl.constexpr) -> tl.tensor:
     if FUNCTION == "silu":
-        return _times_sigmoid(values, values, ROUGH)
+        return _times_sigmoid(values, values)
     elif FUNCTION == "gelu_tanh":
-        return _times_sigmoid(values, 1.5957691216057308 * (values + 0.044715 * values * values * values), ROUGH)
+        return _times_sigmoid(values, 1.5957691216057308 * (values + 0.044715 * values * values * values))
     elif FUNCTION == "gelu_quick":
-        return _times_sigmoid(values, 1.702 * values, ROUGH)
+        return _times_sigmoid(values, 1.702 * values)
     else:
         tl.static_assert(FUNCTION == "gelu")
         return _gelu(values)

@@ -163,8 +163,8 @@ def _portable_gemm_kernel(
     tl.store(out + offsets, result, inside)
 
 
-def gemm_types(operands: Operands, matrix: str) -> dict[str, str | None]:
-    """`matrix` is the type of the codes and of each weight."""
+def _types(operands: Operands) -> dict[str, str | None]:
+    matrix = multiple_of_16(pointer_to(torch.int8), operands.aligned)
     out = multiple_of_16(pointer_to(operands.dtype))
     types: dict[str, str | None] = {
         "codes": matrix,
@@ -196,5 +196,4 @@ def portable_program(gpu: Gpu, tile: Tile, operands: Operands) -> Program:
         "BLOCK_K": tile.k,
         "OVERLAP": gpu.overlaps_launches,
     }
-    types = gemm_types(operands, multiple_of_16(pointer_to(torch.int8), operands.aligned))
-    return Program(_portable_gemm_kernel, gpu, types, constants, warps=4, stages=tile.stages)
+    return Program(_portable_gemm_kernel, gpu, _types(operands), constants, warps=4, stages=tile.stages)

@@ -97,7 +97,6 @@ class Program:
     constants: dict[str, Any]
     warps: int
     stages: int = 1
-    source_type: type[ASTSource] = ASTSource
     max_registers: int | None = None
 
     def compile(self) -> CompiledKernel:
@@ -115,7 +114,7 @@ class Program:
             # A fused multiply-add rounds once where the torch definitions round twice.
             "enable_fp_fusion": False,
         }
-        source = self.source_type(self.kernel, signature, constants, hints)
+        source = ASTSource(self.kernel, signature, constants, hints)
         return triton.compile(source, target=GPUTarget("cuda", self.gpu.capability, 32), options=options)
 
     @functools.cached_property

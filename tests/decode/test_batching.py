@@ -7,6 +7,7 @@ from transformers import ContinuousBatchingConfig, GenerationConfig
 import hf_w8a8
 from hf_w8a8.decode import batch_attention
 from hf_w8a8.logs import log_once
+from hf_w8a8.ops import dispatch
 from hf_w8a8.versions import MODULES_UPDATE_PAGES
 from tests.support import decoders, models
 from tests.support.routes import rerun_interpreted
@@ -61,7 +62,7 @@ def test_requests_get_the_tokens_of_a_plain_pass(any_device, family, calls, capl
     assert_follows(run(ours), plain)
     assert "unfused" not in caplog.text
     assert ours.config._attn_implementation == "sdpa"
-    if family != "granite" and batch_attention.route_for(ours.device).cache:
+    if family != "granite" and dispatch.route_for(ours.device).cache:
         assert set(calls) == ({False} if getattr(ours.config, "sliding_window", None) else {False, True})
     else:
         assert not calls
