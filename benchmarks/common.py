@@ -1,5 +1,6 @@
 """Shapes, timers and table printing that the benchmarks share."""
 
+import functools
 import platform
 import statistics
 import time
@@ -156,16 +157,18 @@ def graph_timer(call, calls):
     return measure
 
 
+def wall_milliseconds(call, device):
+    """Of one call, until the device is idle."""
+    torch.get_device_module(device).synchronize()
+    begin = time.perf_counter()
+    call()
+    torch.get_device_module(device).synchronize()
+    return (time.perf_counter() - begin) * 1000
+
+
 def wall_timer(call, device):
-    """The result measures one call's milliseconds, until the device is idle."""
-
-    def measure():
-        torch.get_device_module(device).synchronize()
-        begin = time.perf_counter()
-        call()
-        torch.get_device_module(device).synchronize()
-        return (time.perf_counter() - begin) * 1000
-
+    """The result measures one call's milliseconds. The first call is made here, to warm up."""
+    measure = functools.partial(wall_milliseconds, call, device)
     measure()
     return measure
 

@@ -6,10 +6,9 @@ import os
 import subprocess
 import sys
 import tempfile
-import time
 
 import torch
-from common import generator, header, random_llama, row, start
+from common import generator, header, random_llama, row, start, wall_milliseconds
 from vision import TOWERS, inputs_for
 
 import hf_w8a8
@@ -36,11 +35,7 @@ CASES = {
 
 def three_calls(call):
     for _ in range(3):
-        torch.cuda.synchronize()
-        begin = time.perf_counter()
-        call()
-        torch.cuda.synchronize()
-        print(time.perf_counter() - begin)
+        print(wall_milliseconds(call, "cuda") / 1000)
 
 
 def extra_seconds(case, folder):
