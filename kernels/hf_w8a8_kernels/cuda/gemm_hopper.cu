@@ -181,8 +181,7 @@ DEVICE void multiply_tiles(Shared& shared, const Arguments& a, const TensorMap* 
     const float* scales = a.scales + (row + lane / 4) * (int)a.scale_stride;
     const float row_scales[2] = {__ldcg(scales), __ldcg(scales + 8 * (int)a.scale_stride)};
     uint4 addend[CHUNKS][4] = {};
-    int sums[width.value / 2];
-    forget(sums);
+    int sums[width.value / 2] = {};  // with undefined sums, NVRTC 12.6 and 12.8 make each product wait for the last
 
     u32 previous = 0;
 #pragma unroll 1
