@@ -1,6 +1,7 @@
 """The INT8 GEMM for sm_80 and newer. It also serves decoding and unaligned operands on Hopper."""
 
 import functools
+import math
 from typing import NamedTuple
 
 import torch
@@ -40,13 +41,28 @@ def prefetch(lines: tl.tensor) -> None:
 
 
 @triton.jit
-def of_columns(tensors: tl.tuple, starts: tl.tuple, columns: tl.tensor, STRIDE: tl.constexpr) -> tl.tensor:
-    """The address of each output column's row in its own part's tensor. Part i + 1 begins at `starts[i]`."""
-    addresses = tensors[0] + columns * STRIDE
+def of_columns(vectors: tl.tuple, starts: tl.tuple, columns: tl.tensor) -> tl.tensor:
+    """The address of each output column's entry in its own part's vector. Part i + 1 begins at `starts[i]`."""
+    addresses = vectors[0] + columns
     for part in tl.static_range(len(starts)):
         inside_part = columns - starts[part]
-        addresses = tl.where(inside_part >= 0, tensors[part + 1] + inside_part * STRIDE, addresses)
+        addresses = tl.where(inside_part >= 0, vectors[part + 1] + inside_part, addresses)
     return addresses
+
+
+@triton.jit
+def _weight_rows(
+    weights: tl.tuple, starts: tl.tuple, columns: tl.tensor, K: tl.constexpr, UNIT: tl.constexpr
+) -> tl.tensor:
+    """`of_columns` for rows that start at multiples of UNIT bytes.
+
+    Triton's releases differ in whether alignment survives a `where`, hinted or not. All see it in a product.
+    """
+    units = columns * (K // UNIT)
+    for part in tl.static_range(len(starts)):
+        distance = (weights[part + 1].to(tl.int64) - weights[0].to(tl.int64)) // UNIT
+        units = tl.where(columns >= starts[part], distance + (columns - starts[part]) * (K // UNIT), units)
+    return weights[0] + units * UNIT
 
 
 @triton.jit
@@ -102,7 +118,7 @@ def _portable_gemm_kernel(
     PARTS: tl.constexpr,
     ONE_SCALE: tl.constexpr,
     RELU: tl.constexpr,
-    ALIGNED: tl.constexpr,
+    UNIT: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
@@ -113,9 +129,7 @@ def _portable_gemm_kernel(
     columns = first_column + tl.arange(0, BLOCK_N)
     depth = tl.arange(0, BLOCK_K)
     starts = (start_1, start_2)[: PARTS - 1]
-    weight_rows = of_columns((weight_0, weight_1, weight_2), starts, tl.minimum(columns, N - 1).to(tl.int64), K)
-    if ALIGNED and PARTS > 1:
-        weight_rows = tl.multiple_of(weight_rows, 16)  # Triton 3.9 forgets it in a `where`
+    weight_rows = _weight_rows((weight_0, weight_1, weight_2), starts, tl.minimum(columns, N - 1).to(tl.int64), K, UNIT)
 
     if OVERLAP:
         if K >= 512:
@@ -125,9 +139,7 @@ def _portable_gemm_kernel(
         gdc_launch_dependents()
 
     row_scale = tl.load(scales + rows * (0 if ONE_SCALE else 1), rows < M)
-    column_scale = tl.load(
-        of_columns((weight_scale_0, weight_scale_1, weight_scale_2), starts, columns, 1), columns < N
-    )
+    column_scale = tl.load(of_columns((weight_scale_0, weight_scale_1, weight_scale_2), starts, columns), columns < N)
     offsets = rows.to(tl.int64)[:, None] * N + columns[None, :]
     inside = (rows[:, None] < M) & (columns[None, :] < N)
     # Loaded ahead of the main loop where registers allow, which hides the latency.
@@ -150,7 +162,7 @@ def _portable_gemm_kernel(
 
     result = total.to(tl.float32) * column_scale[None, :] * row_scale[:, None]
     if bias_0 is not None:
-        bias = tl.load(of_columns((bias_0, bias_1, bias_2), starts, columns, 1), columns < N)
+        bias = tl.load(of_columns((bias_0, bias_1, bias_2), starts, columns), columns < N)
         result += bias.to(tl.float32)[None, :]
     if gain is not None:
         result *= tl.load(gain + columns, columns < N).to(tl.float32)[None, :]
@@ -190,7 +202,7 @@ def portable_program(gpu: Gpu, tile: Tile, operands: Operands) -> Program:
         "PARTS": operands.parts,
         "ONE_SCALE": operands.one_scale,
         "RELU": operands.relu,
-        "ALIGNED": operands.aligned and operands.K % 16 == 0,
+        "UNIT": math.gcd(operands.K, 16) if operands.aligned else 1,
         "BLOCK_M": tile.m,
         "BLOCK_N": tile.n,
         "BLOCK_K": tile.k,

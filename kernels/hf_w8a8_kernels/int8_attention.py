@@ -23,7 +23,7 @@ from hf_w8a8_kernels.int8_attention_operands import (
     transposed_values,
     unpack_mask,
 )
-from hf_w8a8_kernels.kv_cache import from_table, with_aligned_rows
+from hf_w8a8_kernels.kv_cache import BUFFER, buffer_at, from_table, with_aligned_rows
 from hf_w8a8_kernels.program import Gpu, Program, address_of, describe_gpu, element_type, multiple_of_16, pointer_to
 from hf_w8a8_kernels.quantize import saturate_to_codes
 from hf_w8a8_kernels.tiles import AttentionTile, choose_int8_attention_tile
@@ -126,15 +126,15 @@ def _int8_attention_kernel(
     first = (blocks - 1 - tl.program_id(0) // sequences) * BLOCK_M  # the longest rows start first
     batch, head = (tl.program_id(0) % sequences // HEADS).to(tl.int64), (tl.program_id(0) % HEADS).to(tl.int64)
     if table is not None:
-        keys, values = from_table(table, 0, 0), from_table(table, 1, 0)
+        keys, values = buffer_at(table, 0, keys, tl.int8), buffer_at(table, 1, values, tl.int8)
         head_stride = from_table(table, 4, 0) * SIZE
         batch_stride, length = HEADS * head_stride, from_table(table, 5, 0).to(tl.int32) + 1
         mask, mask_batch_stride = from_table(table, 6, 0), from_table(table, 7, 0)
     offset = batch * batch_stride + head * head_stride
-    keys = tl.multiple_of((keys + offset).to(tl.pointer_type(tl.int8)), 16)
+    keys += offset
     if PREPARED:
         offset = (batch * HEADS + head) * tl.cdiv(length, BLOCK_N) * (BLOCK_N * PADDED)
-    values = tl.multiple_of((values + offset).to(tl.pointer_type(tl.int8)), 16)
+    values += offset
     if OVERLAP:
         if AHEAD:
             early = tl.minimum(tl.arange(0, AHEAD), length - 1).to(tl.int64) * stride
@@ -209,8 +209,8 @@ def int8_attention_program(
     types["out"] = multiple_of_16(pointer_to(dtype))
     types |= dict.fromkeys(("query_scale", "key_scale", "value_scale"), scale)
     types |= {"out_scale": scale if dtype is torch.int8 else None, "scaling": "fp32", "T": "i32"}
-    types |= {"table": "i64" if has_table else None} | dict.fromkeys(("keys", "values", "batch_stride"), wide)
-    types |= {"head_stride": wide, "stride": narrow, "length": "i32"}
+    types |= {"table": "i64" if has_table else None} | dict.fromkeys(("keys", "values"), BUFFER)
+    types |= {"batch_stride": wide, "head_stride": wide, "stride": narrow, "length": "i32"}
     types |= dict.fromkeys(("mask", "mask_batch_stride", "mask_row_stride"), "i64")
     constants = {
         "HEADS": heads,

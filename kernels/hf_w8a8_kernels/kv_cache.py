@@ -17,9 +17,15 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from hf_w8a8_kernels.program import Gpu, Program, describe_gpu, multiple_of_16, pointer_to
 from hf_w8a8_kernels.quantize import magnitude_bits, rotate_blocks, round_to_codes, scale_of
 
-# Launches pass these as 64-bit integers. If `table` is not 0, it is the address of the others, in this order, and the
-# kernel reads them there as it runs. That lets one CUDA graph serve any cache.
-PLACE_TYPES = dict.fromkeys(("table", "keys", "values", "scales", "center", "capacity", "slot"), "i64")
+# If `table` is not 0, the others are. It is then the address of their 64-bit values, in this order, and the kernel
+# reads them there as it runs. That lets one CUDA graph serve any cache.
+BUFFER = multiple_of_16(pointer_to(torch.int8))
+PLACE_TYPES = {
+    "table": "i64",
+    **dict.fromkeys(("keys", "values", "scales", "center"), BUFFER),
+    "capacity": "i64",
+    "slot": "i64",
+}
 
 
 class Heads(NamedTuple):
@@ -46,8 +52,12 @@ def from_table(table: tl.tensor, INDEX: tl.constexpr, passed: tl.tensor) -> tl.t
 
 
 @triton.jit
-def _pointer(address: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    return tl.multiple_of(address.to(tl.pointer_type(dtype)), 16)
+def buffer_at(table: tl.tensor, INDEX: tl.constexpr, passed: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """`passed` is a pointer to bytes, and null where there is a table.
+
+    Triton sees the alignment of a pointer plus a product. A hint on a loaded address may get lost.
+    """
+    return (passed + (from_table(table, INDEX, 0) >> 4) * 16).to(tl.pointer_type(dtype))
 
 
 @triton.jit
@@ -61,13 +71,13 @@ def locate_head(
     STORED: tl.constexpr = tl.int8 if ROTATION else dtype
     table = place[0]
     capacity = from_table(table, 4, place[5])
-    key_scales = _pointer(from_table(table, 2, place[3]), tl.float32) + 2 * head * capacity
+    key_scales = buffer_at(table, 2, place[3], tl.float32) + 2 * head * capacity
     return (
-        _pointer(from_table(table, 0, place[1]), STORED) + head * capacity * SIZE,
-        _pointer(from_table(table, 1, place[2]), STORED) + head * capacity * SIZE,
+        buffer_at(table, 0, place[1], STORED) + head * capacity * SIZE,
+        buffer_at(table, 1, place[2], STORED) + head * capacity * SIZE,
         key_scales,
         key_scales + capacity,
-        _pointer(from_table(table, 3, place[4]), tl.float32) + 2 * head * SIZE,
+        buffer_at(table, 3, place[4], tl.float32) + 2 * head * SIZE,
         from_table(table, 5, place[6]).to(tl.int32),
     )
 

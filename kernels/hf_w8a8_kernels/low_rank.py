@@ -92,7 +92,7 @@ def _widen_kernel(
     BRANCHES: tl.constexpr = 1 if GATE is None else 2
     first_row, first_column = tile_origin(tl.program_id(0), M, N, BLOCK_M, BLOCK_N)
     rows = (first_row + tl.arange(0, BLOCK_M)).to(tl.int64)
-    columns = tl.multiple_of(first_column, BLOCK_N) + tl.arange(0, BLOCK_N)
+    columns = first_column + tl.arange(0, BLOCK_N)
     inside = (rows[:, None] < M) & (columns[None, :] < N)
     has_branch = (rows >= first) & (rows < first + count)
     middle += (rows - first) * (BRANCHES * RANK)

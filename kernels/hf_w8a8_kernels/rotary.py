@@ -69,7 +69,7 @@ def _rotary_kernel(
     tokens = block % tl.cdiv(T, TOKENS) * TOKENS + tl.arange(0, TOKENS)
     place = (table, keys, values, scales, center, capacity, slot)
     located = locate_head(place, batch * KV_HEADS + (head - HEADS) % KV_HEADS, qkv.dtype.element_ty, SIZE, ROTATION)
-    has_cache = (table | keys) != 0
+    has_cache = (table | keys.to(tl.int64)) != 0
     if OVERLAP:
         gdc_launch_dependents()
         gdc_wait()

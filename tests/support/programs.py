@@ -1,0 +1,78 @@
+"""Every Triton kernel at a size that real models give it."""
+
+import torch
+
+from hf_w8a8_kernels import activation, attention, kv_cache, low_rank, norm, queries_keys, rotary, routing, tiles
+from hf_w8a8_kernels.gemm import plan_gemm
+from hf_w8a8_kernels.gemm_grouped import grouped_program
+from hf_w8a8_kernels.int8_attention import int8_attention_program
+from hf_w8a8_kernels.int8_attention_operands import pack_program, transpose_program
+from hf_w8a8_kernels.packed_attention import packed_attention_program
+from hf_w8a8_kernels.paged_attention import paged_attention_program
+from hf_w8a8_kernels.quantize import quantize_program
+from hf_w8a8_kernels.segment_attention import segment_attention_program
+
+BF16 = torch.bfloat16
+FLOAT_CACHE, INT8_CACHE = kv_cache.Heads(8, 128, BF16, False), kv_cache.Heads(8, 128, BF16, True)
+
+
+def gemm(gpu, M, widths, has_addend=False):
+    return plan_gemm(gpu, M, widths, 4096, BF16, None, True, has_addend).program
+
+
+def grouped(gpu, height):
+    tile = tiles.choose_grouped_tile(gpu, height, 2048, True)
+    return grouped_program(gpu, tile, 1536, 2048, 8, BF16, None, height > 1, True)
+
+
+def on_codes(gpu, queries):
+    tile, is_step = tiles.choose_int8_attention_tile(gpu, queries, 40), queries == 1
+    return int8_attention_program(gpu, tile, 40, 128, torch.int8, torch.bool if is_step else None, is_step, is_step)
+
+
+def low_rank_half(gpu, half):
+    return low_rank.plan_low_rank(gpu, 1225, 1225, 4096, 4096, 256, "silu", BF16)[2 * half]
+
+
+def batching_tile(gpu, is_decoding):
+    return tiles.choose_packed_attention_tile(gpu, is_decoding, 128, 2)
+
+
+PROGRAMS = {
+    "quantize": lambda gpu: quantize_program(gpu, 4096, BF16, True, True),
+    "norm and quantize": lambda gpu: norm.norm_quantize_program(gpu, 4096, BF16, "rms", False, True, False),
+    "norm and add": lambda gpu: norm.norm_add_program(gpu, 4096, BF16, "rms", False),
+    "activation": lambda gpu: activation.activation_program(gpu, 14336, BF16, "silu", True, True, False),
+    "GEMM": lambda gpu: gemm(gpu, 16, (4096,), has_addend=True),
+    "GEMM of two weights": lambda gpu: gemm(gpu, 16, (14336, 14336)),
+    "GEMM of three weights": lambda gpu: gemm(gpu, 64, (4096, 1024, 1024)),
+    "experts of a step": lambda gpu: grouped(gpu, 1),
+    "experts of a prompt": lambda gpu: grouped(gpu, 128),
+    "choice of experts": lambda gpu: routing.choose_program(gpu, 128, 8, True, BF16),
+    "groups of experts": lambda gpu: routing.group_program(gpu, 128, 128),
+    "sum of experts": lambda gpu: routing.weighted_sum_program(gpu, 2048, 8, BF16, torch.float32, True),
+    "low rank, in": lambda gpu: low_rank_half(gpu, 0),
+    "low rank, out": lambda gpu: low_rank_half(gpu, 1),
+    "RoPE into a float cache": lambda gpu: rotary.rotary_program(gpu, FLOAT_CACHE, 32, 128, BF16, None),
+    "RoPE into an INT8 cache": lambda gpu: rotary.rotary_program(gpu, INT8_CACHE, 32, 128, BF16, "rms"),
+    "cache write": lambda gpu: kv_cache.write_program(gpu, INT8_CACHE),
+    "cache center": lambda gpu: kv_cache.center_program(gpu, 8, 128, BF16),
+    "step on a float cache": lambda gpu: attention.attention_program(gpu, FLOAT_CACHE, 4, True, False, torch.bool),
+    "step on an INT8 cache": lambda gpu: attention.attention_program(gpu, INT8_CACHE, 4, True, False, torch.bool),
+    "join of a step": lambda gpu: attention.join_program(gpu, 128, BF16, 16),
+    "prompt on codes": lambda gpu: on_codes(gpu, 512),
+    "step on codes": lambda gpu: on_codes(gpu, 1),
+    "transposed codes": lambda gpu: transpose_program(gpu, 40, 128, 64),
+    "packed mask": pack_program,
+    "packed attention": lambda gpu: packed_attention_program(
+        gpu, batching_tile(gpu, False), 8, 4, 128, BF16, False, False
+    ),
+    "paged attention": lambda gpu: paged_attention_program(
+        gpu, batching_tile(gpu, True), torch.Size((256, 8, 128)), 4, BF16, True, False
+    ),
+    "encoder attention": lambda gpu: segment_attention_program(
+        gpu, tiles.choose_attention_tile(gpu, 1024, 80, 2), 16, 80, BF16, True
+    ),
+    "encoder q/k norms": lambda gpu: queries_keys.norm_program(gpu, 3200, BF16),
+    "encoder RoPE": lambda gpu: queries_keys.turn_program(gpu, 16, 80, BF16, BF16),
+}
