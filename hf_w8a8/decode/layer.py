@@ -123,7 +123,7 @@ class GrowingLayer(DynamicLayer):
             self._write(key_states, value_states, place, by_torch=needs_gradient or torch.compiler.is_compiling())
         if is_first:
             return key_states, value_states
-        if self.int8 and count == 1 and route_for(self.device).cache:
+        if self.int8 and count == 1 and not torch.compiler.is_compiling() and route_for(self.device).cache:
             log_once("the INT8 cache is dequantized for each token, as neither a fused block nor a CUDA graph reads it")
         keys, values = self.visible_to(count)
         return keys.to(key_states.dtype), values.to(value_states.dtype)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, cast
 
 import torch
 
-from hf_w8a8.logs import logger
+from hf_w8a8.logs import describe_error, logger
 from hf_w8a8.ops import blocks, cpu, reference
 from hf_w8a8.ops.experts import ExpertOps, from_matmul
 
@@ -116,9 +116,18 @@ def _cuda_route(device: torch.device) -> Route:
     if importlib.util.find_spec("triton") is None:
         return _torch_route("Triton is not installed")
 
-    from hf_w8a8_kernels import tiles
+    try:
+        return _checked_kernel_route(device, major, f"Triton kernels for sm_{major}{minor}")
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # of Triton, its assembler, its cache on disk or the driver
+        return _torch_route(f"the kernels fail here ({describe_error(error)})")
 
-    name = f"Triton kernels for sm_{major}{minor}"
+
+def _checked_kernel_route(device: torch.device, major: int, name: str) -> Route:
+    from hf_w8a8_kernels import self_test, tiles
+
+    self_test.check_kernels(device)
     if major != 9:
         return kernel_route(name)
     if not tiles.has_nvrtc():

@@ -4,13 +4,13 @@ One program serves every length, where cuDNN makes a plan for each.
 """
 
 import functools
-import struct
 
 import torch
 from triton import cdiv
 
-from hf_w8a8_kernels.cuda_program import SHARED_BYTES, CudaProgram, tensor_map
+from hf_w8a8_kernels.cuda_program import SHARED_BYTES, CudaProgram
 from hf_w8a8_kernels.cuda_source import assemble, product_from_registers, product_from_shared, type_name
+from hf_w8a8_kernels.driver import tensor_map
 from hf_w8a8_kernels.kv_cache import with_aligned_rows
 from hf_w8a8_kernels.program import Gpu, describe_gpu
 
@@ -24,7 +24,8 @@ def causal_program(gpu: Gpu, size: int, dtype: torch.dtype) -> CudaProgram:
         product_from_registers(size, dtype),
         f"typedef {type_name(dtype)} T;",
     )
-    return CudaProgram("causal_attention", assemble({"SIZE": size}, generated, "causal_attention.cu"), gpu, threads=384)
+    source = assemble({"SIZE": size}, generated, "causal_attention.cu")
+    return CudaProgram("causal_attention", source, gpu, threads=384, maps=4, fields="5qd")
 
 
 def attend_causally(
@@ -38,18 +39,11 @@ def attend_causally(
     gpu, out = describe_gpu(queries.get_device()), queries.new_empty((batch, tokens, heads, size))
     located = [with_aligned_rows(tensor) for tensor in (queries, keys, values, out.transpose(1, 2))]
     maps = [
-        tensor_map(gpu, address, tensor.shape, tuple(strides), 2, (rows, 64))
+        tensor_map(gpu.device_index, address, tensor.shape, tuple(strides), 2, (rows, 64))
         for (tensor, (address, *strides)), rows in zip(located, (_TOKENS, _TOKENS, _TOKENS, 16), strict=True)
     ]
     tiles = 1 if last_only else cdiv(tokens, _TOKENS)
-    fields = [
-        tokens,
-        heads,
-        heads // keys.shape[1],
-        batch * heads,
-        tiles,
-        *struct.unpack("q", struct.pack("d", scaling)),
-    ]
+    fields = tokens, heads, heads // keys.shape[1], batch * heads, tiles, scaling
     program = causal_program(gpu, size, queries.dtype)
-    program.launch(min(batch * heads * tiles, gpu.multiprocessors), SHARED_BYTES, maps, fields)
+    program.launch(min(batch * heads * tiles, gpu.multiprocessors), SHARED_BYTES, *maps, *fields)
     return out.flatten(2)

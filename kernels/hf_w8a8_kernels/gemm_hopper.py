@@ -7,14 +7,16 @@ from itertools import accumulate
 import torch
 from triton import cdiv
 
-from hf_w8a8_kernels.cuda_program import SHARED_BYTES, CudaProgram, tensor_map
+from hf_w8a8_kernels.cuda_program import SHARED_BYTES, CudaProgram
 from hf_w8a8_kernels.cuda_source import assemble, product_from_shared, type_name
+from hf_w8a8_kernels.driver import tensor_map
 from hf_w8a8_kernels.gemm_portable import MAX_PARTS, NO_SCALES, Operands
 from hf_w8a8_kernels.program import Gpu
 from hf_w8a8_kernels.tiles import Kind, Tile, count_tiles
 
 _OPERAND_BOX, _OUT_BOX = (64, 128), (16, 64)
 _PAST_THE_END = 2**31 - 1
+_FIELDS = f"5Q{5 * MAX_PARTS}Q5q"  # `Arguments` in gemm.cuh
 
 
 def _source(file: str, operands: Operands, constants: dict[str, int], *generated: str) -> str:
@@ -47,13 +49,13 @@ def specialized_program(gpu: Gpu, tile: Tile, operands: Operands, staged: bool) 
     cluster = "#define CLUSTER" + (" __cluster_dims__(2, 1, 1)" if tile.pair == 2 else "")
     products = (product_from_shared(width, torch.int8) for width in sorted({tile.n, 128}))
     source = _source("gemm_hopper.cu", operands, constants, cluster, *products)
-    return CudaProgram("hopper_gemm", source, gpu, threads=2 * tile.m + 128)
+    return CudaProgram("hopper_gemm", source, gpu, threads=2 * tile.m + 128, maps=MAX_PARTS + 2, fields=_FIELDS)
 
 
 @functools.cache
 def streaming_program(gpu: Gpu, tile: Tile, operands: Operands) -> CudaProgram:
     source = _source("gemm_streaming.cu", operands, {"STAGES": tile.stages})
-    return CudaProgram("streaming_gemm", source, gpu, threads=256)
+    return CudaProgram("streaming_gemm", source, gpu, threads=256, maps=0, fields=_FIELDS)
 
 
 def plan_on_hopper(
@@ -80,18 +82,18 @@ def plan_on_hopper(
         shared = tile.stages * tile.n * tile.k + 2064 + M * (1024 + K + -K % tile.k + 64)
 
         def stream(*addresses: int, out_scales: Sequence[int] = NO_SCALES) -> None:
-            program.launch(blocks, shared, [], fields(addresses, out_scales))
+            program.launch(blocks, shared, *fields(addresses, out_scales))
 
         return program, stream, width
 
-    staged, pair = itemsize <= 2 and width * itemsize % 16 == 0, tile.pair
+    staged, pair, index = itemsize <= 2 and width * itemsize % 16 == 0, tile.pair, gpu.device_index
     program = specialized_program(gpu, tile, of_any_shape, staged)
     blocks = min(count_tiles(tile, M, N), gpu.multiprocessors // pair * pair)
 
     def run(*addresses: int, out_scales: Sequence[int] = NO_SCALES) -> None:
         matrices = zip((addresses[0], *addresses[5::3]), (M, *widths), strict=True)
-        maps = [tensor_map(gpu, address, (rows, K), (K,), 1, _OPERAND_BOX) for address, rows in matrices]
-        out = tensor_map(gpu, addresses[4], (M, width), (width,), itemsize, _OUT_BOX) if staged else maps[0]
-        program.launch(blocks, SHARED_BYTES, [*maps, *maps[:1] * absent, out], fields(addresses, out_scales))
+        maps = [tensor_map(index, address, (rows, K), (K,), 1, _OPERAND_BOX) for address, rows in matrices]
+        out = tensor_map(index, addresses[4], (M, width), (width,), itemsize, _OUT_BOX) if staged else maps[0]
+        program.launch(blocks, SHARED_BYTES, *maps, *maps[:1] * absent, out, *fields(addresses, out_scales))
 
     return program, run, width

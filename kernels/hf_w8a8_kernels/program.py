@@ -9,6 +9,7 @@ import functools
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
+from itertools import compress
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +17,8 @@ import triton
 import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, CompiledKernel
+
+from hf_w8a8_kernels import driver
 
 _TYPE_NAMES = {
     torch.bool: "u8",
@@ -26,6 +29,10 @@ _TYPE_NAMES = {
     torch.float16: "fp16",
     torch.bfloat16: "bf16",
 }
+# How scalars are passed. All else is an address.
+_FORMATS = {"i32": "i4x", "i64": "q", "fp32": "f4x"}
+# Triton appends these parameters to every kernel. Ours use none, so they stay null.
+_SCRATCH_POINTERS = ("8x", "8x")
 
 # launch(blocks, *arguments); pointers are passed as addresses.
 Launch = Callable[..., None]
@@ -120,19 +127,16 @@ class Program:
     @functools.cached_property
     def launch(self) -> Launch:
         """Queues the kernel on its GPU's current stream. The first use compiles and loads it."""
-        index = self.gpu.device_index
-        self._binary = binary = self.compile()  # Triton may unload a binary that nothing refers to
-        with torch.cuda.device(index):
-            run = binary.run
-        function, metadata = binary.function, binary.packed_metadata
-        current_device, current_stream = torch.cuda.current_device, triton.runtime.driver.active.get_current_stream
-        placeholders = (None,) * len(self.constants)
-        has_others = torch.cuda.device_count() != 1
+        binary, gpu = self.compile(), self.gpu
+        about = binary.metadata
+        if about.global_scratch_size or about.profile_scratch_size:
+            raise RuntimeError(f"Triton wants scratch memory for {about.name}. Turn its instrumentation off.")
+        formats = [_FORMATS.get(kind.removesuffix(":16"), "Q") for kind in self.types.values() if kind]
+        shared, is_present = about.shared, tuple(self.types.values())
+        placing = gpu.device_index, 32 * about.num_warps, shared, gpu.overlaps_launches
+        run = driver.load(binary.kernel, about.name, *placing, [*formats, *_SCRATCH_POINTERS])
 
         def launch(blocks: int, *arguments: object) -> None:
-            if has_others and current_device() != index:
-                with torch.cuda.device(index):
-                    return launch(blocks, *arguments)
-            run(blocks, 1, 1, current_stream(index), function, metadata, None, None, None, *arguments, *placeholders)
+            run(blocks, shared, *compress(arguments, is_present))
 
         return launch

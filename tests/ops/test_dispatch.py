@@ -34,12 +34,43 @@ def test_a_device_without_kernels_runs_through_torch_and_says_so_once(device, ca
 
 def test_hopper_without_nvrtc_gets_the_portable_gemm_and_says_so(monkeypatch):
     pytest.importorskip("triton")
-    from hf_w8a8_kernels import program, tiles
+    from hf_w8a8_kernels import program, self_test, tiles
 
+    monkeypatch.setattr(self_test, "check_kernels", lambda device: None)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
     monkeypatch.setattr(tiles, "has_nvrtc", lambda: False)
     assert "need NVRTC" in str(dispatch.route_for(torch.device("cuda:0")))
     assert tiles.choose_tile(program.Gpu(0, 90, 132), 4096, 4096, 4096, True).kind is tiles.Kind.PORTABLE
+
+
+def test_a_gpu_on_which_no_kernel_can_be_built_runs_through_torch_and_says_why(monkeypatch, caplog):
+    pytest.importorskip("triton")
+    from hf_w8a8_kernels import self_test
+
+    def fail(device):
+        raise PermissionError("the cache\nis read-only")
+
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (8, 6))
+    monkeypatch.setattr(self_test, "check_kernels", fail)
+    route = dispatch.route_for(torch.device("cuda:0"))
+    assert str(route) == "plain torch (the kernels fail here (PermissionError: the cache is read-only))"
+    assert str(route) in caplog.text
+    assert_multiplies(route)
+
+
+@pytest.mark.gpu
+@pytest.mark.subprocess
+def test_the_kernels_need_no_c_compiler(tmp_path):
+    code = """
+import torch, hf_w8a8
+from tests.support import decoders
+ours, plain = decoders.pair(device="cuda", dtype=torch.float16)
+decoders.assert_same(decoders.generate(ours), decoders.generate(plain))
+print(hf_w8a8.summary(ours))
+"""
+    printed = python("-c", code, CC="/no/compiler", PATH="", TRITON_CACHE_DIR=str(tmp_path))
+    assert "Triton kernels" in printed and "1 captured" in printed and "plain torch" not in printed
+    assert not list(tmp_path.rglob("*.so"))
 
 
 def test_a_missing_extension_is_reported(monkeypatch):
