@@ -5,8 +5,8 @@ import torch.nn.functional as F
 from transformers import DynamicCache
 
 from hf_w8a8 import Int8Cache
+from hf_w8a8.compat.cache import CACHE
 from hf_w8a8.ops.reference import quantize_rows
-from hf_w8a8.versions import CACHE
 
 # Channels of a head of 64. Rotary embeddings turn the pair (0, 32) fastest and (31, 63) slowest.
 SPREAD, SLOWEST = (3, 17, 40, 62), (28, 30, 61, 63)

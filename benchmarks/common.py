@@ -10,7 +10,7 @@ from importlib.metadata import version
 import torch
 import transformers
 
-from hf_w8a8.versions import CACHE
+from hf_w8a8.compat.cache import CACHE
 
 # (K, N) of Llama-3-8B's GEMMs, with q/k/v merged and gate/up merged.
 LLAMA_SHAPES = [(4096, 6144), (4096, 4096), (4096, 28672), (14336, 4096)]

@@ -8,7 +8,7 @@ import torch
 from common import generator, header, qwen_2_5, random_model, row, start, streamed_rate
 
 import hf_w8a8
-from hf_w8a8.versions import CACHE
+from hf_w8a8.compat.cache import CACHE
 
 CONTEXT, NEW = 32768, 32
 

@@ -14,8 +14,8 @@ from PIL import Image
 from transformers import AutoConfig, AutoModel, AutoTokenizer, StaticCache
 
 import hf_w8a8
+from hf_w8a8.compat.cache import CACHE
 from hf_w8a8.decode.pool import pool_of, pools
-from hf_w8a8.versions import CACHE
 
 OURS, EAGER, COMPILED = "hf_w8a8, INT8 cache", "bf16", "bf16, compiled"
 QUERY = "<ImageHere>Please describe this image in detail."

@@ -26,7 +26,7 @@ if arguments.text and not arguments.text.is_file():
 
 def load(config=None):
     return AutoModelForCausalLM.from_pretrained(
-        arguments.model, dtype=torch.float32, quantization_config=config, device_map="auto"
+        arguments.model, dtype=torch.float32, quantization_config=config, device_map="auto", use_kernels=False
     )
 
 

@@ -9,7 +9,7 @@ import hf_w8a8
 NAME = "sentence-transformers/all-MiniLM-L6-v2"
 SENTENCES = ["The cat sleeps on the sofa.", "Interest rates rose again in March."]
 
-model = AutoModel.from_pretrained(NAME, device_map="auto")
+model = AutoModel.from_pretrained(NAME, device_map="auto", use_kernels=False)
 inputs = AutoTokenizer.from_pretrained(NAME)(SENTENCES, padding=True, return_tensors="pt").to(model.device)
 
 

@@ -1,5 +1,7 @@
 """INT8 weights and activations for Hugging Face transformers. Importing the package registers the quantizer."""
 
+from typing import TYPE_CHECKING
+
 from hf_w8a8 import registration as _registration
 from hf_w8a8.calibration.run import calibrate
 from hf_w8a8.checkpoint.calibration import Calibration
@@ -9,12 +11,18 @@ from hf_w8a8.exporting import export
 from hf_w8a8.in_memory import quantize
 from hf_w8a8.registration import set_stand_ins
 from hf_w8a8.report import summary
-from hf_w8a8.towers.loader import load_vision_tower
+from hf_w8a8_cli import __version__
+
+if TYPE_CHECKING:
+    from hf_w8a8.towers.loader import load_vision_tower
+else:
+    load_vision_tower = _registration.tower_loader()
 
 __all__ = [
     "Calibration",
     "Int8Cache",
     "W8A8Config",
+    "__version__",
     "calibrate",
     "export",
     "load_vision_tower",

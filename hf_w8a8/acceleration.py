@@ -50,7 +50,7 @@ def switch_off(model: nn.Module) -> None:
         switch.forget(module)
         generation.disable(module)
         # Adapters go on needing their mixins: smoothed weights stay smoothed.
-        if not isinstance(module, W8A8Experts) and not type(module).__module__.startswith("peft."):
+        if not isinstance(module, W8A8Experts | Int8Attention) and not type(module).__module__.startswith("peft."):
             remove_mixins(module)
 
 
@@ -88,7 +88,9 @@ def _describe_cache(model: PreTrainedModel) -> str:
         return "INT8, at static scales"
     if model._w8a8_kv_cache is None:
         return "float"
-    return f"float ({reason})" if (reason := generation.why_no_cache(model)) else "INT8"
+    if reason := generation.why_no_cache(model):
+        return f"float ({reason})"
+    return f"float in the last call ({reason})" if (reason := pool_of(model).cache_obstacle) else "INT8"
 
 
 def _why_no_graphs_of(part: PreTrainedModel) -> str | None:

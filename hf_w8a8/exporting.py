@@ -10,9 +10,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from torch import nn
-from transformers import CONFIG_NAME, PreTrainedModel
-from transformers.core_model_loading import WeightConverter
-from transformers.pytorch_utils import Conv1D
+from transformers import CONFIG_NAME, Conv1D, PreTrainedModel, WeightConverter
 
 from hf_w8a8 import head, selection
 from hf_w8a8.checkpoint.contents import headers_on_save

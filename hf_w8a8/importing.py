@@ -9,8 +9,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import PreTrainedModel
-from transformers.pytorch_utils import Conv1D
+from transformers import Conv1D, PreTrainedModel
 
 from hf_w8a8 import head, saving, selection
 from hf_w8a8.calibration import folds

@@ -5,12 +5,12 @@ import inspect
 from typing import Any
 
 from torch import nn
-from torch.nn.modules import module as torch_module
-from transformers.utils.output_capturing import _active_collector
+
+from hf_w8a8.compat.private import GLOBAL_FORWARD_HOOKS, GLOBAL_FORWARD_PRE_HOOKS, active_collector, why_missing
 
 
 def has_global_hooks() -> bool:
-    return bool(torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks)
+    return bool(GLOBAL_FORWARD_HOOKS or GLOBAL_FORWARD_PRE_HOOKS)
 
 
 def is_replica(module: nn.Module) -> bool:
@@ -18,10 +18,15 @@ def is_replica(module: nn.Module) -> bool:
     return "_is_replica" in vars(module)
 
 
+def has_hooks(module: nn.Module) -> bool:
+    state = vars(module)
+    return bool(state["_forward_pre_hooks"]) or not all(map(_is_harmless, state["_forward_hooks"].values()))
+
+
 def intercepted(module: nn.Module) -> str | None:
     """What else a call would run, as the end of a sentence about the module."""
     state = vars(module)
-    if state["_forward_pre_hooks"] or not all(map(_is_harmless, state["_forward_hooks"].values())):
+    if (state["_forward_pre_hooks"] or state["_forward_hooks"]) and has_hooks(module):
         return "has a hook"
     # A kernel from the Hub stands in for the same arithmetic.
     if "forward" not in state or ("_kernel_repo" in state and "_hf_hook" not in state):
@@ -56,7 +61,12 @@ def _records_outputs(hook: Any) -> bool:
 
 def recorded_outputs() -> dict[str, Any]:
     """What those hooks collect in the running call, by name. Not every model tells its layers."""
-    return _active_collector.get() or {}
+    return active_collector.get() or {}
+
+
+def may_record(name: str) -> bool:
+    """True also where that cannot be known."""
+    return bool(why_missing(active_collector)) or name in recorded_outputs()
 
 
 @functools.cache

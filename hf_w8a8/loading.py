@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import PreTrainedModel
-from transformers.core_model_loading import ConversionOps
+from transformers import ConversionOps, PreTrainedModel
 
 from hf_w8a8.calibration.recipe import Recipe
 from hf_w8a8.checkpoint.experts import STACKS
+from hf_w8a8.compat.private import get_dtype_plan, why_missing
 from hf_w8a8.fusion.int8_attention import SCALES
 from hf_w8a8.layers.experts import W8A8Experts, convert_stack
 from hf_w8a8.layers.linear import CALIBRATED, KeepsScales, W8A8Linear, restore
@@ -119,6 +119,8 @@ def check_shapes(tensors: Iterable[tuple[str, torch.Tensor]], expected: Mapping[
 
 def cast_as_requested(model: PreTrainedModel, placeholders: Mapping[str, torch.Tensor]) -> None:
     """transformers 5.17 leaves the renamed tensors of a quantized checkpoint in the dtype of the file."""
+    if why_missing(get_dtype_plan):
+        return
     in_fp32 = model._get_dtype_plan(model.config.dtype)
     for name, parameter in model.named_parameters():
         if name in placeholders and _holds_floats(parameter):

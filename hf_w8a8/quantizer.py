@@ -5,8 +5,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import PreTrainedModel
-from transformers.core_model_loading import ConversionOps
+from transformers import ConversionOps, PreTrainedModel
 from transformers.quantizers import HfQuantizer
 
 from hf_w8a8 import acceleration, head, loading, report, saving, selection
@@ -15,6 +14,7 @@ from hf_w8a8.calibration.recipe import Recipe, recipe_for
 from hf_w8a8.checkpoint import contents
 from hf_w8a8.checkpoint.conversions import Stored, with_rules_for_scales
 from hf_w8a8.checkpoint.experts import stored_as_int8
+from hf_w8a8.compat import hub_kernels
 from hf_w8a8.config import W8A8Config, checked_config
 from hf_w8a8.integrations import disk_offload, tensor_parallel
 from hf_w8a8.layers import experts, shard
@@ -37,6 +37,7 @@ class W8A8Quantizer(HfQuantizer):
         self._placeholders: dict[str, torch.Tensor] = {}
         self._flaws: list[str] = []
         self._map_with_disk: dict[str, Any] | None = None
+        self._wants_hub_kernels = hub_kernels.were_asked_for()
 
     def is_serializable(self) -> bool:
         return True
@@ -74,6 +75,8 @@ class W8A8Quantizer(HfQuantizer):
         self, model: PreTrainedModel, checkpoint_files: list[str] | None = None, **kwargs: Any
     ) -> None:
         tensor_parallel.check_options(model)
+        if not self._wants_hub_kernels:
+            hub_kernels.skip_on_load(model)
         if self.pre_quantized:
             self._prepare_for_saved_layers(model, checkpoint_files)
         elif selection.is_published_opt(model):
@@ -191,6 +194,7 @@ class W8A8Quantizer(HfQuantizer):
 
     def finish(self, model: nn.Module) -> None:
         """Record what became of each layer, for `summary` and for config.json, and turn on the fast paths."""
+        hub_kernels.allow(model)
         layers = selection.linear_layers(model)
         modules = layers | selection.expert_modules(model)
         in_float = (name for name, item in modules.items() if not isinstance(item, W8A8Linear | experts.W8A8Experts))

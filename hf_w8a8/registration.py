@@ -1,16 +1,14 @@
 """Everything that importing the package changes outside it, besides defining its `torch.library` operators."""
 
+import functools
+import sys
 import warnings
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 from torch.nn.modules.module import register_module_module_registration_hook
 from transformers import CONFIG_MAPPING, AutoConfig, AutoModel, AutoModelForCausalLM
-from transformers.generation.utils import DeferredStopCheck
-from transformers.models.auto.tokenization_auto import REGISTERED_TOKENIZER_CLASSES
-from transformers.quantizers.auto import (
-    AUTO_QUANTIZER_MAPPING,
+from transformers.quantizers import (
     AutoHfQuantizer,
     AutoQuantizationConfig,
     register_quantization_config,
@@ -20,18 +18,18 @@ from transformers.quantizers.auto import (
 from hf_w8a8.checkpoint import scheme
 from hf_w8a8.checkpoint.contents import refuse_other_method
 from hf_w8a8.checkpoint.format import is_imported, is_ours
+from hf_w8a8.compat import private
+from hf_w8a8.compat.patches import shorten_the_check_of_configs
 from hf_w8a8.config import METHOD, W8A8Config, checked_config
 from hf_w8a8.decode.cache import GrowingCache
+from hf_w8a8.fallback import import_or_log, log_once
 from hf_w8a8.importing import IMPORT_METHOD, ImportConfig, ImportQuantizer
 from hf_w8a8.integrations.peft import guard_adapter
-from hf_w8a8.models import internlm, internvl
 from hf_w8a8.quantizer import W8A8Quantizer
-from hf_w8a8.versions import shorten_the_check_of_configs
 
 
+@functools.cache  # the package may be reloaded
 def register() -> None:
-    if AUTO_QUANTIZER_MAPPING.get(METHOD) is W8A8Quantizer:  # the package was reloaded
-        return
     register_quantization_config(METHOD)(W8A8Config)
     register_quantizer(METHOD)(W8A8Quantizer)
     register_quantizer(IMPORT_METHOD)(ImportQuantizer)
@@ -42,6 +40,12 @@ def register() -> None:
     set_stand_ins(True)
 
 
+def tower_loader() -> Any:
+    """`load_vision_tower`, or in its place a name that raises when it is called."""
+    module = import_or_log("hf_w8a8.towers.loader", "load_vision_tower is not supported")
+    return module.load_vision_tower if module else private.absent("transformers.models' parts for load_vision_tower")
+
+
 def set_stand_ins(enabled: bool) -> None:
     """Whether the InternLM and InternVL families load on this package's classes, as they do once it is imported.
 
@@ -49,37 +53,43 @@ def set_stand_ins(enabled: bool) -> None:
     """
     if not isinstance(enabled, bool):
         raise TypeError(f"set_stand_ins() takes True or False, not {enabled!r}.")
-    models: dict[Any, Any] = dict.fromkeys(internlm.MODELS, (AutoModel, AutoModelForCausalLM)) | internvl.MODELS
-    for model, autos in models.items():
+    # `hf_w8a8.models` has imported those that this release of transformers allows.
+    internlm, internvl = (sys.modules.get(f"hf_w8a8.models.{name}") for name in ("internlm", "internvl"))
+    models: dict[Any, Any] = dict.fromkeys(getattr(internlm, "MODELS", ()), (AutoModel, AutoModelForCausalLM))
+    for model, autos in (models | getattr(internvl, "MODELS", {})).items():
         config = model.config_class
         if enabled:
             if config.model_type not in CONFIG_MAPPING:  # a class that someone else registered stays
                 AutoConfig.register(config.model_type, config)
             for auto in autos:
                 auto.register(config, model)
-        elif CONFIG_MAPPING._extra_content.get(config.model_type) is config:
-            del CONFIG_MAPPING._extra_content[config.model_type]
+        elif private.EXTRA_CONFIGS.get(config.model_type) is config:
+            del private.EXTRA_CONFIGS[config.model_type]
     # `AutoTokenizer.register` would lose to remote code. A name in this table alone wins.
-    for tokenizer in internlm.TOKENIZERS:
+    table = private.REGISTERED_TOKENIZER_CLASSES
+    if reason := private.why_missing(table):
+        log_once(f"InternLM's tokenizers are not replaced: {reason}")
+        return
+    for tokenizer in getattr(internlm, "TOKENIZERS", ()):
         name = tokenizer.__name__
         if enabled:
-            REGISTERED_TOKENIZER_CLASSES.setdefault(name, tokenizer)
-        elif REGISTERED_TOKENIZER_CLASSES.get(name) is tokenizer:
-            del REGISTERED_TOKENIZER_CLASSES[name]
+            table.setdefault(name, tokenizer)
+        elif table.get(name) is tokenizer:
+            del table[name]
 
 
 def _defer_stop_checks() -> None:
     """Lets the host queue a step while the GPU runs the one before. transformers has no hook for that choice."""
-    for_others = DeferredStopCheck.is_supported
+    if private.why_missing(for_others := private.can_defer_stop_check):
+        return
 
-    def is_supported(
-        device: torch.device, cache: Any, cache_is_returned: bool, is_assistant: bool, **rest: Any
-    ) -> bool:
-        if isinstance(cache, GrowingCache):
-            return cache.defers_stop_check and device.type == "cuda" and not is_assistant
-        return for_others(device, cache, cache_is_returned, is_assistant, **rest)
+    def is_supported(*args: Any, **kwargs: Any) -> bool:
+        for cache in (*args, *kwargs.values()):
+            if isinstance(cache, GrowingCache):
+                return cache.defers_stop_check
+        return for_others(*args, **kwargs)
 
-    DeferredStopCheck.is_supported = staticmethod(is_supported)
+    private.DeferredStopCheck.is_supported = staticmethod(is_supported)
 
 
 def _claim_our_checkpoints() -> None:
@@ -87,18 +97,21 @@ def _claim_our_checkpoints() -> None:
 
     One that another tool wrote is claimed only if the caller passed our config.
     """
-    merge_others, read_others = AutoHfQuantizer.merge_quantization_configs, AutoQuantizationConfig.from_dict
+    merge_others, read_others = private.merge_quantization_configs, AutoQuantizationConfig.from_dict
+    if reason := private.why_missing(merge_others):
+        log_once(f"saved models cannot be loaded: {reason}")
+        return
 
-    def read(quantization_config_dict: Any) -> Any:
+    def read(quantization_config_dict: Any, *args: Any, **kwargs: Any) -> Any:
         """lm-evaluation-harness reads a saved entry itself, and passes the result to `from_pretrained`."""
-        return _as_ours(quantization_config_dict) or read_others(quantization_config_dict)
+        return _as_ours(quantization_config_dict) or read_others(quantization_config_dict, *args, **kwargs)
 
-    def merge(quantization_config: Any, quantization_config_from_args: Any) -> Any:
+    def merge(quantization_config: Any, quantization_config_from_args: Any, *args: Any, **kwargs: Any) -> Any:
         saved, passed = _as_ours(quantization_config), _as_ours(quantization_config_from_args)
         if passed is None and (saved is None or quantization_config_from_args is not None):
             if saved is not None and isinstance(quantization_config, dict):  # the caller asks for the stock loader
                 quantization_config = read_others(quantization_config)
-            return merge_others(quantization_config, quantization_config_from_args)
+            return merge_others(quantization_config, quantization_config_from_args, *args, **kwargs)
         entry = quantization_config if isinstance(quantization_config, Mapping) else quantization_config.to_dict()
         if saved is not None:
             merged = _with_passed_options(saved, passed)

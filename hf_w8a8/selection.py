@@ -7,8 +7,7 @@ from collections.abc import Iterable, Iterator
 
 import torch
 from torch import nn
-from transformers import PreTrainedModel
-from transformers.pytorch_utils import Conv1D
+from transformers import Conv1D, PreTrainedModel
 
 from hf_w8a8.checkpoint.conversions import weights_that_cannot_be_saved
 from hf_w8a8.config import METHOD, W8A8Config

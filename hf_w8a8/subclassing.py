@@ -34,6 +34,12 @@ def original_class(module: nn.Module) -> Any:
     return _origin(module)[0]
 
 
+def class_path(module: nn.Module) -> str:
+    """The original class's module and name."""
+    kind = original_class(module)
+    return f"{kind.__module__}.{kind.__qualname__}"
+
+
 def _origin(module: nn.Module) -> tuple[type[nn.Module], tuple[type, ...]]:
     return vars(type(module)).get(_ORIGIN) or (type(module), ())
 

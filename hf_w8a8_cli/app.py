@@ -2,11 +2,12 @@
 
 import inspect
 import json
-from typing import Any
+from typing import Annotated, Any
 
 import typer
 from typer.core import TyperCommand
 
+from hf_w8a8_cli import __version__
 from hf_w8a8_cli.commands import Chat, Check, Quantize, Serve
 
 _PASS_THROUGH = {"allow_extra_args": True, "ignore_unknown_options": True}
@@ -34,8 +35,16 @@ app = typer.Typer(
 )
 
 
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"hf-w8a8 {__version__}")
+        raise typer.Exit
+
+
 @app.callback()
-def main() -> None:
+def main(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
     """INT8 weights and activations for Hugging Face transformers."""
 
 

@@ -1,19 +1,70 @@
+import gc
+import os
+
+# The workers share the cores. torch reads this as it loads, here and in the processes that tests start.
+if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(os.cpu_count() // int(workers), 1)))
+
 import pytest
 import torch
 import transformers
+from packaging.version import Version
 
+from hf_w8a8.compat import releases
 from tests.support import interpreter, models, replay
 from tests.support.interpreter import INTERPRETED
 
+SLOW = ("real_weights", "install", "subprocess", "compile")  # the longest first
 transformers.logging.disable_progress_bar()
 
 
-def pytest_collection_modifyitems(items):
-    items.sort(key=lambda item: not item.get_closest_marker("real_weights"))  # the longest must not start last
-    if not torch.cuda.is_available():
-        for item in items:
-            if item.get_closest_marker("gpu"):
-                item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
+def pytest_configure(config):
+    if config.option.markexpr.startswith("interpreter") and not INTERPRETED:
+        raise pytest.UsageError("Triton chooses its interpreter as it loads. Run: TRITON_INTERPRET=1 pytest -m ...")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if "interpreted" in map(str, getattr(getattr(item, "callspec", None), "params", {}).values()):
+            item.add_marker("interpreter")
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
+    if config.args_source is not config.ArgsSource.ARGS and not (config.option.markexpr or config.option.keyword):
+        config.hook.pytest_deselected(items=[item for item in items if not is_quick(item)])
+        items[:] = filter(is_quick, items)
+    items.sort(key=lambda item: [not item.get_closest_marker(name) for name in SLOW[:3]])
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection walks all that transformers has imported
+
+
+def is_quick(item):
+    """What plain `pytest` runs."""
+    return item.get_closest_marker("smoke") or not any(map(item.get_closest_marker, SLOW))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def this_release_counts_as_tested():
+    """These tests are how a release comes to be. Those of the trials for other releases undo this."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(releases, "NEWEST", max(releases.NEWEST, Version(transformers.__version__)))
+        releases.is_tested.cache_clear()
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def float_models_fetch_no_kernels():
+    """A float model is the reference, and must load offline. A quantized one is left to see to that itself."""
+    stock = transformers.PreTrainedModel.set_use_kernels
+
+    def set_use_kernels(model, use_kernels, *args, **kwargs):
+        stock(model, use_kernels and hasattr(model.config, "quantization_config"), *args, **kwargs)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(transformers.PreTrainedModel, "set_use_kernels", set_use_kernels)
+        yield
 
 
 @pytest.fixture(autouse=True)

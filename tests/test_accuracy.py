@@ -91,6 +91,7 @@ def test_a_vision_language_model_sees_a_real_photo():
     assert 0.998 <= result.cosine < 1 and "cat" in result.answer
 
 
+@pytest.mark.smoke
 def test_a_real_model_answers():
     tokenizer = AutoTokenizer.from_pretrained(quality.SMOLLM2)
     model = AutoModelForCausalLM.from_pretrained(quality.SMOLLM2, quantization_config=W8A8Config(), device_map="auto")

@@ -2,9 +2,10 @@ import re
 
 import pytest
 from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import hf_w8a8
-from benchmarks.quality import GPT2
+from benchmarks.quality import GPT2, plant_outliers
 from tests.support import internlm, internvl
 from tests.support.processes import python
 
@@ -22,12 +23,16 @@ def test_calibrate(tmp_path):
     (tmp_path / "text.txt").write_text(
         "\ufeffThe river rose in spring, and the town moved uphill.\r\n\r\n" * 12, "utf-8"
     )
-    printed = python("examples/calibrate.py", tmp_path / "text.txt", "--model", GPT2, "--save", tmp_path / "model")
+    folder = tmp_path / "with outliers"
+    plant_outliers(AutoModelForCausalLM.from_pretrained(GPT2)).save_pretrained(folder)
+    AutoTokenizer.from_pretrained(GPT2).save_pretrained(folder)
+    printed = python("examples/calibrate.py", tmp_path / "text.txt", "--model", folder, "--save", tmp_path / "model")
     without, calibrated = (float(line.split()[-1]) for line in printed.splitlines() if line.startswith("KL"))
-    assert 0 < without < 0.01 and 0 < calibrated < 0.01 and without != calibrated
+    assert 0 < calibrated < min(0.01, without / 4)
     assert '"calibration": true' in (tmp_path / "model" / "config.json").read_text()
 
 
+@pytest.mark.subprocess
 def test_finetune(tmp_path):
     pytest.importorskip("peft")
     (tmp_path / "text.txt").write_text("\ufeff" + "The river rose in spring.\r\n" * 12, "utf-8")
@@ -44,6 +49,7 @@ def test_encode():
     assert 0.998 < float(python("examples/encode.py").split()[-1]) < 1
 
 
+@pytest.mark.subprocess
 def test_embed_images(tmp_path):
     paths = [tmp_path / "wide.png", tmp_path / "square.jpg"]
     internlm.photo(130, 60).save(paths[0])

@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+import hf_w8a8
 from tests.support.processes import ROOT
 
 pytestmark = pytest.mark.install
@@ -37,7 +38,7 @@ def source(tmp_path):
     source, leftovers = tmp_path / "source", shutil.ignore_patterns("*.so", "__pycache__")
     for folder in ("hf_w8a8", "hf_w8a8_cli", "kernels"):
         shutil.copytree(ROOT / folder, source / folder, ignore=leftovers)
-    for file in ("pyproject.toml", "README.md"):
+    for file in ("pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / file, source)
     return source
 
@@ -52,10 +53,13 @@ def install_and_run(requirement, checkpoint, folder):
     return run(sys.executable, "-c", MAIN_JOB, site, checkpoint, cwd=folder, PYTHONPATH=str(site))
 
 
+@pytest.mark.smoke
 def test_a_wheel_built_without_a_compiler(source, float_folder, tmp_path):
     run(sys.executable, "-m", "pip", "wheel", "--no-deps", source, cwd=tmp_path, CC="/no/compiler")
     (wheel,) = tmp_path.glob("*.whl")
     assert "14 of 15 layers in INT8" in install_and_run(wheel, float_folder("llama"), tmp_path)
+    assert wheel.name.startswith(f"hf_w8a8-{hf_w8a8.__version__}-")
+    assert list((tmp_path / "site").glob("*.dist-info/licenses/LICENSE"))
     assert not list((tmp_path / "site").rglob("*.so"))
 
 

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from accelerate.utils import align_module_device
 from torch import nn
-from transformers.distributed.utils import is_dtensor
 from transformers.utils.logging import tqdm
 
 from hf_w8a8 import selection
@@ -18,6 +17,7 @@ from hf_w8a8.calibration.groups import groups_of
 from hf_w8a8.calibration.observer import Observer
 from hf_w8a8.checkpoint.calibration import Calibration, read_ranges
 from hf_w8a8.config import W8A8Config
+from hf_w8a8.layers.shard import is_dtensor
 from hf_w8a8.models import opt
 
 

@@ -4,16 +4,16 @@ import contextlib
 import functools
 import json
 import pickle
+import zipfile
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 
 import torch
 from safetensors import SafetensorError, safe_open
 from transformers import PreTrainedModel
-from transformers.core_model_loading import revert_weight_conversion
-from transformers.modeling_utils import load_state_dict
 
 from hf_w8a8.checkpoint.conversions import Stored, match_to_model
+from hf_w8a8.compat.private import revert_weight_conversion
 
 
 def read_contents(model: PreTrainedModel, files: Iterable[str]) -> dict[str, Stored]:
@@ -23,11 +23,19 @@ def read_contents(model: PreTrainedModel, files: Iterable[str]) -> dict[str, Sto
 
 def read_headers(files: Iterable[str]) -> dict[str, torch.Tensor]:
     """The stored tensors on the meta device, by their keys."""
-    tensors = {}
-    for file in files:
-        with naming_damage(file):
-            tensors.update(load_state_dict(file, map_location="meta"))
-    return tensors
+    return {key: tensor for file in files for key, tensor in _headers_in(file).items()}
+
+
+def _headers_in(file: str) -> dict[str, torch.Tensor]:
+    with naming_damage(file), torch.device("cpu"):
+        if not file.endswith(".safetensors"):
+            return torch.load(file, map_location="meta", weights_only=True)
+        with safe_open(file, "pt") as opened:
+            slices = {key: opened.get_slice(key) for key in opened.offset_keys()}
+            examples = {part.get_dtype(): key for key, part in slices.items()}
+            dtypes = {name: opened.get_tensor(key).dtype for name, key in examples.items()}
+            shapes = {key: (part.get_shape(), dtypes[part.get_dtype()]) for key, part in sorted(slices.items())}
+    return {key: torch.empty(shape, dtype=dtype, device="meta") for key, (shape, dtype) in shapes.items()}
 
 
 def headers_on_save(model: PreTrainedModel, names: Iterable[str]) -> dict[str, torch.Tensor]:
@@ -38,15 +46,15 @@ def headers_on_save(model: PreTrainedModel, names: Iterable[str]) -> dict[str, t
 
 
 def keys_in(file: str) -> list[str]:
-    with naming_damage(file):
-        return list(load_state_dict(file, map_location="meta"))
+    return list(_headers_in(file))
 
 
 def read_tensors(file: str, keys: Collection[str]) -> dict[str, torch.Tensor]:
     """Those of the tensors that the file holds. It is mapped, so the others stay on disk."""
     with naming_damage(file):
         if not file.endswith(".safetensors"):
-            return {key: tensor for key, tensor in load_state_dict(file).items() if key in keys}
+            tensors = torch.load(file, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
+            return {key: tensor for key, tensor in tensors.items() if key in keys}
         with safe_open(file, "pt") as opened:
             return {key: opened.get_tensor(key) for key in set(keys).intersection(opened.keys())}
 

@@ -3,15 +3,23 @@
 Files keep the names of the original checkpoint, because the names inside a model change between its releases.
 """
 
+import functools
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
-from transformers import PreTrainedModel
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import PrefixChange, WeightConverter, WeightRenaming, rename_source_key
+from transformers import PreTrainedModel, WeightConverter
 
 from hf_w8a8.checkpoint import experts
+from hf_w8a8.compat.private import (
+    PrefixChange,
+    WeightRenaming,
+    get_model_conversion_mapping,
+    rename_source_key,
+    why_missing,
+)
+from hf_w8a8.compat.releases import NEWEST
+from hf_w8a8.fallback import describe_error, log_once
 
 # These only regroup or reorder rows (given `dim` 0), so codes and scales can each go through them.
 _ROW_OPERATIONS = {"Chunk", "Concatenate", "Interleave", "PermuteForRope"}
@@ -33,14 +41,44 @@ class _Rules:
         self._renamings = [conversion for conversion in conversions if isinstance(conversion, WeightRenaming)]
         self._converters = [conversion for conversion in conversions if isinstance(conversion, WeightConverter)]
 
-    def apply(self, name: str, *args: Any, **kwargs: Any) -> tuple[str, Any]:
+    def apply(self, name: str, reverse: bool = False) -> tuple[str, Any]:
         """The new name, and the converter that the tensor goes through, if any."""
-        name, pattern = rename_source_key(name, self._renamings, self._converters, *args, **kwargs)
+        if not (self._renamings or self._converters):
+            return name, None
+        name, pattern = rename_source_key(name, self._renamings, self._converters, reverse=reverse)
         return name, next((item for item in reversed(self._converters) if pattern in item.source_patterns), None)
+
+
+@functools.cache
+def _why_opaque() -> str | None:
+    """The rules are private. Where we cannot follow them, files hold tensors under their names in the model."""
+    try:
+        rules = _Rules(_with_twins([WeightRenaming("old.weight", "new.weight")]))
+        reverse = _Rules(rule.reverse_transform() for rule in rules._renamings)
+        names = rules.apply("old.weight_scale")[0], reverse.apply("new.weight_scale", reverse=True)[0]
+        reason = why_missing(PrefixChange, get_model_conversion_mapping)
+        if names != ("new.weight_scale", "old.weight_scale"):
+            reason = "they do not rename a scale with its weight"
+    except Exception as error:
+        reason = describe_error(error)
+    if reason:
+        log_once(f"transformers' rules for renaming tensors cannot be followed ({reason}), so saving renames none")
+    return reason
 
 
 def with_rules_for_scales(conversions: list[Any]) -> list[Any]:
     """Each rule that names `weight` or a stack of experts, followed by its twin for the scales."""
+    if not (reason := _why_opaque()):
+        return _with_twins(conversions)
+    if any(isinstance(conversion, WeightConverter) for conversion in conversions):
+        raise ImportError(
+            f"This model's tensors are rearranged as they load, by rules that hf_w8a8 cannot follow ({reason}). "
+            f"Upgrade hf_w8a8, or install transformers {NEWEST}."
+        )
+    return conversions
+
+
+def _with_twins(conversions: list[Any]) -> list[Any]:
     if WeightRenaming("weight", "other").rename_source_key("weight_scale")[1] is not None:
         # In transformers 5.17, a pattern also matches longer names.
         return list(map(experts.safe_for_longer_names, conversions))
@@ -64,6 +102,8 @@ def with_rules_for_scales(conversions: list[Any]) -> list[Any]:
 
 def conversions_for_saving(model: PreTrainedModel) -> list[Any]:
     """What `save_pretrained` will reverse, with the rules for scales."""
+    if _why_opaque():
+        return []
     conversions = getattr(model, "_weight_conversions", None)
     if conversions is None:
         mapping = get_model_conversion_mapping(model, add_legacy=False)
@@ -80,9 +120,13 @@ def match_to_model(model: PreTrainedModel, tensors: Mapping[str, torch.Tensor]) 
     added |= {f"{stack}_scale" for stack in experts.STACKS if added}
     state |= dict.fromkeys((f"{name}.{kind}" for name, _ in model.named_modules() for kind in added), torch.empty(0))
 
-    matched = {}
+    matched, prefix = {}, f"{model.base_model_prefix}."
     for key, tensor in tensors.items():
-        name, converter = rules.apply(key, model.base_model_prefix, state)
+        name, converter = rules.apply(key)
+        if name.startswith(prefix) and name.removeprefix(prefix) in state:
+            name = name.removeprefix(prefix)
+        elif prefix + name in state:
+            name = prefix + name
         if name not in state and key in state:
             name, converter = key, None
         targets = [name] if converter is None else converter.target_patterns
@@ -126,7 +170,7 @@ def _keeps_rows(converter: Any) -> bool:
 
 
 def _loading_rules(model: PreTrainedModel) -> _Rules:
-    return _Rules(with_rules_for_scales(get_model_conversion_mapping(model)))
+    return _Rules(() if _why_opaque() else _with_twins(get_model_conversion_mapping(model)))
 
 
 def _saving_rules(model: PreTrainedModel) -> _Rules:

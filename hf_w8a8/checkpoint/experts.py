@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
-from transformers.core_model_loading import MergeModulelist, SplitModulelist, WeightConverter
+from transformers import MergeModulelist, SplitModulelist, WeightConverter
 
 STACKS = ("gate_up_proj", "up_proj", "down_proj")
 

@@ -114,7 +114,7 @@ class LanguageModel:
 
     def load(self, config: W8A8Config | None, **placement: Any) -> Any:
         options = {"quantization_config": config} if config else {}
-        model, found = self.read(self._class, output_loading_info=True, **placement, **options)
+        model, found = self.read(self._class, output_loading_info=True, use_kernels=False, **placement, **options)
         if missing := found["missing_keys"]:  # transformers has filled them with random numbers
             raise ValueError(f"{self.name} is incomplete: it lacks {min(missing)}.")
         return model

@@ -10,10 +10,9 @@ from pathlib import Path
 import torch
 from huggingface_hub import snapshot_download
 from transformers import CONFIG_NAME
-from transformers.modeling_utils import load_state_dict
 from transformers.utils import ADAPTER_CONFIG_NAME
 
-from hf_w8a8.checkpoint.contents import naming_damage, read_tensors
+from hf_w8a8.checkpoint.contents import read_headers, read_tensors
 from hf_w8a8.checkpoint.format import is_ours
 from hf_w8a8.conversion import companions
 from hf_w8a8.selection import PUBLISHED_OPT
@@ -73,8 +72,7 @@ class Source:
         """Each tensor on the meta device."""
         headers = {}
         for file in self.files:
-            with naming_damage(file):
-                stored = load_state_dict(file, map_location="meta")
+            stored = read_headers([file])
             headers.update(stored)
             self.file_of.update(dict.fromkeys(stored, file))  # as in transformers, the files count and not the index
         if lost := self.file_of.keys() - headers.keys():

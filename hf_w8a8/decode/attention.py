@@ -6,11 +6,11 @@ from typing import Any, NamedTuple, NoReturn, cast
 
 import torch
 from torch import nn
-from transformers import Cache
-from transformers.cache_utils import CacheLayerMixin
+from transformers import Cache, CacheLayerMixin
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from hf_w8a8.decode.layer import MAX_GROUP, Form, GrowingLayer
+from hf_w8a8.fallback import Fallback
 from hf_w8a8.ops.dispatch import cache_kernels
 from hf_w8a8.ops.linear import FLOAT_TYPES
 
@@ -20,7 +20,7 @@ TABLE_STRIDE = (0, 0, 0, 0, 0, 1, 0, 0, 1)
 _NO_MASK = (torch.bool, 0, 0)
 
 
-class Uncapturable(Exception):
+class Uncapturable(Fallback):
     """The model's decoding step does something that a replay would not repeat. The message says what."""
 
 

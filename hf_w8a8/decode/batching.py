@@ -3,15 +3,15 @@
 import copy
 from typing import Any
 
-from transformers import ContinuousBatchingConfig, PreTrainedModel
+import transformers
+from transformers import PreTrainedModel
 
-from hf_w8a8.decode import batch_attention
+from hf_w8a8.decode import batch_attention, trial
 from hf_w8a8.decode.layer import Form
 from hf_w8a8.decode.pool import OFFLOADED, SPREAD, pool_of, state_of
 from hf_w8a8.decode.rotary import chooses_on_host
-from hf_w8a8.logs import log_once
+from hf_w8a8.fallback import log_once
 from hf_w8a8.ops.dispatch import route_for
-from hf_w8a8.versions import MODULES_UPDATE_PAGES
 
 # A request that grows longer than its row of the page table goes on without the graphs.
 _TABLE_TOKENS = 32768
@@ -30,17 +30,18 @@ class FastBatching:
         kept = _kept_manager(self)
         inherited = getattr(generation_config or self.generation_config, "continuous_batching_config", None)
         asked = kept.continuous_batching_config if kept else continuous_batching_config or inherited
-        asked = asked or ContinuousBatchingConfig()
-        if reason := why_stock_attention(self, asked):
+        asked = asked or transformers.ContinuousBatchingConfig()
+        reason = why_stock_attention(self, asked) or trial.why_refused(self, "batching", trial.batch_both_ways)
+        if reason := reason or _switch_to_our_attention(self):
             log_once(f"continuous batching runs on the attention of transformers: {reason}")
             pool_of(self).batching = f"the attention of transformers ({reason})"
             return start(generation_config, continuous_batching_config, workload_hints)
 
         options, state = asked if kept else _with_graphs(self, asked), state_of(self)
-        batch_attention.register()
-        _set_text_attention(self, batch_attention.NAME)
         try:
             manager = start(generation_config, options, workload_hints)
+            if (chosen := self.config._attn_implementation) != batch_attention.NAME:
+                raise RuntimeError(f"The engine replaced hf_w8a8's attention with {chosen}. Load with fuse=False.")
         except BaseException:
             _set_text_attention(self, "sdpa")
             raise
@@ -48,8 +49,8 @@ class FastBatching:
         if not kept:
             # The engine grants a page table only to the flash attentions that it knows.
             manager.continuous_batching_config.max_blocks_per_request = _table_width(asked, workload_hints)
-            # The older warm-up attends to the whole cache, for seconds. Without it, graphs are captured when needed.
-            manager.warmed_up = not MODULES_UPDATE_PAGES
+            # Some releases warm up on the whole cache, for seconds. Without that, graphs are captured when needed.
+            manager.warmed_up = True
         return manager
 
 
@@ -71,6 +72,19 @@ def why_stock_attention(model: PreTrainedModel, options: Any) -> str | None:
     if not Form(1, getattr(config, "num_key_value_heads", heads), size, model.dtype, model.device).has_kernels(heads):
         return f"there is no kernel for {heads} heads of size {size} on {model.device}"
     return None
+
+
+def _switch_to_our_attention(model: PreTrainedModel) -> str | None:
+    """Gives the reason if that fails. The model then keeps SDPA."""
+    batch_attention.register()
+    _set_text_attention(model, batch_attention.NAME)
+    is_reached = False
+    try:
+        is_reached = batch_attention.is_reached_by(model)
+    finally:
+        if not is_reached:
+            _set_text_attention(model, "sdpa")
+    return None if is_reached else "not all layers call the attention function that we register"
 
 
 def _kept_manager(model: Any) -> Any:

@@ -3,9 +3,9 @@
 import functools
 from typing import Any, NoReturn
 
-from transformers import Cache, DynamicCache, PreTrainedConfig
-from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+from transformers import Cache, DynamicCache, DynamicLayer, PreTrainedConfig
 
+from hf_w8a8.compat.private import DynamicSlidingWindowLayer
 from hf_w8a8.decode.layer import GrowingLayer
 
 

@@ -11,6 +11,7 @@ from torch import nn
 from hf_w8a8.decode import capture
 from hf_w8a8.decode.attention import Uncapturable
 from hf_w8a8.decode.pool import report
+from hf_w8a8.fallback import Fallback
 from hf_w8a8.ops.dispatch import route_for
 
 
@@ -58,9 +59,9 @@ def check_mode(device: torch.device) -> None:
 
 @contextlib.contextmanager
 def attempt(module: nn.Module, title: str) -> Iterator[None]:
-    """Turns `Uncapturable` into a line in the log and in `summary`. The plain call follows the block."""
+    """Turns a `Fallback` into a line in the log and in `summary`. The plain call follows the block."""
     report(module, title, None)
     try:
         yield
-    except Uncapturable as obstacle:
+    except Fallback as obstacle:
         report(module, title, str(obstacle))

@@ -8,9 +8,8 @@ from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
+from hf_w8a8.compat.private import TorchDispatchMode, tree_leaves
 from hf_w8a8.decode.attention import Uncapturable
 
 Result = TypeVar("Result")
@@ -115,10 +114,10 @@ def capture(
             finally:
                 _end(graph, pool, device)
     finally:
-        torch._C._cuda_clearCublasWorkspaces()
-        outer.wait_stream(stream)
         if collects:
             gc.enable()
+        outer.wait_stream(stream)
+        torch._C._cuda_clearCublasWorkspaces()
     return graph.replay, result
 
 

@@ -8,13 +8,14 @@ import torch
 import torch.nn.functional as F
 from transformers import DynamicCache, PreTrainedModel
 
+from hf_w8a8.compat.cache import CACHE
 from hf_w8a8.decode.attention import Uncapturable, is_standard
 from hf_w8a8.decode.cache import GrowingCache, why_unsupported, windows_of
 from hf_w8a8.decode.layer import GrowingLayer
 from hf_w8a8.decode.pool import OFFLOADED, PLAIN, SPREAD, pool_of, report, turn
 from hf_w8a8.decode.step import CapturedStep
+from hf_w8a8.fallback import Fallback
 from hf_w8a8.ops.dispatch import route_for
-from hf_w8a8.versions import CACHE
 
 _AHEAD = 256  # the most follow-ups on one step
 
@@ -37,7 +38,7 @@ class Stepper:
         if not (is_prompt or self._gave_up):
             try:
                 return self._replay(dict(inputs))
-            except Uncapturable as obstacle:
+            except Fallback as obstacle:
                 report(self._model, "decoding", str(obstacle))
                 self._gave_up = True
         return self._model(**inputs)
@@ -90,7 +91,7 @@ def why_never(model: PreTrainedModel) -> str | None:
     if not is_standard(config._attn_implementation):
         return f"its attention is {config._attn_implementation}"
     # transformers' word that a step takes a ready mask and a length on the device, and calls the registered attention.
-    if not (model._can_compile_fullgraph and model._supports_attention_backend):
+    if not (getattr(model, "_can_compile_fullgraph", False) and getattr(model, "_supports_attention_backend", False)):
         return f"{type(model).__name__} does not support steps of fixed shape"
     return None
 

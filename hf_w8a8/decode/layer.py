@@ -3,9 +3,10 @@
 from typing import Any, NamedTuple
 
 import torch
-from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+from transformers import DynamicLayer
 
-from hf_w8a8.logs import log_once
+from hf_w8a8.compat.private import DynamicSlidingWindowLayer
+from hf_w8a8.fallback import log_once
 from hf_w8a8.ops import kv
 from hf_w8a8.ops.dispatch import route_for
 

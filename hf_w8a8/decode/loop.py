@@ -10,13 +10,15 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from transformers import GenerationConfig, PreTrainedModel
-from transformers.generation.utils import DeferredStopCheck, GenerateDecoderOnlyOutput, StopCheck
+from transformers.generation import GenerateDecoderOnlyOutput
 
+from hf_w8a8.compat.cache import CACHE, cache_keyword
+from hf_w8a8.compat.private import DeferredStopCheck, StopCheck, prefill, update_model_kwargs, why_missing
 from hf_w8a8.decode.graphs import Stepper
 from hf_w8a8.decode.step import last_logits
+from hf_w8a8.fallback import log_once
 from hf_w8a8.interception import is_defined_in
 from hf_w8a8.subclassing import original_class
-from hf_w8a8.versions import CACHE
 
 _REPLACED = ("_sample", "prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
 
@@ -24,6 +26,9 @@ _REPLACED = ("_sample", "prepare_inputs_for_generation", "_update_model_kwargs_f
 def can_serve(model: PreTrainedModel, tokens: torch.Tensor, options: GenerationConfig, kwargs: dict[str, Any]) -> bool:
     """A model with its own way from step to step keeps transformers' loop."""
     if options.output_hidden_states or options.is_assistant or kwargs.get("synced_gpus"):
+        return False
+    if reason := why_missing(StopCheck, DeferredStopCheck, prefill, update_model_kwargs):
+        log_once(f"decoding runs in transformers' loop, which is slower: {reason}")
         return False
     home, kind = ("transformers.generation.utils",), original_class(model)
     is_stock = all(name not in vars(model) and is_defined_in(getattr(kind, name), home) for name in _REPLACED)
@@ -76,7 +81,8 @@ def decode(
     if streamer is not None:
         streamer.end()
     kept = {name: tuple(record[: len(record) - too_many]) for name, record in records.items()}
-    return GenerateDecoderOnlyOutput(sequences=tokens, **kept, **{CACHE: cache}) if is_detailed else tokens
+    of_cache = {cache_keyword(GenerateDecoderOnlyOutput): cache}
+    return GenerateDecoderOnlyOutput(sequences=tokens, **kept, **of_cache) if is_detailed else tokens
 
 
 class _Steps:

@@ -10,10 +10,11 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
+from hf_w8a8.compat.private import GLOBAL_FORWARD_HOOKS, GLOBAL_FORWARD_PRE_HOOKS, tree_map_only, why_missing
 from hf_w8a8.decode.attention import Uncapturable
 from hf_w8a8.decode.rotary import LiftedRotary
+from hf_w8a8.fallback import Fallback, describe_error, log_once
 from hf_w8a8.interception import has_global_hooks, intercepted
-from hf_w8a8.logs import log_once
 
 MAX_GRAPHS = 8
 PLAIN = (bool, int, float, str, type(None))
@@ -33,6 +34,8 @@ class GraphPool:
         self.met: Counter[Hashable] = Counter()  # calls that had no graph yet
         self.last_obstacle: str | None = None  # why the latest call had no graph
         self.batching: str | None = None  # what the latest manager of continuous batching runs on
+        self.cache_obstacle: str | None = None  # why the latest `generate` did not get the INT8 cache
+        self.trials: dict[str, str | None] = {}  # by the fast path, why it failed its trial on an untested release
         self._state: list[Any] = []
         self._verdict: str | None = None
 
@@ -46,7 +49,8 @@ class GraphPool:
             if state != self._state:
                 self.steps, self.refusals, self._state = OrderedDict(), {}, state
                 self._verdict = _why_not(model)
-            return "there is a hook on all modules" if has_global_hooks() else self._verdict
+            reason = why_missing(GLOBAL_FORWARD_HOOKS, GLOBAL_FORWARD_PRE_HOOKS, tree_map_only)
+            return reason or ("there is a hook on all modules" if has_global_hooks() else self._verdict)
 
     def replay(self, key: Hashable, capture: Callable[[], Callable[..., Any]], *arguments: Any) -> Any:
         """Runs the graph for `key`, which `capture` makes if need be. Raises `Uncapturable` where there is none."""
@@ -78,10 +82,10 @@ class GraphPool:
             self.steps[key] = capture()
         except torch.OutOfMemoryError:
             raise
-        except Uncapturable as obstacle:
+        except Fallback as obstacle:
             self.refusals[key] = str(obstacle)
         except Exception as error:  # the plain call runs next, and raises whatever is not the graph's fault
-            self.refusals[key] = f"the step cannot be captured ({type(error).__name__}: {str(error)[:120]})"
+            self.refusals[key] = f"the step cannot be captured ({describe_error(error)})"
         if len(self.steps) > MAX_GRAPHS:
             self.steps.popitem(last=False)
 

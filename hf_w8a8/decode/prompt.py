@@ -11,11 +11,11 @@ import torch
 from transformers import Cache
 from transformers.modeling_outputs import BaseModelOutputWithPast
 
+from hf_w8a8.compat.cache import CACHE, cache_keyword
 from hf_w8a8.decode.attention import Uncapturable, kernel_layer
 from hf_w8a8.decode.call import CapturedCall, attempt, check_mode, is_on_the_kernels
 from hf_w8a8.decode.pool import OwnsGraphs, pool_of
 from hf_w8a8.layers.partial_lora import IMAGE_TOKENS, ImageTokens
-from hf_w8a8.versions import CACHE
 
 ROWS = 128  # the GEMM's tile, so that padding to a multiple costs next to nothing
 MAX_TOKENS = 2048  # beyond it the GPU sets the pace
@@ -74,7 +74,8 @@ def _replay(decoder: Any, kwargs: dict[str, Any]) -> BaseModelOutputWithPast | N
     with pool.replay_at_once(decoder, key, functools.partial(_capture, decoder, inputs), *inputs) as (hidden, states):
         for index, (keys, values) in enumerate(states[..., :count, :]):
             cache.update(keys, values, index)
-        return BaseModelOutputWithPast(last_hidden_state=hidden[:, :count].clone(), **{CACHE: cache})
+        of_cache = {cache_keyword(BaseModelOutputWithPast): cache}
+        return BaseModelOutputWithPast(last_hidden_state=hidden[:, :count].clone(), **of_cache)
 
 
 def _capture(decoder: Any, inputs: tuple[torch.Tensor, ...]) -> CapturedCall:

@@ -6,15 +6,14 @@ from itertools import chain
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._pytree import tree_map_only
 from transformers import Cache, PreTrainedModel
 
+from hf_w8a8.compat.cache import CACHE
+from hf_w8a8.compat.private import disable_current_modes, tree_map_only
 from hf_w8a8.decode import capture, rotary
 from hf_w8a8.decode.attention import TABLE_STRIDE, TableLayer, Uncapturable, serving_handles, table_row
 from hf_w8a8.decode.cache import GrowingCache
 from hf_w8a8.ops.dispatch import cache_kernels
-from hf_w8a8.versions import CACHE
 
 
 def last_logits(outputs: Any) -> torch.Tensor:
@@ -94,7 +93,7 @@ class CapturedStep:
 
         def lift(forward: Callable[..., Any], like: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
             positions = [value for value in (*args, *kwargs.values()) if torch.is_tensor(value)]
-            with _disable_current_modes():
+            with disable_current_modes():
                 if not all(any(capture.overlap(value, fixed) for fixed in lasting) for value in positions):
                     raise Uncapturable("its rotary embedding reads positions on the host that the step computes")
                 compute = functools.partial(forward, like.new_empty(0), *args, **kwargs)

@@ -6,9 +6,9 @@ from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils._pytree import tree_map_only
 from transformers import PreTrainedModel
 
+from hf_w8a8.compat.private import tree_map_only
 from hf_w8a8.decode.attention import Uncapturable
 from hf_w8a8.decode.call import CapturedCall, attempt, check_mode, is_on_the_kernels
 from hf_w8a8.decode.pool import MAX_GRAPHS, PLAIN, GraphPool, OwnsGraphs, pool_of

@@ -1,37 +1,43 @@
 """How every kind of fused layer decides, call by call, between its fused steps and its class's own `forward`."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import nn
+from transformers import Cache
 
+from hf_w8a8.compat.cache import CACHE
+from hf_w8a8.fallback import Fallback, log_once
+from hf_w8a8.fusion import trial
 from hf_w8a8.fusion.family import FAMILY
 from hf_w8a8.fusion.parts import TRAINING, Projection, Unfusable
 from hf_w8a8.interception import recorded_outputs
-from hf_w8a8.logs import log_once
-from hf_w8a8.versions import CACHE
 
-Admitted = TypeVar("Admitted")
 ODD_CALL = "it was not called as its model calls it"
 
 
-def admitted(layer: nn.Module, admit: Callable[..., Admitted], *call: Any) -> Admitted | None:
-    """`admit(layer, *call)`, or None if the call must run unfused."""
+def fused_or_own(
+    layer: nn.Module, admit: trial.Admit, own: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    """`admit(layer, args, kwargs)` gives the fused call, or raises if the layer's `own` forward must run."""
     # The compiler fuses for itself, and a tracer cannot see our launches.
     if torch.compiler.is_compiling() or torch.jit.is_tracing() or FAMILY not in vars(layer):
-        return None
+        return own(*args, **kwargs)
     try:
-        return admit(layer, *call)
-    except Unfusable as obstacle:
+        run = admit(layer, args, kwargs)
+        if trial.is_due(layer):
+            run = trial.both_ways(layer, admit, own, args, kwargs)
+    except Fallback as obstacle:
         # Training meets several obstacles, and their remedies do not apply to it.
         log_once(f"{type(layer).__name__} runs unfused: {TRAINING if layer.training else obstacle}")
-        return None
+        run = None
+    return run() if run else own(*args, **kwargs)
 
 
 def is_decoder_call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    """The hidden states come alone by position, and a cache under this release's keyword."""
-    return len(args) == 1 and (CACHE == "past_key_values" or "past_key_values" not in kwargs)
+    """The hidden states come alone by position, and a cache under no keyword but the one that we read."""
+    return len(args) == 1 and not any(isinstance(kwargs[name], Cache) for name in kwargs if name != CACHE)
 
 
 def check_call(x: torch.Tensor, qkv: Projection) -> None:

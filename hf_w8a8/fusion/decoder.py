@@ -1,12 +1,15 @@
 """The fused decoder layer: four GEMMs, each fed by a kernel that also does the work before it."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
 
+from hf_w8a8.compat.cache import CACHE
 from hf_w8a8.decode import last_token
-from hf_w8a8.fusion.admission import ODD_CALL, admitted, is_decoder_call
+from hf_w8a8.fusion.admission import ODD_CALL, fused_or_own, is_decoder_call
 from hf_w8a8.fusion.attention import attention
 from hf_w8a8.fusion.family import FAMILY, DecoderFamily
 from hf_w8a8.fusion.guard import Block, gather
@@ -16,19 +19,16 @@ from hf_w8a8.layers.partial_lora import IMAGE_TOKENS
 from hf_w8a8.ops.blocks import Norm, Rows, dense
 from hf_w8a8.ops.dispatch import route_for
 from hf_w8a8.ops.linear import FLOAT_TYPES
-from hf_w8a8.versions import CACHE
 
 
 class FusedDecoderLayer:
     """A mixin. A call that the guard turns down runs the layer's own `forward`, one INT8 layer at a time."""
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if (block := admitted(self, _admit, args, kwargs)) is None:
-            return super().forward(*args, **kwargs)  # type: ignore[misc]
-        return _run(block, vars(self)[FAMILY], args[0], kwargs, last_token.ends_at(self))
+        return fused_or_own(self, _admit, super().forward, args, kwargs)  # type: ignore[misc]
 
 
-def _admit(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Block:
+def _admit(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[], torch.Tensor]:
     angles, cache, images = kwargs.get("position_embeddings"), kwargs.get(CACHE), kwargs.get(IMAGE_TOKENS)
     if not is_decoder_call(args, kwargs) or angles is None or not (cache is None or hasattr(cache, "update")):
         raise Unfusable(ODD_CALL)
@@ -49,7 +49,7 @@ def _admit(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> B
         or cos.dtype not in FLOAT_TYPES
     ):
         raise Unfusable("its input or its rotary angles have an unexpected form")
-    return block
+    return functools.partial(_run, block, vars(layer)[FAMILY], x, dict(kwargs), last_token.ends_at(layer))
 
 
 def _run(block: Block, family: DecoderFamily, x: torch.Tensor, kwargs: dict[str, Any], last_only: bool) -> torch.Tensor:

@@ -1,11 +1,13 @@
 """The fused encoder layer: the decoder's producers and GEMM, around attention in both directions."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
 
-from hf_w8a8.fusion.admission import ODD_CALL, admitted, check_call
+from hf_w8a8.fusion.admission import ODD_CALL, check_call, fused_or_own
 from hf_w8a8.fusion.encoder_attention import attention
 from hf_w8a8.fusion.encoder_guard import EncoderBlock, gather
 from hf_w8a8.fusion.family import FAMILY, EncoderFamily
@@ -22,15 +24,10 @@ class FusedEncoderLayer:
     """A mixin. A call that the guard turns down runs the layer's own `forward`, one INT8 layer at a time."""
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if (call := admitted(self, _admit, args, kwargs)) is None:
-            return super().forward(*args, **kwargs)  # type: ignore[misc]
-        return _run(vars(self)[FAMILY], *call)
+        return fused_or_own(self, _admit, super().forward, args, kwargs)  # type: ignore[misc]
 
 
-def _admit(
-    layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> tuple[EncoderBlock, torch.Tensor, dict[str, Any]]:
-    """The block, the hidden states, and the other arguments by name."""
+def _admit(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[], torch.Tensor]:
     family = vars(layer)[FAMILY]
     inputs = dict(zip(_PACKED if family.packed else _BATCHED, args, strict=False), **kwargs)
     if len(inputs) != len(args) + len(kwargs):
@@ -41,7 +38,7 @@ def _admit(
     check_call(x, block.qkv)
     if family.packed:
         _check_packing(x, block.out.inputs // block.heads, inputs.get("cu_seqlens"), inputs.get("position_embeddings"))
-    return block, x, inputs
+    return functools.partial(_run, family, block, x, inputs)
 
 
 def _check_packing(x: torch.Tensor, size: int, bounds: Any, angles: Any) -> None:

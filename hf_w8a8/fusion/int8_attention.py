@@ -8,15 +8,15 @@ import torch.nn.functional as F
 from torch import nn
 from transformers import Cache, DynamicCache, DynamicLayer
 
+from hf_w8a8.compat.cache import CACHE, update_cache
 from hf_w8a8.decode.attention import Handle, Uncapturable
-from hf_w8a8.interception import recorded_outputs
+from hf_w8a8.fallback import log_once
+from hf_w8a8.interception import may_record
 from hf_w8a8.layers.linear import KeepsScales
-from hf_w8a8.logs import log_once
 from hf_w8a8.ops import int8_attention
 from hf_w8a8.ops.dispatch import route_for
 from hf_w8a8.ops.linear import FLOAT_TYPES
 from hf_w8a8.ops.reference import to_codes
-from hf_w8a8.versions import CACHE, update_cache
 
 # Float32 buffers [1], for the outputs of the projections.
 SCALES = ("q_scale", "k_scale", "v_scale")
@@ -46,7 +46,7 @@ class Int8Attention(KeepsScales):
             out = self._attend(queries, context, mask, scales, floats[0].dtype)
             if any(part.requires_grad for part in floats):
                 out = out + self._zero_with_gradient(floats, context, mask, scales)
-            if not torch.compiler.is_compiling() and "attentions" in recorded_outputs():
+            if not torch.compiler.is_compiling() and may_record("attentions"):
                 weights = int8_attention.weights_of(queries, context[0], mask, scales[0] * scales[1] * self.scaling)
                 weights = (weights / weights.sum(-1, keepdim=True).clamp_min(1)).to(out.dtype)
         return self.out_proj(out), weights

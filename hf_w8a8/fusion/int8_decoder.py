@@ -1,19 +1,21 @@
 """The fused all-INT8 decoder layer: only the residual stream is float, and every step writes the next one's codes."""
 
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 from transformers import Cache
 
-from hf_w8a8.fusion.admission import ODD_CALL, admitted, check_call, is_decoder_call
+from hf_w8a8.compat.cache import CACHE
+from hf_w8a8.fusion.admission import ODD_CALL, check_call, fused_or_own, is_decoder_call
 from hf_w8a8.fusion.family import FAMILY, Int8DecoderFamily
 from hf_w8a8.fusion.int8_attention import SCALES, Int8Attention
 from hf_w8a8.fusion.mlp import Mlp, gather_mlp
 from hf_w8a8.fusion.parts import MISFIT, Parts, Projection, Unfusable, check_input
 from hf_w8a8.ops.blocks import ACTIVATION_OF_CLASS, Norm, dense, normalize
 from hf_w8a8.ops.dispatch import route_for
-from hf_w8a8.versions import CACHE
 
 _ACTIVATIONS = ACTIVATION_OF_CLASS | {"ReLU": "relu"}  # the GEMM applies a ReLU
 
@@ -33,9 +35,7 @@ class FusedInt8DecoderLayer:
     """A mixin. A call that the guard turns down runs the layer's own `forward`, one INT8 layer at a time."""
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if (block := admitted(self, _admit, args, kwargs)) is None:
-            return super().forward(*args, **kwargs)  # type: ignore[misc]
-        return _run(block, dense(args[0]), kwargs.get("attention_mask"), kwargs.get(CACHE))
+        return fused_or_own(self, _admit, super().forward, args, kwargs)  # type: ignore[misc]
 
 
 def gather(layer: nn.Module, family: Int8DecoderFamily, dtype: torch.dtype, device: torch.device) -> Int8Block:
@@ -55,13 +55,13 @@ def gather(layer: nn.Module, family: Int8DecoderFamily, dtype: torch.dtype, devi
     return Int8Block(attention, scales, bool(layer.do_layer_norm_before), first, qkv, out, second, mlp)
 
 
-def _admit(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Int8Block:
+def _admit(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[], torch.Tensor]:
     if not is_decoder_call(args, kwargs) or not isinstance(kwargs.get(CACHE), Cache | None):
         raise Unfusable(ODD_CALL)
     check_input(args[0], axes=3)
     block = gather(layer, vars(layer)[FAMILY], args[0].dtype, args[0].device)
     check_call(args[0], block.qkv)
-    return block
+    return functools.partial(_run, block, dense(args[0]), kwargs.get("attention_mask"), kwargs.get(CACHE))
 
 
 def _run(block: Int8Block, x: torch.Tensor, mask: Any, cache: Cache | None) -> torch.Tensor:

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 
 from hf_w8a8.fusion.family import MixtureFamily
 from hf_w8a8.fusion.parts import MISFIT, Parts, Unfusable
-from hf_w8a8.interception import recorded_outputs
+from hf_w8a8.interception import may_record
 from hf_w8a8.layers.experts import W8A8Experts, activation_of, stacks_of
 from hf_w8a8.ops.blocks import Norm, dense
 from hf_w8a8.ops.dispatch import route_for
@@ -40,7 +40,7 @@ def add_mixture(x: torch.Tensor, norm: Norm, mixture: Mixture) -> torch.Tensor:
     """The residual `x` [batch, tokens, width], plus what the experts make of its norm."""
     route, (router, experts), tokens = route_for(x.device), mixture, x.flatten(0, 1)
     *rows, floats = route.blocks.norm_quantize(tokens, norm, experts.rotate, True)
-    if route.experts.choose_experts is None or "router_logits" in recorded_outputs():
+    if route.experts.choose_experts is None or may_record("router_logits"):
         _, weights, index = router(floats)
     else:
         logits, normalize = F.linear(floats, router.weight), getattr(router, "norm_topk_prob", True)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from hf_w8a8.fallback import Fallback
 from hf_w8a8.fusion.family import Family
 from hf_w8a8.interception import has_global_hooks, intercepted, is_defined_in, is_replica
 from hf_w8a8.layers.linear import W8A8Linear, calibrated_buffers
@@ -25,8 +26,8 @@ MISFIT = "the widths of its layers do not fit together"
 TRAINING = "the model is in training mode"
 
 
-class Unfusable(Exception):
-    """The message says why."""
+class Unfusable(Fallback):
+    """The layer, or this call of it, is not what the fused steps compute."""
 
 
 class Projection(NamedTuple):

@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from hf_w8a8.fusion import encoder_guard, guard, int8_decoder
+from hf_w8a8.fallback import Fallback, log_once
+from hf_w8a8.fusion import encoder_guard, guard, int8_decoder, trial
 from hf_w8a8.fusion.decoder import FusedDecoderLayer
 from hf_w8a8.fusion.encoder import FusedEncoderLayer
 from hf_w8a8.fusion.family import FAMILY, DecoderFamily, EncoderFamily, Family, Int8DecoderFamily, MixtureFamily
-from hf_w8a8.fusion.parts import Unfusable
+from hf_w8a8.interception import recorded_outputs
 from hf_w8a8.layers.linear import CALIBRATED
-from hf_w8a8.logs import log_once
 from hf_w8a8.subclassing import mix_in
 
 _BLOCKS: dict[type, tuple[type, Callable[..., Any]]] = {
@@ -43,9 +43,11 @@ def why_unfused(layer: nn.Module, family: Family) -> str | None:
         with torch.no_grad():
             like = next(parameter for parameter in layer.parameters() if parameter.is_floating_point())
             _BLOCKS[type(family)][1](layer, family, like.dtype, like.device)
-    except Unfusable as obstacle:
+            if not isinstance(family, DecoderFamily) or isinstance(family, Int8DecoderFamily):
+                recorded_outputs()  # these ask it on every call
+    except Fallback as obstacle:
         return str(obstacle)
-    return None
+    return trial.why_held_back(layer)
 
 
 def _why_rounded_apart(layer: nn.Module, family: Family) -> str | None:

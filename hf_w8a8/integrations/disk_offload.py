@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from accelerate.utils import PrefixedDataset
 from torch import nn
-from transformers.core_model_loading import ConversionOps
-from transformers.integrations.accelerate import get_device
+from transformers import ConversionOps
+
+from hf_w8a8.compat.private import get_device
 
 _SUFFIX = "_w8a8"
 

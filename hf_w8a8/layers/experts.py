@@ -5,8 +5,9 @@ from typing import Any, cast
 
 import torch
 from torch import nn
-from transformers.integrations import moe
 
+from hf_w8a8.compat.private import EXPERTS_FILE, default_apply_gate, why_missing
+from hf_w8a8.fallback import log_once
 from hf_w8a8.interception import intercepted
 from hf_w8a8.layers.linear import KeepsScales
 from hf_w8a8.ops import mixture, reference
@@ -105,7 +106,9 @@ def stacks_of(module: Any, device: torch.device) -> list[Part]:
 
 def activation_of(module: Any) -> str | None:
     """The name of the gate's function, if it is the usual gate and a kernel has that function."""
-    if not module.has_gate or getattr(module._apply_gate, "__func__", None) is not moe._default_apply_gate:
+    if not torch.compiler.is_compiling() and (reason := why_missing(default_apply_gate)):
+        log_once(f"experts run their gate in torch: {reason}")
+    if not module.has_gate or getattr(module._apply_gate, "__func__", None) is not default_apply_gate:
         return None
     function = module._modules.get("act_fn")
     if function is None or torch.compiler.is_compiling() or intercepted(function):
@@ -116,7 +119,7 @@ def activation_of(module: Any) -> str | None:
 def is_experts(module: nn.Module) -> bool:
     """Whether it follows transformers' interface for experts, which says all that `forward` computes."""
     return isinstance(module, W8A8Experts) or (
-        getattr(getattr(type(module).forward, "__code__", None), "co_filename", None) == moe.__file__
+        getattr(getattr(type(module).forward, "__code__", None), "co_filename", None) == EXPERTS_FILE
         and hasattr(module, "has_gate")
         and all(getattr(module._parameters.get(name), "ndim", 0) == 3 for name in stack_names(module))
     )

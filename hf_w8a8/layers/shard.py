@@ -5,15 +5,15 @@ It holds a slice of the very codes that a single process would hold. transformer
 """
 
 import dataclasses
+import sys
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import nn
-from transformers.distributed.sharding_utils import DtensorShardOperation
-from transformers.distributed.utils import is_dtensor
 
+from hf_w8a8.compat.private import DtensorShardOperation
 from hf_w8a8.layers.experts import W8A8Experts
 from hf_w8a8.layers.linear import W8A8Linear, calibrated_buffers
 from hf_w8a8.ops.linear import linear
@@ -148,6 +148,11 @@ def _cut_layer(layer: Any, split: Split) -> None:
 
 def cuts_a_block(width: int, split: Split, rotate: bool) -> bool:
     return rotate and width % (split.parts * ROTATION_BLOCK) != 0
+
+
+def is_dtensor(tensor: Any) -> bool:
+    """Without importing torch's distributed package, which some builds lack."""
+    return isinstance(tensor, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
 
 
 def local(tensor: Any) -> torch.Tensor:

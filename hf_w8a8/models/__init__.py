@@ -1,21 +1,21 @@
 """The model families whose blocks are fused or smoothed. A new one is a file here: see docs/new-family.md."""
 
-import importlib
 import pkgutil
 from collections import defaultdict
 from typing import Any
 
 from torch import nn
 
+from hf_w8a8.fallback import import_or_log
 from hf_w8a8.fusion.family import Family, Int8DecoderFamily
 from hf_w8a8.fusion.int8_attention import Int8Attention
-from hf_w8a8.subclassing import original_class
+from hf_w8a8.subclassing import class_path
 
 _FAMILIES: dict[str, list[Family]] = defaultdict(list)
 _UNFUSED: set[Family] = set()
 _GRAPHED: dict[str, Any] = {}
 for _file in pkgutil.iter_modules(__path__, f"{__name__}."):
-    _module = importlib.import_module(_file.name)
+    _module = import_or_log(_file.name, f"the family {_file.name.rpartition('.')[2]} is not supported")
     for _kind in ("DECODERS", "ENCODERS", "UNFUSED"):
         for _family in getattr(_module, _kind, ()):
             _FAMILIES[_family.layer_class].append(_family)
@@ -33,7 +33,7 @@ def family_of(layer: nn.Module) -> Family | None:
 
 def description_of(layer: nn.Module) -> Family | None:
     """The one that fits the layer's children best."""
-    if not (families := _FAMILIES.get(_class_name(layer))):
+    if not (families := _FAMILIES.get(class_path(layer))):
         return None
     children = dict(layer.named_modules())
     return max(families, key=lambda family: sum(name in children for name in (*family.qkv, *family.up)))
@@ -41,9 +41,4 @@ def description_of(layer: nn.Module) -> Family | None:
 
 def graph_mixin(module: nn.Module) -> type | None:
     """What gives the module CUDA graphs of its own, besides those of decoding."""
-    return _GRAPHED.get(_class_name(module))
-
-
-def _class_name(module: nn.Module) -> str:
-    kind = original_class(module)
-    return f"{kind.__module__}.{kind.__qualname__}"
+    return _GRAPHED.get(class_path(module))

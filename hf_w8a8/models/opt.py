@@ -4,13 +4,13 @@ from collections.abc import Container, Sequence
 
 import torch
 from torch import nn
-from transformers.models.opt.modeling_opt import OPTAttention
 
 from hf_w8a8.fusion.family import Int8DecoderFamily, in_transformers
 from hf_w8a8.fusion.int8_attention import SCALES, Int8Attention
-from hf_w8a8.subclassing import change_class
+from hf_w8a8.subclassing import class_path, mix_in, remove_mixins
 
 PROJECTIONS = ("q_proj", "k_proj", "v_proj")
+_ATTENTION = in_transformers("opt", "OPTAttention")
 DECODERS = [
     Int8DecoderFamily(
         in_transformers("opt", "OPTDecoderLayer"),
@@ -25,25 +25,22 @@ DECODERS = [
 ]
 
 
-class Int8OPTAttention(Int8Attention, OPTAttention):
-    pass
-
-
 def attentions(model: nn.Module, int8_layers: Container[str]) -> dict[str, nn.Module]:
     """OPT's float attention modules whose three projections are among the named layers."""
-    found = {name: module for name, module in model.named_modules() if type(module) is OPTAttention}
+    floats = ((name, module) for name, module in model.named_modules() if not isinstance(module, Int8Attention))
+    found = {name: module for name, module in floats if class_path(module) == _ATTENTION}
     return {name: found[name] for name in found if all(f"{name}.{part}" in int8_layers for part in PROJECTIONS)}
 
 
 def convert_attention(attention: nn.Module, scales: Sequence[torch.Tensor]) -> None:
-    change_class(attention, Int8OPTAttention)
+    mix_in(attention, Int8Attention)
     for name, scale in zip(SCALES, scales, strict=True):
         attention.register_buffer(name, scale)
 
 
 def restore_attentions(model: nn.Module) -> None:
     for module in model.modules():
-        if isinstance(module, Int8OPTAttention):
-            change_class(module, OPTAttention)
+        if isinstance(module, Int8Attention):
+            remove_mixins(module)
             for name in SCALES:
                 delattr(module, name)

@@ -4,10 +4,11 @@ import functools
 from typing import Any
 
 import torch
-from transformers.vision_utils import get_vision_cu_seqlens, get_vision_position_ids, get_vision_window_index
 
+from hf_w8a8.compat.private import get_vision_cu_seqlens, get_vision_position_ids, get_vision_window_index, why_missing
 from hf_w8a8.decode.call import is_on_the_kernels
 from hf_w8a8.decode.tower import GraphedTower
+from hf_w8a8.fallback import log_once
 from hf_w8a8.fusion.family import EncoderFamily, in_transformers
 
 Grid = tuple[tuple[int, int, int], ...]
@@ -39,7 +40,11 @@ class GraphedGridTower(GraphedTower):
 
     def forward(self: Any, hidden_states: torch.Tensor, grid_thw: Any, **kwargs: Any) -> Any:
         given = {name: value for name, value in kwargs.items() if value is not None}
-        if is_on_the_kernels(hidden_states):
+        is_fast = is_on_the_kernels(hidden_states)
+        if is_fast and (reason := why_missing(get_vision_cu_seqlens, get_vision_position_ids, get_vision_window_index)):
+            log_once(f"the image tower lays out its patches on the GPU, which rules out a CUDA graph: {reason}")
+            is_fast = False
+        if is_fast:
             patches = hidden_states.shape[:-1].numel()
             _check_bounds(given, patches)
             if grid_thw is not None or "cu_seqlens" not in given:  # a caller who brings it all needs no grid

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, cast
 
 import torch
 
-from hf_w8a8.logs import describe_error, logger
+from hf_w8a8.fallback import describe_error, logger
 from hf_w8a8.ops import blocks, cpu, reference
 from hf_w8a8.ops.experts import ExpertOps, from_matmul
 

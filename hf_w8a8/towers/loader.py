@@ -82,6 +82,7 @@ def load_vision_tower(
         quantization_config=quantization_config and _without_text_options(quantization_config),
         dtype=dtype,
         device_map=device_map,
+        use_kernels=False,
         **extent | ({"attn_implementation": attn_implementation} if attn_implementation else {}),
     )
     tower._set_image_processor(source.image_settings())

@@ -48,6 +48,7 @@ def assert_described(folder, original):
     return entry
 
 
+@pytest.mark.subprocess
 def test_the_recipe_exports_the_common_families_and_plain_transformers_runs_them(tmp_path):
     originals = {family: decoders.build(family) for family in decoders.FUSED}
     originals |= {family: models.build(family) for family in ("opt", "falcon", "bloom")}

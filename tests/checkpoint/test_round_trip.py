@@ -129,6 +129,7 @@ def test_a_saved_model_can_be_offloaded_to_disk(family, offloaded, load, device,
         reloaded.dequantize()
 
 
+@pytest.mark.subprocess
 def test_push_to_hub_and_load_from_it(float_folder, tmp_path):
     code = """
 import sys, torch, hf_w8a8

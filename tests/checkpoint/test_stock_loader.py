@@ -24,6 +24,7 @@ def save_all(load, folder, families):
     return cases
 
 
+@pytest.mark.subprocess
 def test_with_the_compressed_tensors_library(load, tmp_path):
     pytest.importorskip("compressed_tensors")
     results = load_elsewhere(save_all(load, tmp_path, models.FAMILIES), tmp_path)
@@ -38,6 +39,7 @@ def test_with_the_compressed_tensors_library(load, tmp_path):
     assert not any(name.endswith("True") or name.startswith(("gpt2", "mixtral")) for name in loaded)
 
 
+@pytest.mark.subprocess
 def test_calibrated_models_with_the_library(tmp_path):
     pytest.importorskip("compressed_tensors")
     originals = {family: models.build(family) for family in ("llama", "gpt2")} | {"opt": opt.build()}
@@ -56,6 +58,7 @@ def test_calibrated_models_with_the_library(tmp_path):
     assert all(NEEDS_US in results[name] for name in results.keys() - loaded)
 
 
+@pytest.mark.subprocess
 def test_under_another_class_with_the_library(load, float_folder, tmp_path):
     pytest.importorskip("compressed_tensors")
     config = W8A8Config("layers.0.mlp", rotate=False)
@@ -72,6 +75,7 @@ def test_under_another_class_with_the_library(load, float_folder, tmp_path):
     assert relative_error(torch.tensor(results["whole"]), models.run(original)) < 0.04
 
 
+@pytest.mark.subprocess
 def test_without_the_library(load, tmp_path):
     results = load_elsewhere(save_all(load, tmp_path, ["llama", "gpt2"]), tmp_path, without("compressed_tensors"))
     assert [result.split(":")[0] for result in results.values()] == ["ImportError"] * 4

@@ -10,6 +10,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
 
 from tests.support import commands, internlm
 from tests.support.commands import answer, invoke
@@ -50,10 +51,27 @@ def ask(client, folder, question, **options):
     )
 
 
+@torch.no_grad()
+def assert_is_greedy(model, prompt, text):
+    """Each token is the model's best after those before it, up to a tie that another order of sums may flip."""
+    words = commands.tokenizer()
+    ids, served = words(prompt).input_ids, words(text).input_ids
+    for _ in range(TOKENS):
+        scores = model(torch.tensor([ids], device=model.device)).logits[0, -1]
+        near_the_best = (scores > scores.max() - 0.1).nonzero()[:, 0].tolist()
+        unseen = [token for token in near_the_best if token in words.all_special_ids]  # the server drops these
+        assert (served and served[0] in near_the_best) or unseen
+        ids.append(served.pop(0) if served and served[0] in near_the_best else unseen[0])
+        if ids[-1] == words.eos_token_id:
+            break
+    assert not served
+
+
 def expected_of(model):
     return [answer(model, f"user {question} assistant", TOKENS) for question in QUESTIONS]
 
 
+@pytest.mark.subprocess
 def test_a_float_checkpoint_is_served_in_int8(folder, int8, tmp_path):
     with serving(tmp_path / "log", folder, "--device=cpu", "--no-rotate", "--keep-float=o_proj") as client:
         served = [ask(client, folder, question).choices[0].message.content for question in QUESTIONS]
@@ -66,13 +84,14 @@ def test_a_float_checkpoint_is_served_in_int8(folder, int8, tmp_path):
     assert "12 of 15 layers in INT8" in (tmp_path / "log").read_text()
 
 
+@pytest.mark.subprocess
 def test_a_saved_model_with_continuous_batching(int8, device, tmp_path):
     saved = commands.saved(model := int8(device), tmp_path / "int8")
     flags = "--continuous-batching", "--cb-num-blocks=16", "--cb-max-batch-tokens=32", f"--device={device}"
     with serving(tmp_path / "log", saved, *flags) as client, ThreadPoolExecutor(len(QUESTIONS)) as pool:
         served = list(pool.map(lambda question: ask(client, saved, question).choices[0].message.content, QUESTIONS))
-    # The paged attention sums in another order, which may flip a code and so, in time, a token.
-    assert [text.split()[:4] for text in served] == [text.split()[:4] for text in expected_of(model)]
+    for question, text in zip(QUESTIONS, served, strict=True):
+        assert_is_greedy(model, f"user {question} assistant", text)
     assert len(set(served)) == len(QUESTIONS) and "14 of 15 layers in INT8" in (tmp_path / "log").read_text()
 
 

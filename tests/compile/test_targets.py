@@ -1,12 +1,16 @@
 """Compiles the kernels for each supported GPU, exactly as a launch would. No GPU is needed."""
 
 import re
+from collections import Counter
+from pathlib import Path
 
 import pytest
 import torch
 
-pytest.importorskip("triton")
+triton = pytest.importorskip("triton")
+pytestmark = pytest.mark.compile
 
+import hf_w8a8_kernels
 from hf_w8a8_kernels import activation, attention, kv_cache, low_rank, norm, queries_keys, rotary, routing
 from hf_w8a8_kernels.gemm import plan_gemm
 from hf_w8a8_kernels.gemm_grouped import grouped_program
@@ -24,9 +28,16 @@ from hf_w8a8_kernels.tiles import (
     choose_packed_attention_tile,
     has_nvrtc,
 )
+from tests.support.programs import PROGRAMS
 
 SHARED_MEMORY = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024, 120: 99 * 1024}
 each_target = pytest.mark.parametrize("sm", SHARED_MEMORY)
+
+
+@pytest.fixture(autouse=True)
+def without_tritons_driver(monkeypatch):
+    """It would need a C compiler."""
+    monkeypatch.setattr(type(triton.runtime.driver), "active", property(lambda self: pytest.fail("driver was used")))
 
 
 def programs_for(sm, N, K, lengths):
@@ -44,13 +55,67 @@ def is_cuda(program):
 def assert_compiles_well(program):
     """The assembler only remarks on it when it makes asynchronous products wait for each other."""
     _, log = program.compile("--ptxas-options=-v")
-    assert "Performance Loss" not in log and int(re.search(r"(\d+) bytes spill stores", log)[1]) <= 64
+    assert "Performance Loss" not in log and "serialized" not in log, log
+    assert int(re.search(r"(\d+) bytes spill stores", log)[1]) <= 64
 
 
 def assembly(program):
     binary = program.compile()
     assert binary.metadata.shared <= SHARED_MEMORY[program.gpu.capability]
     return binary.asm["ptx"]
+
+
+def multiplies_int8(ptx):
+    return "s32.s8.s8" in ptx or "kind::i8" in ptx
+
+
+def accesses(program):
+    """How many instructions move each number of bytes to or from global memory."""
+    ptx, counts = assembly(program), Counter()
+    for form in re.findall(r"\b(?:ld|st)\.global(\S*)", ptx):
+        lanes = re.search(r"\.v(\d)", form)
+        counts[int(re.search(r"(\d+)$", form)[1]) // 8 * (int(lanes[1]) if lanes else 1)] += 1
+    return counts + Counter(int(size, 0) for size in re.findall(r"cp\.async\.c[ag][^;]*\],\s*(\w+)", ptx))
+
+
+@pytest.mark.smoke
+@pytest.mark.parametrize("sm", [80, pytest.param(90, marks=needs_nvrtc)])
+def test_the_gemm_of_a_long_prompt(sm):
+    program = plan_gemm(Gpu(0, sm, 132), 4096, (4096, 1024, 1024), 4096, torch.bfloat16, None, True).program
+    if sm == 90:
+        assert_compiles_well(program)
+    else:
+        assert multiplies_int8(assembly(program)) and not accesses(program)[1]
+
+
+# Masks, the weights of a few heads and single keys are narrow by nature.
+NARROW_ACCESSES = {
+    "choice of experts": 4,
+    "low rank, in": 4,
+    "RoPE into an INT8 cache": 3,
+    "cache center": 68,
+    "step on a float cache": 8,
+    "step on an INT8 cache": 2,
+    "join of a step": 1,
+    "step on codes": 16,
+    "packed mask": 8,
+    "paged attention": 4,
+}
+
+
+@pytest.mark.parametrize("sm", [80, 90])
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_no_kernel_loses_its_wide_loads_and_stores(name, sm):
+    """Where the compiler loses sight of an alignment, dozens of narrow accesses replace each wide one."""
+    counts = accesses(PROGRAMS[name](Gpu(0, sm, 132)))
+    assert counts and counts[1] + counts[2] <= NARROW_ACCESSES.get(name, 0)
+    assert counts[4] <= (64 if name == "groups of experts" else 20)
+
+
+def test_that_covers_every_kernel():
+    sources = (file.read_text("utf-8") for file in Path(hf_w8a8_kernels.__file__).parent.rglob("*.py"))
+    defined = {name for source in sources for name in re.findall(r"^def (_\w+_kernel)\(", source, re.MULTILINE)}
+    assert {make(Gpu(0, 80, 132)).kernel.__name__ for make in PROGRAMS.values()} == defined - {"_self_test_kernel"}
 
 
 @each_target
@@ -61,7 +126,7 @@ def test_every_gemm_tile_uses_int8_tensor_cores_and_asynchronous_loads(sm):
             assert_compiles_well(program)
             continue
         ptx = assembly(program)
-        assert "s32.s8.s8" in ptx or "kind::i8" in ptx
+        assert multiplies_int8(ptx)
         assert "cp.async" in ptx
         assert ("griddepcontrol.wait" in ptx) == (sm >= 90)
 
@@ -95,9 +160,10 @@ def test_hoppers_causal_attention_compiles(size, dtype):
 
 @each_target
 @pytest.mark.parametrize("K", [3420, 33])
-def test_unaligned_gemms_compile(sm, K):
+def test_unaligned_gemms_use_int8_tensor_cores_and_load_no_wider_than_their_rows_allow(sm, K):
     for program in programs_for(sm, 100, K, [1, 500]):
-        assert ".entry" in assembly(program)
+        assert multiplies_int8(assembly(program))
+        assert max(accesses(program), key=accesses(program).get) == (4 if K % 4 == 0 else 1)
 
 
 @each_target
@@ -141,7 +207,7 @@ def test_the_fused_producers_compile(sm):
 def test_attention_fits_and_multiplies_keys_as_int8(sm, size, group, dtype, int8):
     gpu, heads = Gpu(0, sm, 132), kv_cache.Heads(2, size, dtype, int8)
     ptx = assembly(attention.attention_program(gpu, heads, group, True, True, torch.bool))
-    assert ("s32.s8.s8" in ptx or "kind::i8" in ptx) == int8
+    assert multiplies_int8(ptx) == int8
 
 
 @each_target
@@ -182,15 +248,20 @@ def test_int8_attention_fits_and_multiplies_only_integers(sm, queries, sequences
 @each_target
 def test_the_other_kernels_of_a_calibrated_model_compile(sm):
     gpu, dtype, both = Gpu(0, sm, 132), torch.float16, Calibrated(divisor=True, static_scale=True)
-    programs = [
-        transpose_program(gpu, 40, 80, 64),
-        pack_program(gpu),
+    packer, transposer = pack_program(gpu), transpose_program(gpu, 40, 80, 64)
+    divides = [
         quantize_program(gpu, 20480, dtype, True, True, Calibrated(divisor=True)),
         norm.norm_quantize_program(gpu, 5120, dtype, "layer", True, False, False, both, in_pieces=True),
         activation.activation_program(gpu, 14336, dtype, "silu", True, True, False, both),
-        *(plan_gemm(gpu, M, (5120,) * 3, 5120, torch.int8, dtype, True, relu=True).program for M in (16, 2048)),
     ]
-    assert all(".entry" in assembly(program) for program in programs if not is_cuda(program))
+    assert "st.global.b32" in assembly(packer) and set(accesses(transposer)) == {16}
+    assert all("div." in assembly(program) and not accesses(program)[2] for program in divides)
+    for M in (16, 2048):
+        program = plan_gemm(gpu, M, (5120,) * 3, 5120, torch.int8, dtype, True, relu=True).program
+        if is_cuda(program):
+            assert_compiles_well(program)
+        else:
+            assert multiplies_int8(assembly(program)) and not accesses(program)[1]
 
 
 @each_target
@@ -199,13 +270,10 @@ def test_the_kernels_of_a_mixture_fit_and_multiply_as_int8(sm):
     for height in (1, 16, 64, 128):
         tile = choose_grouped_tile(gpu, height, 2048, True)
         ptx = assembly(grouped_program(gpu, tile, 1536, 2048, 8, dtype, dtype, height > 1, True))
-        assert "s32.s8.s8" in ptx or "kind::i8" in ptx
-    programs = [
-        routing.choose_program(gpu, 128, 8, True, dtype),
-        routing.group_program(gpu, 128, 128),
-        routing.weighted_sum_program(gpu, 2048, 8, dtype, torch.float32, True),
-    ]
-    assert all(".entry" in assembly(program) for program in programs)
+        assert multiplies_int8(ptx)
+    assert "ex2." in assembly(routing.choose_program(gpu, 128, 8, True, dtype))
+    assert "atom." not in assembly(routing.group_program(gpu, 128, 128))  # so the order of pairs is fixed
+    assert accesses(routing.weighted_sum_program(gpu, 2048, 8, dtype, torch.float32, True))[16] >= 8
 
 
 @pytest.mark.parametrize("sm", [89, 90])

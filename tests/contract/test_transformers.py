@@ -1,10 +1,12 @@
 """The parts of transformers that we use beyond its quantizer interface. A failure here names what moved."""
 
 import inspect
+from unittest import mock
 
 import pytest
 import torch
 from transformers import (
+    AutoModelForCausalLM,
     ContinuousBatchingConfig,
     DynamicCache,
     GenerationMixin,
@@ -13,14 +15,16 @@ from transformers import (
     PreTrainedModel,
     conversion_mapping,
     core_model_loading,
-    modeling_utils,
 )
 from transformers.generation import utils
-from transformers.generation.continuous_batching import continuous_api
+from transformers.quantizers import AutoHfQuantizer
 
+from hf_w8a8.compat import private
+from hf_w8a8.compat.cache import CACHE
+from hf_w8a8.decode.cache import GrowingCache
 from hf_w8a8.fusion.int8_attention import _with_cached
 from hf_w8a8.interception import recorded_outputs
-from tests.support import towers
+from tests.support import models, towers
 
 
 @pytest.mark.parametrize(
@@ -28,12 +32,11 @@ from tests.support import towers
     [
         (
             core_model_loading.rename_source_key,
-            ["source_key", "weight_renamings", "weight_converters", "base_model_prefix", "meta_state_dict"],
+            ["source_key", "weight_renamings", "weight_converters"],
         ),
         (core_model_loading.WeightTransform.rename_source_key, ["self", "source_key"]),
         (core_model_loading.WeightTransform.reverse_transform, ["self"]),
         (conversion_mapping.get_model_conversion_mapping, ["model", "key_mapping", "hf_quantizer", "add_legacy"]),
-        (modeling_utils.load_state_dict, ["checkpoint_file", "map_location"]),
         (PreTrainedModel._load_pretrained_model, ["model", "state_dict", "checkpoint_files"]),
         (GenerationMixin.adjust_generation_fn, ["self", "generation_config"]),
         (PreTrainedModel._get_dtype_plan, ["self", "dtype"]),
@@ -53,19 +56,30 @@ def test_signatures(function, leading_parameters):
     assert list(inspect.signature(function).parameters)[: len(leading_parameters)] == leading_parameters
 
 
-def test_the_function_that_we_wrap():
-    from transformers.quantizers import auto
-
-    assert "def merge_quantization_configs(\n        cls,\n        quantization_config" in inspect.getsource(auto)
-    assert "AutoHfQuantizer.merge_quantization_configs(" in inspect.getsource(auto.get_hf_quantizer)
+def test_every_private_name_is_there():
+    assert private.ABSENT == []
 
 
-def test_how_the_loop_reaches_our_step_and_our_stop_check():
-    source = inspect.getsource(GenerationMixin._sample)
-    calls = "self._valid_auto_compile_criteria(", "self.get_compiled_call(", "DeferredStopCheck.is_supported("
-    assert all(call in source for call in calls)
-    stock = inspect.getclosurevars(utils.DeferredStopCheck.is_supported).nonlocals["for_others"]
-    assert list(inspect.signature(stock).parameters)[:4] == ["device", "cache", "cache_is_returned", "is_assistant"]
+def test_from_pretrained_asks_the_function_that_we_wrap(load, tmp_path):
+    load().save_pretrained(tmp_path)
+    merge = mock.Mock(side_effect=LookupError)
+    with mock.patch.object(AutoHfQuantizer, "merge_quantization_configs", merge), pytest.raises(LookupError):
+        AutoModelForCausalLM.from_pretrained(tmp_path)
+    saved, passed = merge.call_args.args
+    assert "hf_w8a8" in saved and passed is None
+
+
+def test_transformers_loop_reaches_our_step_and_asks_about_the_stop_check():
+    model, cache = models.build(), GrowingCache()
+    step = mock.Mock(side_effect=model.__call__)
+    model._valid_auto_compile_criteria, model.get_compiled_call = lambda *_: True, lambda _: step
+    with mock.patch.object(utils.DeferredStopCheck, "is_supported", return_value=False) as is_supported:
+        model.generate(models.ids(1, 5), max_new_tokens=3, min_new_tokens=3, **{CACHE: cache})
+    assert [call.kwargs["input_ids"].shape for call in step.call_args_list] == [(1, 1)] * 2
+    assert all(call.kwargs[CACHE] is cache for call in step.call_args_list)
+    arguments = is_supported.call_args
+    for cache.defers_stop_check in (False, True):
+        assert utils.DeferredStopCheck.is_supported(*arguments.args, **arguments.kwargs) is cache.defers_stop_check
 
 
 def test_generation_options_in_a_models_config_are_still_found():
@@ -98,7 +112,13 @@ def test_a_cache_layer_that_we_fill_ourselves_is_as_its_update_would_leave_it():
 
 
 def test_what_we_set_on_a_batching_manager():
-    source = inspect.getsource(continuous_api)
-    uses = "self._original_attn_impl", "manager.warmed_up", "model._cached_continuous_batching_manager"
-    assert [use for use in uses if use not in source] == []
-    assert "max_blocks_per_request" in inspect.signature(ContinuousBatchingConfig).parameters
+    model, options = (
+        models.build(),
+        ContinuousBatchingConfig(num_blocks=8, max_batch_tokens=16, max_blocks_per_request=0),
+    )
+    manager = model.init_continuous_batching(continuous_batching_config=options)
+    manager._original_attn_impl, manager.warmed_up, manager.warmup = "eager", True, pytest.fail
+    model.init_continuous_batching = lambda **_: manager
+    with model.continuous_batching_context_manager(persistent_manager=True):
+        assert manager.continuous_batching_config.max_blocks_per_request == 0
+    assert model._cached_continuous_batching_manager is manager and model.config._attn_implementation == "eager"

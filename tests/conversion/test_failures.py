@@ -183,6 +183,7 @@ for step in itertools.count(1, 2):
 """
 
 
+@pytest.mark.subprocess
 def test_killed_runs_leave_no_model_and_the_next_run_no_litter(source_of, tmp_path):
     source, work, kept = source_of(), tmp_path / "work", tmp_path / "kept"
     before = contents(source)

@@ -3,6 +3,7 @@
 import ast
 import json
 
+import pytest
 import transformers as t
 from huggingface_hub import ModelCard
 from markdown_it import MarkdownIt
@@ -89,6 +90,7 @@ for arguments in json.loads(sys.argv[1]):
 """
 
 
+@pytest.mark.subprocess
 def test_from_the_hub_and_onto_it(source_of, tmp_path, monkeypatch):
     """The stand-in has one repository, so it is emptied when the second run asks for a new one."""
     ((source := source_of()) / "README.md").write_bytes(BASE_CARD.encode())

@@ -6,9 +6,7 @@ import torch
 from hf_w8a8.ops import dispatch
 from tests.support import oracle
 from tests.support.interpreter import INTERPRETED
-from tests.support.routes import each_dtype, rerun_interpreted
-
-test_interpreted = rerun_interpreted(__file__)
+from tests.support.routes import each_dtype
 
 
 @pytest.fixture

@@ -2,17 +2,14 @@
 
 import pytest
 import torch
-from transformers import ContinuousBatchingConfig, GenerationConfig
+from transformers import AttentionInterface, ContinuousBatchingConfig, GenerationConfig
 
 import hf_w8a8
 from hf_w8a8.decode import batch_attention
-from hf_w8a8.logs import log_once
+from hf_w8a8.fallback import log_once
 from hf_w8a8.ops import dispatch
-from hf_w8a8.versions import MODULES_UPDATE_PAGES
 from tests.support import decoders, models
-from tests.support.routes import rerun_interpreted
 
-test_interpreted = rerun_interpreted(__file__)
 pytestmark = pytest.mark.usefixtures("without_gradients")
 
 # The longest needs two steps, and the last starts as the first does, for a whole page.
@@ -20,7 +17,7 @@ PROMPTS = [models.ids(41).tolist()[start:end] for start, end in ((0, 11), (20, 2
 
 
 def settings(**more):
-    page = {"page_size" if MODULES_UPDATE_PAGES else "block_size": 8}
+    page = {"page_size" if hasattr(ContinuousBatchingConfig, "page_size") else "block_size": 8}
     return ContinuousBatchingConfig(**page, num_blocks=64, max_batch_tokens=32, return_logprobs=True, **more)
 
 
@@ -108,7 +105,7 @@ def test_a_direct_call_beside_a_manager_is_right_or_refused(kernel_device):
         # The engine starts with a forward pass in its own thread, and the interpreter runs one kernel at a time.
         manager.add_request(PROMPTS[1], max_new_tokens=1)
         assert manager.get_result(timeout=120).error is None
-        if MODULES_UPDATE_PAGES:
+        if batch_attention.SERVES_DIRECT_CALLS:
             torch.testing.assert_close(ours(**inputs).logits[:, -1], plain(**inputs).logits[:, -1], rtol=0, atol=0.06)
         else:
             with pytest.raises(RuntimeError, match="Stop its manager"):
@@ -153,3 +150,13 @@ def test_a_dequantized_model_is_left_to_transformers(calls):
     model = hf_w8a8.quantize(decoders.build()).dequantize()
     assert_follows(run(model), model, tolerance=1e-4)
     assert not calls
+
+
+def test_a_name_that_does_not_reach_our_function_is_found_out(kernel_device, monkeypatch):
+    """transformers then takes eager attention, which knows nothing of pages."""
+    monkeypatch.setattr(AttentionInterface, "register", lambda name, function: None)
+    monkeypatch.setattr(batch_attention, "NAME", "w8a8_unknown_flash")
+    monkeypatch.setattr(AttentionInterface, "get_interface", lambda self, name, default: self.get(name, default))
+    ours, plain = decoders.pair(device=kernel_device)
+    assert_follows(run(ours), plain)
+    assert "not all layers call" in hf_w8a8.summary(ours).batching

@@ -7,9 +7,9 @@ import torch
 import transformers as t
 
 from hf_w8a8 import Int8Cache
+from hf_w8a8.compat.cache import CACHE
 from hf_w8a8.decode.cache import GrowingCache
 from hf_w8a8.decode.layer import GrowingLayer
-from hf_w8a8.versions import CACHE
 from tests.support import decoders, models, oracle
 
 

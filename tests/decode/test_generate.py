@@ -7,7 +7,7 @@ import torch
 import transformers as t
 
 import hf_w8a8
-from hf_w8a8.versions import CACHE
+from hf_w8a8.compat.cache import CACHE
 from tests.support import decoders, models, oracle
 from tests.support.decoders import assert_same, generate
 

@@ -9,15 +9,12 @@ import pytest
 import torch
 
 import hf_w8a8
+from hf_w8a8.compat.cache import CACHE
 from hf_w8a8.decode.attention import Uncapturable
 from hf_w8a8.decode.capture import Rehearsal
 from hf_w8a8.decode.pool import pool_of
-from hf_w8a8.versions import CACHE
 from tests.support import decoders, models
 from tests.support.decoders import assert_same, generate
-from tests.support.routes import rerun_interpreted
-
-test_interpreted = rerun_interpreted(__file__)
 
 
 def prompt(model, length, batch=1):
@@ -262,3 +259,12 @@ def test_a_static_cache_still_goes_to_the_compiler():
     options = {"cache_implementation": "static", "compile_config": CompileConfig(backend="eager", mode=None)}
     assert_same(generate(ours, **options), generate(plain))
     assert hasattr(ours, "_compiled_call")
+
+
+@pytest.mark.parametrize("hook", ["_sample", "get_compiled_call"])
+def test_a_method_that_transformers_no_longer_calls_is_found_out(kernel_device, hook, monkeypatch):
+    ours, plain = small_pair(kernel_device)
+    monkeypatch.setattr(type(ours), hook, type(plain)._sample if hook == "_sample" else lambda self, _: self.__call__)
+    inputs, options = prompt(ours, 2), {"tokens": 2, "output_hidden_states": True}
+    assert_same(generate(ours, inputs, **options), generate(plain, inputs, **options))
+    assert hf_w8a8.summary(ours).graphs.startswith("none in the last call")

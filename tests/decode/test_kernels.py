@@ -9,9 +9,8 @@ from hf_w8a8.decode import attention
 from hf_w8a8.decode.layer import Form, GrowingLayer
 from hf_w8a8.ops import dispatch, kv
 from tests.support import oracle
-from tests.support.routes import each_dtype, rerun_interpreted
+from tests.support.routes import each_dtype
 
-test_interpreted = rerun_interpreted(__file__)
 each_kind = pytest.mark.parametrize("int8", [False, True], ids=["float", "int8"])
 
 

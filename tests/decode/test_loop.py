@@ -4,14 +4,11 @@ import pytest
 import torch
 from transformers import GenerationMixin
 
+from hf_w8a8.compat.cache import CACHE
 from hf_w8a8.decode import graphs
 from hf_w8a8.decode.step import CapturedStep
-from hf_w8a8.versions import CACHE
 from tests.decode.test_graphs import assert_identical, prompt, small_pair
 from tests.support.decoders import generate
-from tests.support.routes import rerun_interpreted
-
-test_interpreted = rerun_interpreted(__file__)
 
 
 class Streamer(list):

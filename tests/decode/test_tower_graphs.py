@@ -7,10 +7,8 @@ import hf_w8a8
 from hf_w8a8.decode import tower as tower_graphs
 from hf_w8a8.decode.pool import pool_of
 from tests.support import decoders, towers
-from tests.support.routes import rerun_interpreted
 from tests.support.towers import inputs, pair, tensors_of
 
-test_interpreted = rerun_interpreted(__file__)
 pytestmark = pytest.mark.usefixtures("without_gradients")
 
 

@@ -13,9 +13,8 @@ from hf_w8a8.decode.pool import pool_of
 from tests.support import decoders, interpreter, oracle
 from tests.support.interpreter import INTERPRETED
 from tests.support.processes import ROOT
-from tests.support.routes import each_dtype, rerun_interpreted
+from tests.support.routes import each_dtype
 
-test_interpreted = rerun_interpreted(__file__)
 pytestmark = pytest.mark.usefixtures("without_gradients")
 
 
@@ -47,7 +46,8 @@ def test_the_manuals_new_family_is_fused_to_the_same_bits(fused_only, monkeypatc
 
 @pytest.mark.parametrize("family", decoders.FUSED)
 def test_generating_on_the_kernels(family, kernel_device, fused_only, monkeypatch):
-    if INTERPRETED and family == "gemma3":
+    # Between them, these give the GEMM, the norms and the activations all their forms.
+    if INTERPRETED and family in ("llama", "qwen2", "qwen3_moe", "phi3", "gemma3", "starcoder2"):
         interpreter.install(monkeypatch, everything=True)
     ours, plain = decoders.pair(family, kernel_device)
     decoders.assert_same(decoders.generate(ours, tokens=3), decoders.generate(plain, tokens=3))

@@ -10,7 +10,7 @@ from torch import nn
 from transformers.models.llama import modeling_llama
 
 import hf_w8a8
-from hf_w8a8.logs import log_once
+from hf_w8a8.fallback import log_once
 from tests.support import decoders, models, oracle
 
 

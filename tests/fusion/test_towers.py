@@ -9,16 +9,15 @@ import transformers as t
 from torch import nn
 
 import hf_w8a8
+from hf_w8a8.fallback import log_once
 from hf_w8a8.layers.patches import PatchProduct, cuts_patches
-from hf_w8a8.logs import log_once
 from hf_w8a8.subclassing import mix_in
 from tests.support import decoders, interpreter, models, towers
 from tests.support.interpreter import INTERPRETED
 from tests.support.oracle import relative_error
-from tests.support.routes import each_dtype, rerun_interpreted
+from tests.support.routes import each_dtype
 from tests.support.towers import inputs, pair, tensors_of
 
-test_interpreted = rerun_interpreted(__file__)
 pytestmark = pytest.mark.usefixtures("without_gradients")
 each_tower = pytest.mark.parametrize("family", towers.TOWERS)
 once = pytest.mark.skipif(INTERPRETED, reason="does not concern the kernels")

@@ -56,6 +56,7 @@ def log_probabilities(model):
     return values
 
 
+@pytest.mark.subprocess
 def test_a_local_task(tmp_path):
     original = commands.chat_model()
     model = t.AutoModelForCausalLM.from_pretrained(

@@ -39,8 +39,7 @@ def test_an_adapter_of_the_float_model_gives_its_outputs_and_gradients(family, o
     original.save_pretrained(tmp_path / "float")
     ours = peft.PeftModel.from_pretrained(ours, tmp_path / "float", is_trainable=True).eval()
     assert_follows(logits(ours), logits(original), without)
-    errors = [relative_error(*pair) for pair in zip(gradients(ours), gradients(original), strict=True)]
-    assert len(errors) >= 8 and max(errors) < 0.2
+    assert len(gradients(ours)) >= 8 and lora.gradient_error(ours, original) < 1e-4
 
     ours.save_pretrained(tmp_path / "int8")
     back = peft.PeftModel.from_pretrained(decoders.build(family).to(device), tmp_path / "int8")
@@ -146,7 +145,7 @@ def test_checkpointing_changes_no_gradient(reentrant, training, device):
 def test_prepared_for_kbit_training_under_autocast(dtype, device):
     ours, original = (adapt(peft.prepare_model_for_kbit_training(each.to(dtype))) for each in twins(device=device))
     assert {layer.weight.dtype for layer in models.int8_layers(ours).values()} == {torch.int8}
-    assert max(map(relative_error, gradients(ours.train(), autocast=True), gradients(original))) < 0.2
+    assert lora.gradient_error(ours.train(), original, autocast=True) < 0.03
 
 
 @pytest.mark.parametrize("family", ["clip", "intern_vit", "qwen2_5_vl"])

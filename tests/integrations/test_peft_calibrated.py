@@ -12,8 +12,7 @@ from safetensors.torch import load_file, save_file
 import hf_w8a8
 from hf_w8a8.calibration import folds
 from tests.support import models, opt
-from tests.support.lora import adapt, assert_follows, config, gradients, logits, peft, snapshot, twins
-from tests.support.oracle import relative_error
+from tests.support.lora import adapt, assert_follows, config, gradient_error, logits, peft, snapshot, twins
 
 pytestmark = pytest.mark.filterwarnings("ignore:fan_in_fan_out")
 load = transformers.AutoModelForCausalLM.from_pretrained
@@ -44,7 +43,7 @@ def test_a_reloaded_model_runs_trains_and_merges_the_float_models_adapter(family
     )
     assert torch.equal(logits(again), logits(ours))
     assert_follows(logits(again), logits(original), without, share=0.25)
-    assert max(map(relative_error, gradients(again), gradients(original))) < 0.25
+    assert gradient_error(again, original) < 1e-4
     again.merge_and_unload().save_pretrained(tmp_path / "merged")
     assert_follows(logits(load(tmp_path / "merged").to(device)), logits(original), without, share=0.25)
 
@@ -54,7 +53,7 @@ def test_the_all_int8_opt_learns_and_merges(device):
     without = logits(original)
     ours, original = (adapt(each, target_modules=["out_proj", "fc2"]) for each in (ours, original))
     assert_follows(logits(ours), logits(original), without, share=0.4)
-    assert max(map(relative_error, gradients(ours), gradients(original))) < 0.3
+    assert gradient_error(ours, original) < 1e-4
     assert_follows(logits(merged := ours.merge_and_unload()), logits(original), without, share=0.4)
     assert hf_w8a8.summary(merged).fusion == "2 of 2"
 

@@ -7,7 +7,17 @@ from safetensors.torch import save_file
 
 import hf_w8a8
 from tests.support import models
-from tests.support.lora import adapt, assert_follows, config, disturb, gradients, logits, peft, snapshot, twins
+from tests.support.lora import (
+    adapt,
+    assert_follows,
+    config,
+    disturb,
+    gradient_error,
+    logits,
+    peft,
+    snapshot,
+    twins,
+)
 from tests.support.oracle import relative_error
 
 pytestmark = pytest.mark.filterwarnings("ignore:Stacked expert", "ignore:Unsupported layer type")
@@ -49,7 +59,7 @@ def test_outputs_gradients_and_the_merge_follow_the_float_model(family, quantize
     original.save_pretrained(tmp_path)
     ours, expected = peft.PeftModel.from_pretrained(ours, tmp_path, is_trainable=True).eval(), logits(original)
     assert_follows(logits(ours), expected, without, share=0.3)
-    assert max(relative_error(*pair) for pair in zip(gradients(ours), gradients(original), strict=True)) < 0.2
+    assert gradient_error(ours, original) < 0.04  # the float experts do not round between their two products
     merged = ours.merge_and_unload()
     assert_follows(logits(merged), expected, without, share=0.3)
     assert hf_w8a8.summary(merged) == before

@@ -11,9 +11,7 @@ from hf_w8a8.acceleration import switch_off
 from tests.support import decoders, internlm, models, towers
 from tests.support.lora import adapt, config, disturb, peft
 from tests.support.oracle import relative_error
-from tests.support.routes import rerun_interpreted
 
-test_interpreted = rerun_interpreted(__file__)
 pytestmark = pytest.mark.usefixtures("without_gradients")
 SIZE = 0.15
 

@@ -15,6 +15,7 @@ from tests.support import processes
 from tests.support.oracle import relative_error
 
 
+@pytest.mark.subprocess
 def test_two_processes(device, tmp_path):
     printed = processes.torchrun(2, "tests.integrations.parallel_cases", tmp_path, device)
     assert printed.count("all cases passed") == 2

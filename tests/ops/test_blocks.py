@@ -10,9 +10,7 @@ from hf_w8a8.ops import dispatch, reference
 from hf_w8a8.ops.blocks import values_of
 from tests.support import oracle
 from tests.support.blocks import assert_close, exact_norm, random_norm, random_part
-from tests.support.routes import each_dtype, rerun_interpreted
-
-test_interpreted = rerun_interpreted(__file__)
+from tests.support.routes import each_dtype
 
 
 def assert_are_codes_of(codes, scales, floats, rotate):

@@ -95,6 +95,8 @@ def test_a_saturating_vnni_product_is_not_used(monkeypatch):
     assert not cpu.has_exact_vnni_product()
 
 
+@pytest.mark.subprocess
+@pytest.mark.smoke
 def test_the_cpu_path_needs_no_triton(float_folder):
     code = """
 import hf_w8a8, transformers

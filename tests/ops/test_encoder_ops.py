@@ -7,9 +7,7 @@ import torch
 
 from hf_w8a8.ops import dispatch, reference
 from tests.support.blocks import assert_close, exact_norm, random_norm, random_part
-from tests.support.routes import each_dtype, rerun_interpreted
-
-test_interpreted = rerun_interpreted(__file__)
+from tests.support.routes import each_dtype
 
 
 @each_dtype

@@ -11,7 +11,6 @@ import torch
 from hf_w8a8.ops import cpu, reference
 from hf_w8a8.ops.dispatch import in_two_steps
 from tests.support import oracle
-from tests.support.processes import python
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 # The interpreter's bfloat16 products are garbage, with no error.
@@ -25,6 +24,15 @@ each_scheme = pytest.mark.parametrize("rotate", [True, False], ids=["rotated", "
 def on(device, quantize_rows, matmul, linear=None):
     linear = linear or in_two_steps(quantize_rows, matmul)
     return SimpleNamespace(device=device, quantize_rows=quantize_rows, matmul=matmul, linear=linear)
+
+
+@pytest.fixture(autouse=True)
+def several_threads():
+    """The CPU's kernels divide their work among them."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(max(before, 2))
+    yield
+    torch.set_num_threads(before)
 
 
 @pytest.fixture(params=ROUTES)
@@ -197,10 +205,3 @@ def test_a_row_does_not_depend_on_its_neighbours(route, rotate, dtype):
     together = layer(route, x, weight, rotate)
     for rows in (slice(0, 1), slice(7, 8), slice(3, 20), slice(80, 145)):
         assert torch.equal(layer(route, x[rows], weight, rotate), together[rows])
-
-
-@pytest.mark.skipif(INTERPRETED, reason="this is that run")
-def test_the_kernels_pass_this_file_in_the_interpreter():
-    pytest.importorskip("triton")
-    output = python("-m", "pytest", "-q", "-p", "no:cacheprovider", __file__, TRITON_INTERPRET="1")
-    assert int(output.split(" passed")[0].split()[-1]) > 70

@@ -9,9 +9,7 @@ from hf_w8a8.ops.linear import linear
 from tests.support import oracle
 from tests.support.blocks import assert_close, random_norm, random_part
 from tests.support.interpreter import INTERPRETED
-from tests.support.routes import each_dtype, rerun_interpreted
-
-test_interpreted = rerun_interpreted(__file__)
+from tests.support.routes import each_dtype
 
 
 def assert_rounds(codes, exact):

@@ -7,7 +7,7 @@ import transformers as t
 
 from hf_w8a8 import W8A8Config, quantize
 from hf_w8a8.acceleration import switch_off
-from hf_w8a8.versions import CACHE
+from hf_w8a8.compat.cache import CACHE
 from tests.support import models, oracle
 
 SMALL = models.TOKENS | {

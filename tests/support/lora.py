@@ -1,12 +1,18 @@
 """Adapters whose effect is far above the error of quantization, so that a lost or misread one shows."""
 
+import contextlib
 import copy
+import functools
 
 import pytest
 import torch
 
 import hf_w8a8
-from tests.support import decoders, models
+from hf_w8a8.fusion.int8_attention import Int8Attention
+from hf_w8a8.layers.experts import W8A8Experts
+from hf_w8a8.layers.folds import folds_of
+from hf_w8a8.layers.linear import W8A8Linear
+from tests.support import decoders, models, oracle
 from tests.support.oracle import relative_error
 
 peft = pytest.importorskip("peft")
@@ -50,6 +56,63 @@ def gradients(model, autocast=False):
     model.zero_grad()
     loss.backward()
     return [parameter.grad for parameter in model.parameters() if parameter.requires_grad]
+
+
+def gradient_error(ours, original, autocast=False):
+    """The largest among the adapter's tensors, against the float model given the same rounding.
+
+    That model gets the weights that our codes stand for, and each of its layers the output that ours gave. Gradients
+    then come from PEFT and autograd alone.
+    """
+    floats, seen = copy.deepcopy(original), {}
+    with contextlib.ExitStack() as hooks:
+        for name, module in ours.named_modules():
+            if isinstance(module, W8A8Linear | W8A8Experts):
+                twin = floats.get_submodule(name)
+                _take_weights(twin, module)
+                hooks.enter_context(module.register_forward_hook(functools.partial(_note_output, seen, name)))
+                twin.register_forward_hook(lambda _, __, out, name=name: out + (seen[name] - out).detach())
+            elif isinstance(module, Int8Attention):
+                hooks.enter_context(
+                    module.out_proj.register_forward_pre_hook(functools.partial(_note_input, seen, name))
+                )
+                twin = floats.get_submodule(name).out_proj
+                twin.register_forward_pre_hook(lambda _, x, name=name: x[0] + (seen[name] - x[0]).detach())
+        actual = gradients(ours, autocast)
+    errors = [relative_error(*pair) for pair in zip(actual, gradients(floats), strict=True)]
+    assert errors
+    return max(errors)
+
+
+def _folds(layer):
+    return [1.0 if side is None else side.to(layer.weight.device) for side in folds_of(layer) or (None, None)]
+
+
+def _note_output(seen, name, module, inputs, output):
+    seen[name] = output.detach().float() * (_folds(module)[1] if isinstance(module, W8A8Linear) else 1)
+
+
+def _note_input(seen, name, wrapper, inputs):
+    seen[name] = inputs[0].detach().float() * _folds(getattr(wrapper, "base_layer", wrapper))[0]
+
+
+def _rows(codes, scales, width, rotate):
+    values = codes.flatten(0, -2).double() * scales.flatten(0, -2)
+    values = torch.from_numpy(oracle.rotated(values)).to(codes.device) if rotate else values
+    return values[:, :width].unflatten(0, codes.shape[:-1])
+
+
+@torch.no_grad()
+def _take_weights(twin, module):
+    if isinstance(module, W8A8Experts):
+        for name, (_, _, width) in module.stack_shapes.items():
+            rows = _rows(getattr(module, name), getattr(module, f"{name}_scale"), width, module.rotate)
+            getattr(twin, name).copy_(rows.mT if twin.is_transposed else rows)
+        return
+    inputs, outputs = _folds(module)
+    rows = _rows(module.weight, module.weight_scale, module.in_features, module.rotate)
+    columns = (rows / getattr(module, "input_divisor", 1) / inputs).T * outputs
+    twin.weight.copy_(columns.T if isinstance(twin, torch.nn.Linear) else columns)
 
 
 def assert_follows(actual, expected, without, share=0.2):

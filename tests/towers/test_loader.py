@@ -63,6 +63,7 @@ def test_formats_and_shards(folder_of, suffix, tmp_path, caplog, monkeypatch):
         load_vision_tower(sharded)
 
 
+@pytest.mark.subprocess
 def test_only_the_towers_shards_are_downloaded(folder_of, tmp_path):
     folder = rewritten(folder_of("qwen"), tmp_path / "repository", shard_of=part_of)
     code = """

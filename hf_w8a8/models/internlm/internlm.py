@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 from transformers.models.llama.modeling_llama import LlamaDecoderLayer
 
-from hf_w8a8.logs import log_once
+from hf_w8a8.fallback import log_once
 from hf_w8a8.models.internlm.base import Decoder, LanguageModel
 from hf_w8a8.models.internlm.chat import Chat
 from hf_w8a8.models.internlm.configuration import InternLMConfig

@@ -11,12 +11,12 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.models.llama.modeling_llama import LlamaRMSNorm, apply_rotary_pos_emb, eager_attention_forward
 from transformers.utils import can_return_tuple
 
+from hf_w8a8.compat.cache import CACHE, update_cache
 from hf_w8a8.layers.partial_lora import ImageTokens, PartialLoraLinear
 from hf_w8a8.models.internlm.base import Decoder, LanguageModel
 from hf_w8a8.models.internlm.chat import Chat
 from hf_w8a8.models.internlm.configuration import InternLM2Config
 from hf_w8a8.models.internlm.prompts import CHATML
-from hf_w8a8.versions import CACHE, update_cache
 
 
 def _linear(config: InternLM2Config, name: str, inputs: int, outputs: int, bias: bool = False) -> nn.Linear:

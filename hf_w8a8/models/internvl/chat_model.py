@@ -6,6 +6,7 @@ import torch
 from torch import nn
 from transformers import GenerationConfig, PreTrainedModel
 
+from hf_w8a8.compat.cache import CACHE
 from hf_w8a8.models.internlm.chat import input_device, refuse_what_needs_ids
 from hf_w8a8.models.internvl import projector
 from hf_w8a8.models.internvl.chat import TileChat
@@ -13,7 +14,6 @@ from hf_w8a8.models.internvl.configuration import InternVLChatConfig, language_m
 from hf_w8a8.models.internvl.templates import template_named
 from hf_w8a8.models.internvl.vision import InternVisionModel, check_pixels
 from hf_w8a8.models.stand_in import StandIn, refuse
-from hf_w8a8.versions import CACHE
 
 
 class InternVLChatModel(TileChat, StandIn, PreTrainedModel):

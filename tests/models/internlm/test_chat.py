@@ -248,6 +248,7 @@ def test_a_piece_that_is_listed_again_past_the_vocabulary_keeps_its_id(tokenizer
 
 
 @only("vl")
+@pytest.mark.subprocess
 def test_the_example(folder_of, kind, tmp_path):
     photo().save(tmp_path / "photo.png")
     typed = f"is it ?\n\n/image {tmp_path}/absent.png\nand ?\n/image {tmp_path}/photo.png\nthis ?\nand ?\n"

@@ -8,8 +8,8 @@ import transformers
 
 import hf_w8a8
 from hf_w8a8.acceleration import switch_off
+from hf_w8a8.compat.cache import CACHE
 from hf_w8a8.layers.partial_lora import ImageTokens
-from hf_w8a8.versions import CACHE
 from tests.support import decoders, internlm, models, oracle
 from tests.support.internlm import edited, load
 from tests.support.routes import each_dtype

@@ -7,14 +7,12 @@ import pytest
 import torch
 
 import hf_w8a8
+from hf_w8a8.compat.cache import CACHE
 from hf_w8a8.decode.pool import pool_of
-from hf_w8a8.versions import CACHE
 from tests.support import decoders, interpreter, oracle
 from tests.support.internlm import load, photo, question, tokenizer_of, traced_chat
 from tests.support.interpreter import INTERPRETED
-from tests.support.routes import rerun_interpreted
 
-test_interpreted = rerun_interpreted(__file__)
 pytestmark = pytest.mark.usefixtures("without_gradients")
 
 

@@ -143,6 +143,7 @@ print(type(AutoModel.from_pretrained(sys.argv[2], trust_remote_code=True)).__nam
 """
 
 
+@pytest.mark.subprocess
 def test_opting_out_runs_the_checkpoints_own_code_on_int8_layers(folder_of, tmp_path):
     fields = {"auto_map": {"AutoConfig": "own.Config", "AutoModel": "own.Scorer"}, "attn_implementation": "eager"}
     folder = edited(folder_of("internlm2"), tmp_path / "own", {"body.weight": torch.eye(64)}, **fields)
@@ -221,6 +222,7 @@ print(hf_w8a8.summary(chat("team/model")[0]).kv_cache)
 """
 
 
+@pytest.mark.subprocess
 def test_pushing_and_chatting_from_the_hub(folder_of, tmp_path):
     with hub.serve() as server:
         environment = {"HF_ENDPOINT": server.url, "HF_HOME": str(tmp_path), "HF_HUB_CACHE": str(tmp_path / "hub")}

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from transformers import GenerationConfig
 
-from hf_w8a8.versions import CACHE
+from hf_w8a8.compat.cache import CACHE
 from tests.support import internlm
 from tests.support.internlm import load, tokenizer_of
 from tests.support.internvl import CONTEXT, LANGUAGE_MODELS, tiles, traced

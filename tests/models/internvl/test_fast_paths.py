@@ -5,13 +5,11 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import hf_w8a8
-from hf_w8a8.versions import CACHE
+from hf_w8a8.compat.cache import CACHE
 from tests.support import decoders
 from tests.support.internlm import load, tokenizer_of
 from tests.support.internvl import CONTEXT, tiles, traced
-from tests.support.routes import rerun_interpreted
 
-test_interpreted = rerun_interpreted(__file__)
 # Fixed tokens, so that a near tie cannot send two models different ways.
 OPTIONS = {
     "max_new_tokens": 3,

@@ -9,15 +9,13 @@ from transformers import AutoModel, AutoModelForCausalLM, DynamicCache, StaticCa
 import hf_w8a8
 from hf_w8a8 import Int8Cache, W8A8Config
 from hf_w8a8.acceleration import switch_off
+from hf_w8a8.compat.cache import CACHE
 from hf_w8a8.fusion.int8_attention import Int8Attention
-from hf_w8a8.versions import CACHE
 from tests.support import decoders, models, opt
 from tests.support.oracle import relative_error
-from tests.support.routes import rerun_interpreted
 
 pytestmark = pytest.mark.usefixtures("without_gradients")
 each_variant = pytest.mark.parametrize("variant", opt.VARIANTS)
-test_interpreted = rerun_interpreted(__file__)
 IDS = torch.randint(3, 90, (2, 37), generator=torch.Generator().manual_seed(7))
 
 

@@ -1,0 +1,101 @@
+"""The undocumented names of transformers and torch that the package uses.
+
+Any release may drop one. Importing it from here never fails: its use raises `Missing`, which ends only the path that
+needed it.
+"""
+
+import importlib
+import operator
+from typing import Any, NoReturn
+
+from hf_w8a8.fallback import Fallback
+
+ABSENT: list[str] = []
+
+
+class Missing(Fallback, ImportError):
+    pass
+
+
+class Absent(type):
+    """The class of a name that was not found. Such a name can still be subclassed, and be given to `isinstance`."""
+
+    path: str
+
+    def _refuse(cls, *args: Any, **kwargs: Any) -> NoReturn:
+        raise Missing(why_missing(cls))
+
+    def __getattr__(cls, name: str) -> NoReturn:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        cls._refuse()
+
+    __call__ = __bool__ = __contains__ = __getitem__ = _refuse
+
+
+def absent(path: str) -> Any:
+    return Absent(path.rpartition(".")[2], (), {"path": path})
+
+
+def why_missing(*names: Any) -> str | None:
+    """For a path that must know before it changes anything."""
+    paths = (name.path for name in names if isinstance(name, Absent))
+    return next((f"this release of {path.partition('.')[0]} has no {path}" for path in paths), None)
+
+
+def _find(module: str, name: str) -> Any:
+    try:
+        return operator.attrgetter(name)(importlib.import_module(module))
+    except (ImportError, AttributeError):
+        ABSENT.append(f"{module}.{name}")
+        return absent(ABSENT[-1])
+
+
+# The rules by which tensors are renamed and rearranged between files and models.
+WeightRenaming = _find("transformers.core_model_loading", "WeightRenaming")
+PrefixChange = _find("transformers.core_model_loading", "PrefixChange")
+rename_source_key = _find("transformers.core_model_loading", "rename_source_key")
+revert_weight_conversion = _find("transformers.core_model_loading", "revert_weight_conversion")
+get_model_conversion_mapping = _find("transformers.conversion_mapping", "get_model_conversion_mapping")
+get_dtype_plan = _find("transformers", "PreTrainedModel._get_dtype_plan")
+
+# Offload, tensor parallelism and experts.
+get_device = _find("transformers.integrations.accelerate", "get_device")
+DtensorShardOperation = _find("transformers.distributed.sharding_utils", "DtensorShardOperation")
+EXPERTS_FILE = _find("transformers.integrations.moe", "__file__")
+default_apply_gate = _find("transformers.integrations.moe", "_default_apply_gate")
+
+# The tables of the Auto classes.
+EXTRA_CONFIGS = _find("transformers", "CONFIG_MAPPING._extra_content")
+REGISTERED_TOKENIZER_CLASSES = _find("transformers.models.auto.tokenization_auto", "REGISTERED_TOKENIZER_CLASSES")
+merge_quantization_configs = _find("transformers.quantizers.auto", "AutoHfQuantizer.merge_quantization_configs")
+
+# What else a call of a module does.
+active_collector = _find("transformers.utils.output_capturing", "_active_collector")
+GLOBAL_FORWARD_HOOKS = _find("torch.nn.modules.module", "_global_forward_hooks")
+GLOBAL_FORWARD_PRE_HOOKS = _find("torch.nn.modules.module", "_global_forward_pre_hooks")
+
+# `generate`.
+StopCheck = _find("transformers.generation.utils", "StopCheck")
+DeferredStopCheck = _find("transformers.generation.utils", "DeferredStopCheck")
+can_defer_stop_check = _find("transformers.generation.utils", "DeferredStopCheck.is_supported")
+DynamicSlidingWindowLayer = _find("transformers.cache_utils", "DynamicSlidingWindowLayer")
+prepare_cache = _find("transformers", "GenerationMixin._prepare_cache_for_generation")
+supports_dynamic_cache = _find("transformers", "GenerationMixin._supports_default_dynamic_cache")
+sample = _find("transformers", "GenerationMixin._sample")
+prefill = _find("transformers", "GenerationMixin._prefill")
+update_model_kwargs = _find("transformers", "GenerationMixin._update_model_kwargs_for_generation")
+wants_compiled_call = _find("transformers", "GenerationMixin._valid_auto_compile_criteria")
+get_generation_parameters = _find("transformers", "PreTrainedConfig._get_generation_parameters")
+default_generation_parameters = _find("transformers", "GenerationConfig._get_default_generation_params")
+
+# The layout of Qwen2.5-VL's patches.
+get_vision_cu_seqlens = _find("transformers.vision_utils", "get_vision_cu_seqlens")
+get_vision_position_ids = _find("transformers.vision_utils", "get_vision_position_ids")
+get_vision_window_index = _find("transformers.vision_utils", "get_vision_window_index")
+
+# CUDA graphs.
+TorchDispatchMode = _find("torch.utils._python_dispatch", "TorchDispatchMode")
+disable_current_modes = _find("torch.utils._python_dispatch", "_disable_current_modes")
+tree_leaves = _find("torch.utils._pytree", "tree_leaves")
+tree_map_only = _find("torch.utils._pytree", "tree_map_only")
