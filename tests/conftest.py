@@ -15,6 +15,24 @@ from tests.support import interpreter, models, replay
 from tests.support.interpreter import INTERPRETED
 
 SLOW = ("real_weights", "install", "subprocess", "compile")  # the longest first
+# What leans on inner parts of transformers. CI runs it on every supported release, with the kernels interpreted.
+SENSITIVE = (
+    "contract/",
+    "checkpoint/test_round_trip.py",
+    "decode/test_generate.py",
+    "decode/test_cache.py",
+    "decode/test_last_token.py",
+    "decode/test_loop.py::test_a_padded_batch",
+    "decode/test_batching.py::test_requests_get_the_tokens_of_a_plain_pass[interpreted-llama",
+    "decode/test_batching.py::test_requests_get_the_tokens_of_a_plain_pass[interpreted-gemma3",
+    "decode/test_batching.py::test_a_direct_call",
+    "decode/test_graphs.py::test_an_unfused_model",
+    "fusion/test_families.py::test_on_the_cpu",
+    "fusion/test_towers.py::test_on_the_cpu",
+    "fusion/test_guard.py",
+    "layers/test_experts.py::test_loading",
+    "models/internlm/test_decoder.py",
+)
 transformers.logging.disable_progress_bar()
 
 
@@ -28,6 +46,8 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if "interpreted" in map(str, getattr(getattr(item, "callspec", None), "params", {}).values()):
             item.add_marker("interpreter")
+        if item.nodeid.removeprefix("tests/").startswith(SENSITIVE):
+            item.add_marker("sensitive")
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
     if config.args_source is not config.ArgsSource.ARGS and not (config.option.markexpr or config.option.keyword):

@@ -12,13 +12,14 @@ def shorten_the_check_of_configs() -> None:
 
     It only serves to excuse generation options in the model's config, so without any the result is the same.
     """
-    if why_missing(get_generation_parameters, default_generation_parameters):
+    in_full, defaults = get_generation_parameters, default_generation_parameters
+    if why_missing(in_full, defaults):
         return
 
     def if_there_are_any(config: PreTrainedConfig) -> dict[str, Any]:
-        names = default_generation_parameters().keys() - {"use_cache"}
+        names = defaults().keys() - {"use_cache"}
         has_any = any(getattr(config, name, None) is not None for name in names)
-        return get_generation_parameters(config) if has_any else {}
+        return in_full(config) if has_any else {}
 
-    if "has_no_defaults_at_init" in get_generation_parameters.__code__.co_names:
+    if "has_no_defaults_at_init" in in_full.__code__.co_names:
         PreTrainedConfig._get_generation_parameters = if_there_are_any

@@ -32,12 +32,13 @@ class FastBatching:
         asked = kept.continuous_batching_config if kept else continuous_batching_config or inherited
         asked = asked or transformers.ContinuousBatchingConfig()
         reason = why_stock_attention(self, asked) or trial.why_refused(self, "batching", trial.batch_both_ways)
+        state = state_of(self)
         if reason := reason or _switch_to_our_attention(self):
             log_once(f"continuous batching runs on the attention of transformers: {reason}")
             pool_of(self).batching = f"the attention of transformers ({reason})"
             return start(generation_config, continuous_batching_config, workload_hints)
 
-        options, state = asked if kept else _with_graphs(self, asked), state_of(self)
+        options = asked if kept else _with_graphs(self, asked)
         try:
             manager = start(generation_config, options, workload_hints)
             if (chosen := self.config._attn_implementation) != batch_attention.NAME:

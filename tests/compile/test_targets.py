@@ -1,7 +1,9 @@
 """Compiles the kernels for each supported GPU, exactly as a launch would. No GPU is needed."""
 
+import os
 import re
 from collections import Counter
+from itertools import filterfalse
 from pathlib import Path
 
 import pytest
@@ -45,7 +47,16 @@ def programs_for(sm, N, K, lengths):
     return {plan_gemm(gpu, M, (N,), K, torch.bfloat16, torch.bfloat16, True).program for M in lengths}
 
 
-needs_nvrtc = pytest.mark.skipif(not has_nvrtc(), reason="needs NVRTC and cuda-bindings")
+@pytest.fixture(autouse=True)
+def nvrtc_if_needed(request):
+    """CI puts other releases of it ahead of torch's, and names them."""
+    if request.node.get_closest_marker("nvrtc"):
+        if expected := os.environ.get("EXPECTED_NVRTC"):
+            from cuda.bindings import nvrtc
+
+            assert "{}.{}".format(*nvrtc.nvrtcVersion()[1:]) == expected
+        if not has_nvrtc():
+            pytest.skip("needs NVRTC and cuda-bindings")
 
 
 def is_cuda(program):
@@ -79,7 +90,7 @@ def accesses(program):
 
 
 @pytest.mark.smoke
-@pytest.mark.parametrize("sm", [80, pytest.param(90, marks=needs_nvrtc)])
+@pytest.mark.parametrize("sm", [80, pytest.param(90, marks=pytest.mark.nvrtc)])
 def test_the_gemm_of_a_long_prompt(sm):
     program = plan_gemm(Gpu(0, sm, 132), 4096, (4096, 1024, 1024), 4096, torch.bfloat16, None, True).program
     if sm == 90:
@@ -118,20 +129,28 @@ def test_that_covers_every_kernel():
     assert {make(Gpu(0, 80, 132)).kernel.__name__ for make in PROGRAMS.values()} == defined - {"_self_test_kernel"}
 
 
+def every_tile(sm):
+    lengths = [1, 16, 64, *range(128, 4096, 128)]
+    return programs_for(sm, 4096, 4096, lengths) | programs_for(sm, 14336, 4096, lengths)
+
+
+@pytest.mark.nvrtc
+def test_every_tile_of_hoppers_own_gemms_keeps_its_products_asynchronous():
+    assert len(programs := list(filter(is_cuda, every_tile(90)))) >= 7
+    for program in programs:
+        assert_compiles_well(program)
+
+
 @each_target
 def test_every_gemm_tile_uses_int8_tensor_cores_and_asynchronous_loads(sm):
-    lengths = [1, 16, 64, *range(128, 4096, 128)]
-    for program in programs_for(sm, 4096, 4096, lengths) | programs_for(sm, 14336, 4096, lengths):
-        if is_cuda(program):
-            assert_compiles_well(program)
-            continue
+    for program in filterfalse(is_cuda, every_tile(sm)):
         ptx = assembly(program)
         assert multiplies_int8(ptx)
         assert "cp.async" in ptx
         assert ("griddepcontrol.wait" in ptx) == (sm >= 90)
 
 
-@needs_nvrtc
+@pytest.mark.nvrtc
 @pytest.mark.parametrize(("M", "name"), [(1, "streaming_gemm"), (4096, "hopper_gemm")])
 @pytest.mark.parametrize(
     ("N", "dtype", "epilogue"),
@@ -150,7 +169,7 @@ def test_hoppers_own_gemms_take_every_epilogue(M, name, N, dtype, epilogue):
     assert_compiles_well(plan.program)
 
 
-@needs_nvrtc
+@pytest.mark.nvrtc
 @pytest.mark.parametrize(("size", "dtype"), [(64, torch.float16), (128, torch.bfloat16)], ids=str)
 def test_hoppers_causal_attention_compiles(size, dtype):
     from hf_w8a8_kernels.causal_attention import causal_program

@@ -24,7 +24,6 @@ def fused_only(monkeypatch):
     monkeypatch.setattr("hf_w8a8.fusion.admission.log_once", pytest.fail)
 
 
-@pytest.mark.skipif(INTERPRETED, reason="concerns the torch definitions")
 @each_dtype
 @pytest.mark.parametrize("family", decoders.FUSED)
 def test_on_the_cpu_fusing_changes_no_bit(family, dtype, fused_only):
@@ -35,7 +34,6 @@ def test_on_the_cpu_fusing_changes_no_bit(family, dtype, fused_only):
     assert list(ours.state_dict()) == list(plain.state_dict())
 
 
-@pytest.mark.skipif(INTERPRETED, reason="concerns the torch definitions")
 def test_the_manuals_new_family_is_fused_to_the_same_bits(fused_only, monkeypatch):
     file, configs = re.findall(r"```python\n(.*?)```", (ROOT / "docs/new-family.md").read_text("utf-8"), re.DOTALL)[:2]
     exec(file + configs, names := {"t": transformers, "SMALL": decoders.SMALL})

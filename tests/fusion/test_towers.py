@@ -20,7 +20,6 @@ from tests.support.towers import inputs, pair, tensors_of
 
 pytestmark = pytest.mark.usefixtures("without_gradients")
 each_tower = pytest.mark.parametrize("family", towers.TOWERS)
-once = pytest.mark.skipif(INTERPRETED, reason="does not concern the kernels")
 
 
 @pytest.fixture
@@ -33,7 +32,6 @@ def both(pair, **options):
     return (tensors_of(tower(**inputs(tower) | options)) for tower in pair)
 
 
-@once
 @each_dtype
 @each_tower
 def test_on_the_cpu_fusing_changes_no_bit(family, dtype, fused_only):
@@ -67,7 +65,6 @@ def test_fused_is_as_close_to_float_as_unfused(family, dtype, rotate, fused_only
     assert fused <= 1.05 * unfused
 
 
-@once
 @pytest.mark.parametrize("family", ["clip", "siglip", "vit", "internvl", "idefics3", "dinov2", "intern_vit"])
 def test_attention_weights_are_still_returned(family):
     ours, plain = pair(family)
@@ -78,7 +75,6 @@ def test_attention_weights_are_still_returned(family):
     assert torch.equal(*both((ours, plain)))
 
 
-@once
 @pytest.mark.parametrize("kind", ["CLIP", "Siglip"])
 def test_text_encoders_keep_their_masks(kind, device, fused_only):
     model = getattr(t, f"{kind}TextModel")(getattr(t, f"{kind}TextConfig")(**models.TEXT)).eval()
@@ -88,7 +84,6 @@ def test_text_encoders_keep_their_masks(kind, device, fused_only):
         assert relative_error(ours(ids, attention_mask=mask)[0], plain(ids, attention_mask=mask)[0]) < 0.01
 
 
-@once
 def test_padded_patches_and_masked_patches(device, fused_only):
     is_patch = (torch.arange(4) < torch.tensor([4, 3])[:, None, None]).expand(2, 4, 4).to(device)
     assert relative_error(*both(pair("idefics3", device), patch_attention_mask=is_patch.contiguous())) < 0.01
@@ -104,7 +99,6 @@ CHANGES = {
 }
 
 
-@once
 @pytest.mark.parametrize("reason", CHANGES)
 def test_a_change_takes_effect_and_is_reported_once(reason, caplog):
     ours, plain = pair("internvl_rms")
@@ -116,7 +110,6 @@ def test_a_change_takes_effect_and_is_reported_once(reason, caplog):
     assert caplog.text.count(reason) == 1 and reason in hf_w8a8.summary(ours).fusion
 
 
-@once
 @pytest.mark.parametrize("family", ["internvl_rms", "qwen2_5_vl"])
 def test_gradients_reach_the_pixels(family, device):
     gradients = []
@@ -130,7 +123,6 @@ def test_gradients_reach_the_pixels(family, device):
     assert relative_error(*gradients) < 0.02
 
 
-@once
 def test_training_is_reported_once_and_not_as_a_mistake(caplog):
     ours = pair("vit")[0].train()
     log_once.cache_clear()
@@ -140,7 +132,6 @@ def test_training_is_reported_once_and_not_as_a_mistake(caplog):
     assert caplog.messages == ["hf_w8a8: ViTLayer runs unfused: the model is in training mode."]
 
 
-@once
 @pytest.mark.parametrize("family", ["dinov2", "qwen2_5_vl"])
 def test_a_tower_survives_pickling_and_copying_and_dequantizing(family, device):
     ours, _ = pair(family, device)
@@ -151,7 +142,6 @@ def test_a_tower_survives_pickling_and_copying_and_dequantizing(family, device):
     assert list(map(type, ours.dequantize().modules())) == list(map(type, towers.build(family).modules()))
 
 
-@once
 @pytest.mark.parametrize("family", ["clip", "vit", "internvl_rms"])
 def test_a_tower_compiles_into_one_graph(family, device):
     ours, plain = pair(family, device)
@@ -169,7 +159,6 @@ def test_a_replica_for_data_parallel_runs_unfused(caplog):
     assert "runs unfused: it is a replica" in caplog.text
 
 
-@once
 @pytest.mark.parametrize(
     ("grid", "message"),
     [
@@ -230,7 +219,6 @@ def test_the_patch_product_is_the_convolution(kind, kernel, size):
     torch.testing.assert_close(convolution(pixels), expected)
 
 
-@once
 def test_only_convolutions_that_tile_their_input_become_products():
     assert cuts_patches(nn.Conv2d(4, 8, 2, stride=2, padding="valid"))
     for change in ({"stride": 1}, {"padding": 1}, {"groups": 2}, {"dilation": 2}):
