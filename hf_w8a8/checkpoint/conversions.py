@@ -80,7 +80,7 @@ def with_rules_for_scales(conversions: list[Any]) -> list[Any]:
 
 def _with_twins(conversions: list[Any]) -> list[Any]:
     if WeightRenaming("weight", "other").rename_source_key("weight_scale")[1] is not None:
-        # In transformers 5.17, a pattern also matches longer names.
+        # Before transformers 5.21, a pattern also matches longer names.
         return list(map(experts.safe_for_longer_names, conversions))
     known = {tuple(conversion._original_source_patterns) for conversion in conversions}
     extended = []
@@ -94,6 +94,8 @@ def _with_twins(conversions: list[Any]) -> list[Any]:
             sources, targets = ([f"{pattern.removesuffix('$')}_scale" for pattern in side] for side in sides)
             if tuple(sources) not in known:
                 steps = {"operations": conversion.operations} if isinstance(conversion, WeightConverter) else {}
+                if steps and experts.fills_a_stack(conversion):
+                    steps = {"operations": experts.keeping_axes(conversion)}
                 twin = type(conversion)(sources, targets, **steps)
                 twin.scope_prefix, twin.base_model_prefix = conversion.scope_prefix, conversion.base_model_prefix
                 extended.append(twin)

@@ -10,7 +10,7 @@ STACKS = ("gate_up_proj", "up_proj", "down_proj")
 
 
 class _Split(SplitModulelist):
-    """transformers 5.17 squeezes every axis, and so would save scales of another shape than later releases."""
+    """Before 5.23, transformers squeezes every axis, and so would save scales of another shape."""
 
     def convert(self, *args: Any, **kwargs: Any) -> dict[str, torch.Tensor]:
         parts = super().convert(*args, **kwargs)
@@ -18,6 +18,13 @@ class _Split(SplitModulelist):
 
 
 class _Merge(MergeModulelist):
+    def convert(self, input_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> dict[str, torch.Tensor]:
+        """hf_w8a8 0.1 saved such squeezed scales on transformers 5.21 and 5.22."""
+        stacks = super().convert(input_dict, *args, **kwargs)
+        return {
+            name: each[..., None] if each.ndim == 2 and each.shape[1] > 1 else each for name, each in stacks.items()
+        }
+
     @property
     def reverse_op(self) -> _Split:
         return _Split(self.dim)
@@ -34,18 +41,23 @@ def only_stacks(converter: Any) -> bool:
     return isinstance(first, MergeModulelist) and first.dim == 0 and joins_rows
 
 
+def keeping_axes(converter: Any) -> list[Any]:
+    """The operations of a converter that `only_stacks`, for scales too."""
+    return [_Merge(0), *converter.operations[1:]]
+
+
 def transposes_to_fit(converter: Any) -> bool:
     """Such a rule leaves codes alone, since they have the shape that the model expects."""
     return all(type(step).__name__ == "Transpose" and step.check_dims for step in converter.operations)
 
 
 def safe_for_longer_names(conversion: Any) -> Any:
-    """The rule for transformers 5.17, where a stack's pattern also matches the name of its scales."""
+    """The rule for transformers before 5.21, where a stack's pattern also matches the name of its scales."""
     if type(conversion) is not WeightConverter or not fills_a_stack(conversion):
         return conversion
     sides = conversion._original_source_patterns, conversion._original_target_patterns
     if only_stacks(conversion):
-        changed = WeightConverter(*map(list, sides), [_Merge(0), *conversion.operations[1:]])
+        changed = WeightConverter(*map(list, sides), keeping_axes(conversion))
     elif transposes_to_fit(conversion):
         anchored = ([f"{pattern.removesuffix('$')}$" for pattern in side] for side in sides)
         changed = WeightConverter(*anchored, conversion.operations)

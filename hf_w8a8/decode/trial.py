@@ -14,10 +14,10 @@ from hf_w8a8.decode.pool import pool_of
 from hf_w8a8.fallback import Fallback, describe_error
 from hf_w8a8.interception import has_global_hooks, has_hooks
 
-# Of the logits' spread. Rounding in another order moves them by hundredths of it, and a wrong cache by all of it.
-TOLERANCE = 0.25
+# Of the logits' spread. Rounding in another order moves them by up to 0.15 of it, and a wrong cache by 1 or more.
+TOLERANCE = 0.4
 _TOKENS = 4
-# It is given a twin of the model, and gives the logits of the fast path and those of transformers.
+# It is given a twin of the model, and gives the fast path's errors and the logits of transformers.
 Trial = Callable[[Any], tuple[torch.Tensor, torch.Tensor]]
 
 
@@ -43,9 +43,8 @@ def _hold(model: PreTrainedModel, path: str, trial: Trial) -> str | None:
     pool_of(twin).trials[path] = None
     try:
         with _leaving_no_state(model), torch.no_grad():
-            actual, expected = (logits.float() for logits in trial(twin))
-            spread = (expected - expected.mean(-1, keepdim=True)).std()
-            agree = actual.shape == expected.shape and (actual - expected).square().mean().sqrt() <= TOLERANCE * spread
+            errors, expected = trial(twin)
+            agree = errors.square().mean().sqrt() <= TOLERANCE * expected.std(-1).mean()
     except torch.OutOfMemoryError:
         raise
     except Exception as error:
@@ -78,15 +77,16 @@ def generate_both_ways(model: Any, without_ours: Callable[[Any], Any]) -> tuple[
     options = {"sequence_bias": [[[int(ids[0, 4])], 1e4]], "output_logits": True, "return_dict_in_generate": True}
 
     def run() -> torch.Tensor:
-        return torch.stack(model.generate(input_ids=ids, attention_mask=mask, **options).logits)
+        return torch.stack(model.generate(input_ids=ids, attention_mask=mask, **options).logits).float()
 
     with without_ours(model):
         expected = run()
-    return run(), expected
+    errors = run() - expected
+    return errors - errors.mean(-1, keepdim=True), expected
 
 
 def batch_both_ways(model: Any) -> tuple[torch.Tensor, torch.Tensor]:
-    """The engine tells only the chosen tokens' log-probabilities, so they replace those of a plain pass."""
+    """The engine tells only the chosen tokens' log-probabilities. They are compared with those of a plain pass."""
     prompts = [row[:length] for row, length in zip(_prompts(model).tolist(), (8, 5), strict=True)]
     options = transformers.ContinuousBatchingConfig(
         num_blocks=8, max_batch_tokens=32, return_logprobs=True, use_cuda_graph=False
@@ -95,7 +95,7 @@ def batch_both_ways(model: Any) -> tuple[torch.Tensor, torch.Tensor]:
     vars(model).pop("_cached_continuous_batching_manager", None)
     model.generation_config.eos_token_id = -1
     results = model.generate_batch(prompts, model.generation_config, options, progress_bar=False)
-    shifts, plain = [], []
+    errors, plain = [], []
     for prompt, result in zip(prompts, results.values(), strict=True):
         if result.error or len(result.generated_tokens) != _TOKENS:
             raise RuntimeError(result.error or "a request ended early")
@@ -103,6 +103,6 @@ def batch_both_ways(model: Any) -> tuple[torch.Tensor, torch.Tensor]:
         scores = model(input_ids=ids[:, :-1], use_cache=False).logits[0, -_TOKENS:].float().log_softmax(-1)
         chosen = scores.gather(1, ids[0, -_TOKENS:, None])
         # A token that is not the plain pass's best counts as well as a wrong probability.
-        shifts.append((chosen.new_tensor(result.logprobs)[:, None] - chosen).abs() + scores.amax(1, True) - chosen)
+        errors.append((chosen.new_tensor(result.logprobs)[:, None] - chosen).abs() + scores.amax(1, True) - chosen)
         plain.append(scores)
-    return torch.cat(plain) + torch.cat(shifts), torch.cat(plain)
+    return torch.cat(errors), torch.cat(plain)

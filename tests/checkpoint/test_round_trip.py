@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 import hf_w8a8
@@ -163,3 +163,13 @@ def test_released_checkpoints_still_open(name, device):
         output = model(**inputs)[0]
     assert relative_error(output, quantized) < 0.004
     assert relative_error(output, of_float_model) < 0.03
+
+
+def test_experts_whose_scales_were_saved_without_their_last_axis(load, tmp_path):
+    """As hf_w8a8 0.1 wrote them on transformers 5.21 and 5.22."""
+    model, file = load("mixtral"), tmp_path / "model.safetensors"
+    model.save_pretrained(tmp_path)
+    tensors = {name: tensor.clone() for name, tensor in load_file(file).items()}
+    assert {tensor.ndim for name, tensor in tensors.items() if ".experts." in name} == {2}
+    save_file({name: tensor.squeeze() if ".experts." in name else tensor for name, tensor in tensors.items()}, file)
+    assert torch.equal(models.run(AutoModelForCausalLM.from_pretrained(tmp_path)), models.run(model))

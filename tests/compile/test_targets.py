@@ -136,7 +136,8 @@ def every_tile(sm):
 
 @pytest.mark.nvrtc
 def test_every_tile_of_hoppers_own_gemms_keeps_its_products_asynchronous():
-    assert len(programs := list(filter(is_cuda, every_tile(90)))) >= 7
+    programs = list(filter(is_cuda, every_tile(90)))
+    assert len(programs) >= 7
     for program in programs:
         assert_compiles_well(program)
 

@@ -72,7 +72,9 @@ def code_bytes(model):
     """By their storage, so that a view of a whole tensor would show."""
     codes = [local(parameter) for parameter in model.parameters() if parameter.dtype == torch.int8]
     in_file = sum(tensor.nbytes for tensor in codes if not tensor.untyped_storage().resizable())
-    return in_file + sum(tensor.untyped_storage().nbytes() for tensor in codes if tensor.untyped_storage().resizable())
+    # The halves of a stored tensor that transformers cuts in two share their storage.
+    storages = {storage.data_ptr(): storage for storage in (tensor.untyped_storage() for tensor in codes)}
+    return in_file + sum(storage.nbytes() for storage in storages.values() if storage.resizable())
 
 
 def compare(name, model, config=None, run=text_logits, share=0.5, folder=None, **options):

@@ -98,7 +98,7 @@ def _note_input(seen, name, wrapper, inputs):
 
 def _rows(codes, scales, width, rotate):
     values = codes.flatten(0, -2).double() * scales.flatten(0, -2)
-    values = torch.from_numpy(oracle.rotated(values)).to(codes.device) if rotate else values
+    values = torch.from_numpy(oracle.rotated(oracle.as_float64(values))).to(codes.device) if rotate else values
     return values[:, :width].unflatten(0, codes.shape[:-1])
 
 
