@@ -49,7 +49,7 @@ def switch_off(model: nn.Module) -> None:
     for module in model.modules():
         switch.forget(module)
         generation.disable(module)
-        # Adapters go on needing their mixins: smoothed weights stay smoothed.
+        # Adapters keep their mixins, which hold what was merged.
         if not isinstance(module, W8A8Experts | Int8Attention) and not type(module).__module__.startswith("peft."):
             remove_mixins(module)
 

@@ -14,6 +14,7 @@ from hf_w8a8.checkpoint.calibration import Calibration
 METHOD = "w8a8"
 # These leave the weights alone, so a saved model can be loaded with other values.
 _RUN_TIME_OPTIONS = ("fuse", "kv_cache")
+_NOT_NAMED: Any = object()
 _OPTIONS = ("modules_to_not_convert", "rotate", "quantize_lm_head", "activations", "calibration", *_RUN_TIME_OPTIONS)
 # What bitsandbytes, llm-compressor and others call `modules_to_not_convert`.
 _SKIP_LISTS = ("llm_int8_skip_modules", "ignore", "ignored_layers", "skip_modules", "keep_float")
@@ -24,13 +25,14 @@ class W8A8Config(QuantizationConfigMixin):
 
     Args:
         modules_to_not_convert: Modules to leave in float, besides the output head, tied weights and what the model
-            keeps in float32. Each is a name, a part of a dotted name or a regular expression, and covers the
-            module's children.
+            keeps in float32. Each is a name, a part of a dotted name or a regular expression, with or without
+            llm-compressor's "re:" before it, and covers the module's children.
         rotate: Rotate inputs and weights by a Hadamard matrix in blocks of 64 before rounding. This spreads
             outlier channels, and is what makes the model accurate without calibration.
         quantize_lm_head: Make the output head INT8 too. Decoding gets faster and less accurate. A head that is tied
             to the embedding gets its own INT8 copy.
         fuse: Run the layers of known decoders and image towers as fused blocks, and those towers in CUDA graphs.
+            It is on by default.
         kv_cache: "int8" makes `generate` keep keys and values in an `Int8Cache`.
         activations: "static" gives each layer's input one calibrated scale, in place of a scale for each token. With
             `rotate=False` it makes an OPT model run all in INT8, attention and KV cache included.
@@ -51,12 +53,14 @@ class W8A8Config(QuantizationConfigMixin):
         *,
         rotate: bool = True,
         quantize_lm_head: bool = False,
-        fuse: bool = True,
-        kv_cache: str | None = None,
+        fuse: bool = _NOT_NAMED,
+        kv_cache: str | None = _NOT_NAMED,
         activations: str = "dynamic",
         calibration: Calibration | str | os.PathLike[str] | bool | None = None,
         **unknown: Any,
     ) -> None:
+        named = [name for name, value in (("fuse", fuse), ("kv_cache", kv_cache)) if value is not _NOT_NAMED]
+        fuse, kv_cache = fuse if "fuse" in named else self.fuse, kv_cache if "kv_cache" in named else self.kv_cache
         if unknown.get("quant_method") == METHOD:  # transformers passes it back from `to_dict`
             del unknown["quant_method"]
         for name in unknown:
@@ -79,8 +83,11 @@ class W8A8Config(QuantizationConfigMixin):
         self.modules_to_not_convert = _clean_names(modules_to_not_convert)
         self.rotate = rotate
         self.quantize_lm_head = quantize_lm_head
-        self.fuse = fuse
-        self.kv_cache = kv_cache and "int8"
+        # One that is not named stays the class's, and so leaves a saved model's value alone.
+        if "fuse" in named:
+            self.fuse = fuse
+        if "kv_cache" in named:
+            self.kv_cache = kv_cache and "int8"
         self.activations = activations.strip().lower()
         self.calibration = os.fspath(calibration) if isinstance(calibration, os.PathLike) else calibration
         # Set on the copy that a quantized model holds.
@@ -98,7 +105,10 @@ class W8A8Config(QuantizationConfigMixin):
         return {"modules_to_not_convert": list(self.modules_to_not_convert), "rotate": self.rotate, **later}
 
     def _with_run_time_options_of(self, other: "W8A8Config") -> "W8A8Config":
-        return W8A8Config(**self._options() | {name: getattr(other, name) for name in _RUN_TIME_OPTIONS})
+        return W8A8Config(**self._options() | other._named_run_time_options())
+
+    def _named_run_time_options(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name in _RUN_TIME_OPTIONS}
 
     def _fresh_copy(self) -> "W8A8Config":
         """Checked again, since attributes can be assigned, and tied to no model."""
@@ -107,7 +117,7 @@ class W8A8Config(QuantizationConfigMixin):
     def to_dict(self) -> dict[str, Any]:
         """The options. A quantized model's config gives the whole entry for its config.json."""
         if self._layout is None:
-            return {"quant_method": METHOD, **self._options()}
+            return {"quant_method": METHOD, **self._options(), **self._named_run_time_options()}
         return checkpoint_format.write_entry(self._options(), self._layout)
 
     def get(self, key: str, default: Any = None) -> Any:
@@ -146,9 +156,9 @@ def _clean_names(names: Iterable[str] | str | None) -> list[str]:
         if not isinstance(name, str):
             raise TypeError(f"`modules_to_not_convert` takes module names, not {type(name).__name__} objects.")
         try:
-            re.compile(f"(?:{name})")
+            re.compile(name[3:] if name.startswith("re:") else f"(?:{name})")
         except re.error as error:
-            hint = " Patterns are regular expressions: write .* for any text." * name.startswith("*")
+            hint = " Patterns are regular expressions: write .* for any text." * name.startswith(("*", "re:*"))
             raise ValueError(
                 f"{name!r} in `modules_to_not_convert` is no valid name or pattern: {error.msg}.{hint}"
             ) from None

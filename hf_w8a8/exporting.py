@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 from torch import nn
 from transformers import CONFIG_NAME, Conv1D, PreTrainedModel, WeightConverter
 
-from hf_w8a8 import head, selection
+from hf_w8a8 import head, saving, selection
 from hf_w8a8.checkpoint.contents import headers_on_save
 from hf_w8a8.checkpoint.conversions import conversions_for_saving
 from hf_w8a8.checkpoint.format import write_entry
@@ -22,7 +22,8 @@ from hf_w8a8.fusion.int8_attention import Int8Attention
 from hf_w8a8.layers import experts, shard
 from hf_w8a8.layers.linear import W8A8Linear
 from hf_w8a8.layers.partial_lora import PartialLora
-from hf_w8a8.layers.rotated import rotation_of
+from hf_w8a8.layers.state_dicts import rotation_of
+from hf_w8a8.on_save import described
 from hf_w8a8.quantizer import W8A8Quantizer
 
 # Sibling layers that vLLM joins into one.
@@ -59,14 +60,14 @@ def export(model: PreTrainedModel, path: str | os.PathLike[str], *, tokenizer: A
         raise TypeError(f"export() takes a model, not {type(model).__name__}. Load one with from_pretrained.")
     if any(getattr(module, "peft_config", None) for module in model.modules()):
         raise ValueError("This model has PEFT adapters. Merge them, or export it without them and serve them apart.")
-    config = getattr(getattr(model, "config", None), "quantization_config", None)
-    if not isinstance(model, PreTrainedModel) or not isinstance(config, W8A8Config) or config._layout is None:
+    if not isinstance(model, PreTrainedModel) or not selection.int8_modules(model):
         raise ValueError(f"This {type(model).__name__} is no transformers model that hf_w8a8 has quantized.")
     if tokenizer is not None and not hasattr(tokenizer, "save_pretrained"):
         raise TypeError(f"`tokenizer` takes a tokenizer or a processor, not {type(tokenizer).__name__}.")
     shard.refuse_if_split(model, "be exported")
-    _check(model, config)
-    with staged_folder(path, model.name_or_path or None) as folder:
+    with described(model):
+        _check(model, model.config.quantization_config)
+    with staged_folder(path, model.name_or_path or None) as folder, described(model):
         model.save_pretrained(folder)
         if tokenizer is not None:
             tokenizer.save_pretrained(folder)
@@ -99,22 +100,21 @@ def write_config(model: PreTrainedModel, folder: Path) -> None:
     modules = dict(model.named_modules())
     is_rotated = any(map(rotation_of, modules.values()))
     is_rearranged = any(isinstance(each, WeightConverter) for each in conversions_for_saving(model))
+    suits_transformers = not (is_rotated or is_rearranged or selection.stacked_experts(model))
     layout = dataclasses.replace(
         config._layout,
         float_layers=tuple(dict.fromkeys((*config._layout.float_layers, *_float_in_files(model)))),
-        stock_loader_is_right=not (is_rotated or is_rearranged or selection.stacked_experts(model)),
+        readers=frozenset({"vLLM", *["transformers"] * suits_transformers, *["SGLang"] * saving.suits_sglang(model)}),
     )
     entry = write_entry(config._options(), layout)
-    # To vLLM, a head is no "Linear".
-    entry["config_groups"]["group_0"]["targets"] += ["re:.*lm_head$"] * bool(_int8_heads(model))
 
     model.config.save_pretrained(folder)
     fields = json.loads((folder / CONFIG_NAME).read_bytes()) | {"quantization_config": entry}
     (folder / CONFIG_NAME).write_text(json.dumps(fields, indent=2, sort_keys=True) + "\n", encoding="utf-8")
     if is_rotated:
         warnings.warn(
-            "This export is rotated, so only vLLM runs it, and only without tensor parallelism. SGLang would skip "
-            f"the rotation and answer wrongly. A plain export runs everywhere. {_WITHOUT_ROTATION}",
+            "This export is rotated, so only vLLM runs it, on CUDA and without tensor parallelism. SGLang fails to "
+            f"load it. A plain export runs everywhere. {_WITHOUT_ROTATION}",
             stacklevel=3,
         )
 

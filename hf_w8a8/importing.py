@@ -1,6 +1,5 @@
 """Loads another tool's INT8 checkpoint in the compressed-tensors format onto our layers, with its codes unchanged."""
 
-import dataclasses
 import re
 import warnings
 from collections import defaultdict
@@ -11,15 +10,15 @@ import torch
 from torch import nn
 from transformers import Conv1D, PreTrainedModel
 
-from hf_w8a8 import head, saving, selection
+from hf_w8a8 import head, selection
 from hf_w8a8.calibration import folds
-from hf_w8a8.checkpoint import contents
+from hf_w8a8.checkpoint import contents, identity
 from hf_w8a8.checkpoint.conversions import Stored, match_to_model
 from hf_w8a8.checkpoint.scheme import Scheme, refuse
 from hf_w8a8.config import W8A8Config
 from hf_w8a8.layers.experts import W8A8Experts, stack_names
 from hf_w8a8.layers.linear import FULL_RANGE_SCALE, W8A8Linear
-from hf_w8a8.layers.rotated import W8A8RotatedLinear, rotation_of, set_rotation, turn
+from hf_w8a8.layers.rotated import set_rotation
 from hf_w8a8.ops.reference import ROTATION_BLOCK
 from hf_w8a8.quantizer import W8A8Quantizer
 from hf_w8a8.weight_readers import directly_read_layers
@@ -48,6 +47,9 @@ class ImportQuantizer(W8A8Quantizer):
         super().__init__(quantization_config, **kwargs)
         self.scheme = quantization_config.scheme
         self.quantization_config.rotate = False  # until the layers are known
+
+    def _agree_with_files(self, files: list[str]) -> None:
+        identity.check(files, identity.of_scheme(self.scheme))
 
     def _prepare_for_saved_layers(self, model: PreTrainedModel, files: list[str] | None) -> None:
         if not files:
@@ -157,24 +159,6 @@ class ImportQuantizer(W8A8Quantizer):
                 _use_full_range(layer)
                 layer.register_load_state_dict_post_hook(_use_full_range)
         super().finish(model)
-        weights = defaultdict(list)
-        for name, module in model.named_modules():
-            if (block := rotation_of(module)) and not self.quantization_config.rotate:
-                weights[block].append(f"{name}.weight")
-        rotations = tuple(
-            (block, tuple(key.removesuffix(".weight") for key in contents.headers_on_save(model, names)))
-            for block, names in weights.items()
-        )
-        for config in saving._all_configs(model) if rotations else ():
-            options = config.quantization_config
-            options._layout = dataclasses.replace(options._layout, rotations=rotations, stock_loader_is_right=False)
-
-    def _dequantize(self, model: PreTrainedModel, dtype: torch.dtype) -> PreTrainedModel:
-        rotated = [module for module in model.modules() if isinstance(module, W8A8RotatedLinear)]
-        super()._dequantize(model, dtype)
-        for layer in rotated:
-            layer.weight.data = turn(layer.weight.data, vars(layer).pop("rotation_block"))
-        return model
 
 
 def _use_full_range(layer: nn.Module, _: Any = None) -> None:

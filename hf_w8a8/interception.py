@@ -1,7 +1,6 @@
 """Whether calling a module does more than its class's `forward`. A fast path that skips the call must know."""
 
 import functools
-import inspect
 from typing import Any
 
 from torch import nn
@@ -67,9 +66,3 @@ def recorded_outputs() -> dict[str, Any]:
 def may_record(name: str) -> bool:
     """True also where that cannot be known."""
     return bool(why_missing(active_collector)) or name in recorded_outputs()
-
-
-@functools.cache
-def is_defined_in(forward: Any, homes: tuple[str, ...]) -> bool:
-    """False once a library or a user has patched the class's `forward`."""
-    return getattr(inspect.unwrap(forward), "__module__", "").startswith(homes)

@@ -11,21 +11,26 @@ from transformers.quantizers import HfQuantizer
 from hf_w8a8 import acceleration, head, loading, report, saving, selection
 from hf_w8a8.calibration import folds, published, saved
 from hf_w8a8.calibration.recipe import Recipe, recipe_for
-from hf_w8a8.checkpoint import contents
+from hf_w8a8.checkpoint import contents, identity
 from hf_w8a8.checkpoint.conversions import Stored, with_rules_for_scales
 from hf_w8a8.checkpoint.experts import stored_as_int8
+from hf_w8a8.checkpoint.format import is_imported, is_ours
 from hf_w8a8.compat import hub_kernels
 from hf_w8a8.config import W8A8Config, checked_config
-from hf_w8a8.integrations import disk_offload, tensor_parallel
-from hf_w8a8.layers import experts, shard
+from hf_w8a8.integrations import disk_offload, offloaded_adapters, tensor_parallel, trainers
+from hf_w8a8.layers import experts, shard, state_dicts
 from hf_w8a8.layers.linear import W8A8Linear, convert, features, is_linear, restore
+from hf_w8a8.layers.rotated import turn
 from hf_w8a8.models import opt
 from hf_w8a8.ops.linear import FLOAT_TYPES
 from hf_w8a8.ops.reference import stored_width
 
+_OF_WEIGHTS = ("rotate", "activations", "calibration")
+
 
 class W8A8Quantizer(HfQuantizer):
     quantization_config: W8A8Config
+    pre_quantized: bool
 
     def __init__(self, quantization_config: W8A8Config, **kwargs: Any) -> None:
         super().__init__(checked_config(quantization_config, "from_pretrained")._fresh_copy(), **kwargs)
@@ -77,6 +82,8 @@ class W8A8Quantizer(HfQuantizer):
         tensor_parallel.check_options(model)
         if not self._wants_hub_kernels:
             hub_kernels.skip_on_load(model)
+        if checkpoint_files:
+            self._agree_with_files(checkpoint_files)
         if self.pre_quantized:
             self._prepare_for_saved_layers(model, checkpoint_files)
         elif selection.is_published_opt(model):
@@ -96,6 +103,17 @@ class W8A8Quantizer(HfQuantizer):
             self._planned -= self._tied_heads
         tensor_parallel.prepare(model, checkpoint_files)
         self._placeholders = model.state_dict()
+
+    def _agree_with_files(self, files: list[str]) -> None:
+        """The caller may have passed a config of the float model, or of another checkpoint."""
+        entry, passed = identity.entry_beside(files[0]), self.quantization_config
+        if is_ours(entry) and not is_imported(entry):
+            stored = W8A8Config.from_dict(entry)
+            if not self.pre_quantized or any(getattr(stored, name) != getattr(passed, name) for name in _OF_WEIGHTS):
+                self.quantization_config, self.pre_quantized = stored._with_run_time_options_of(passed), True
+                self._map_with_disk = None
+        if self.pre_quantized:
+            identity.check(files, identity.of_options(self.quantization_config._options()))
 
     def _prepare_for_saved_layers(self, model: PreTrainedModel, files: list[str] | None) -> None:
         stored = contents.read_contents(model, files) if files else contents.announced_contents(model)
@@ -119,7 +137,8 @@ class W8A8Quantizer(HfQuantizer):
             layer = layers[name]
             loading.mark_initialized(convert(layer, layer.get_parameter("weight"), self.quantization_config.rotate))
         self._prepare_for_saved_experts(model, stored)
-        if self.quantization_config.calibration:
+        folds.restore(model, files or (), calibrated=bool(self.quantization_config.calibration))
+        if self.quantization_config.calibration or any(name.endswith(".input_divisor") for name in stored):
             saved.add_placeholders(model, self.quantization_config, stored, files)
         head.detach_int8_heads(model)
         unconverted = ((name, item.tensor) for name, item in stored.items() if item.as_is)
@@ -213,34 +232,42 @@ class W8A8Quantizer(HfQuantizer):
         head.detach_int8_heads(model)
         acceleration.switch_on(model, self.quantization_config)
         selection.warn_of_float_experts(model, reasons)
+        trainers.prepare(model)
+        offloaded_adapters.prepare(model)
 
         if isinstance(model, PreTrainedModel):
             saving.describe_in_configs(model, self.quantization_config)
-
-    def get_state_dict_and_metadata(self, model: PreTrainedModel) -> tuple[None, dict[str, str]]:
-        """Adapters on the reloaded model need the divisors that calibration folded into its weights."""
-        return None, folds.metadata(model)
+        else:
+            state_dicts.check_for(model)
 
     def dequantize(self, model: PreTrainedModel, dtype: torch.dtype | None = None) -> PreTrainedModel:
         # The default of transformers is the dtype at load time, which `.to()` may have changed since.
         return super().dequantize(model, dtype or model.dtype)
 
     def _dequantize(self, model: PreTrainedModel, dtype: torch.dtype) -> PreTrainedModel:
-        layers = [module for module in model.modules() if isinstance(module, W8A8Linear)]
-        mixtures = [module for module in model.modules() if isinstance(module, experts.W8A8Experts)]
-        if any(tensor.is_meta for module in (*layers, *mixtures) for tensor in module.parameters()):
+        self.update_dtype(dtype)
+        if any(tensor.is_meta for tensor in model.parameters()):
             raise ValueError("A model with offloaded layers cannot be dequantized. Load it without offload.")
         shard.refuse_if_split(model, "be dequantized")
+        folds.check_known(model)
         opt.restore_attentions(model)
         cast_all = dtype != model.dtype
-        for layer in layers:
-            restore(layer, self.update_dtype(dtype))
-        for module in mixtures:
-            experts.restore(module, self.update_dtype(dtype))
+        for module in model.modules():
+            if isinstance(module, W8A8Linear):
+                block = vars(module).pop("rotation_block", None)
+                restore(module, torch.float32)
+                module.weight.data = turn(module.weight.data, block) if block else module.weight.data
+                folds.unfold(module)
+                module.weight.data = module.weight.data.to(dtype)
+            elif isinstance(module, experts.W8A8Experts):
+                experts.restore(module, dtype)
+            else:
+                folds.unfold(module)
         if cast_all:
             for parameter in model.parameters():
                 parameter.data = parameter.data.to(dtype) if parameter.is_floating_point() else parameter.data
         acceleration.switch_off(model)
+        trainers.undo(model)
         report.record_reasons(model, {})
         saving.clear_configs(model)
         return model

@@ -2,12 +2,18 @@
 
 import functools
 import sys
-import warnings
-from collections.abc import Mapping
 from typing import Any
 
 from torch.nn.modules.module import register_module_module_registration_hook
-from transformers import CONFIG_MAPPING, AutoConfig, AutoModel, AutoModelForCausalLM
+from transformers import (
+    CONFIG_MAPPING,
+    AutoConfig,
+    AutoModel,
+    AutoModelForCausalLM,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+    modeling_utils,
+)
 from transformers.quantizers import (
     AutoHfQuantizer,
     AutoQuantizationConfig,
@@ -15,16 +21,15 @@ from transformers.quantizers import (
     register_quantizer,
 )
 
-from hf_w8a8.checkpoint import scheme
-from hf_w8a8.checkpoint.contents import refuse_other_method
-from hf_w8a8.checkpoint.format import is_imported, is_ours
+from hf_w8a8 import on_load, on_save
 from hf_w8a8.compat import private
 from hf_w8a8.compat.patches import shorten_the_check_of_configs
-from hf_w8a8.config import METHOD, W8A8Config, checked_config
+from hf_w8a8.config import METHOD, W8A8Config
 from hf_w8a8.decode.cache import GrowingCache
 from hf_w8a8.fallback import import_or_log, log_once
-from hf_w8a8.importing import IMPORT_METHOD, ImportConfig, ImportQuantizer
+from hf_w8a8.importing import IMPORT_METHOD, ImportQuantizer
 from hf_w8a8.integrations.peft import guard_adapter
+from hf_w8a8.layers import state_dicts
 from hf_w8a8.quantizer import W8A8Quantizer
 
 
@@ -34,7 +39,8 @@ def register() -> None:
     register_quantizer(METHOD)(W8A8Quantizer)
     register_quantizer(IMPORT_METHOD)(ImportQuantizer)
     register_module_module_registration_hook(guard_adapter)
-    _claim_our_checkpoints()
+    _go_around_loading()
+    _go_around_saving()
     _defer_stop_checks()
     shorten_the_check_of_configs()
     set_stand_ins(True)
@@ -92,56 +98,22 @@ def _defer_stop_checks() -> None:
     private.DeferredStopCheck.is_supported = staticmethod(is_supported)
 
 
-def _claim_our_checkpoints() -> None:
-    """Saved models say "compressed-tensors", and transformers has no hook to hand those to us.
-
-    One that another tool wrote is claimed only if the caller passed our config.
-    """
-    merge_others, read_others = private.merge_quantization_configs, AutoQuantizationConfig.from_dict
-    if reason := private.why_missing(merge_others):
+def _go_around_loading() -> None:
+    read_others = AutoQuantizationConfig.from_dict
+    AutoQuantizationConfig.from_dict = staticmethod(on_load.reading_entries(read_others))
+    if reason := private.why_missing(private.merge_quantization_configs):
         log_once(f"saved models cannot be loaded: {reason}")
-        return
-
-    def read(quantization_config_dict: Any, *args: Any, **kwargs: Any) -> Any:
-        """lm-evaluation-harness reads a saved entry itself, and passes the result to `from_pretrained`."""
-        return _as_ours(quantization_config_dict) or read_others(quantization_config_dict, *args, **kwargs)
-
-    def merge(quantization_config: Any, quantization_config_from_args: Any, *args: Any, **kwargs: Any) -> Any:
-        saved, passed = _as_ours(quantization_config), _as_ours(quantization_config_from_args)
-        if passed is None and (saved is None or quantization_config_from_args is not None):
-            if saved is not None and isinstance(quantization_config, dict):  # the caller asks for the stock loader
-                quantization_config = read_others(quantization_config)
-            return merge_others(quantization_config, quantization_config_from_args, *args, **kwargs)
-        entry = quantization_config if isinstance(quantization_config, Mapping) else quantization_config.to_dict()
-        if saved is not None:
-            merged = _with_passed_options(saved, passed)
-            return ImportConfig(merged, scheme.read_scheme(entry)) if is_imported(entry) else merged
-        # transformers' own object for such an entry has dropped the transforms.
-        if entry.get("quant_method") != scheme.METHOD or not isinstance(quantization_config, Mapping):
-            refuse_other_method(entry.get("quant_method", "bitsandbytes"))
-        found = scheme.read_scheme(entry)
-        activations = "static" if found.activations == {"static"} else "dynamic"
-        described = W8A8Config(rotate=bool(found.rotations), activations=activations)
-        return ImportConfig(_with_passed_options(described, passed), found)
-
-    AutoHfQuantizer.merge_quantization_configs = staticmethod(merge)
-    AutoQuantizationConfig.from_dict = staticmethod(read)
+    else:
+        merge = on_load.merging_configs(private.merge_quantization_configs, read_others)
+        AutoHfQuantizer.merge_quantization_configs = staticmethod(merge)
+    if reason := private.why_missing(private.get_hf_quantizer, private.load_tensors):
+        log_once(f"a float config is not checked against INT8 files: {reason}")
+    else:
+        modeling_utils.get_hf_quantizer = on_load.choosing_the_quantizer(private.get_hf_quantizer)
+        modeling_utils.convert_and_load_state_dict_in_model = on_load.refusing_codes(private.load_tensors)
 
 
-def _with_passed_options(saved: W8A8Config, passed: W8A8Config | None) -> W8A8Config:
-    if passed is None:
-        return saved
-    merged = saved._with_run_time_options_of(passed)
-    if passed not in (merged, W8A8Config()._with_run_time_options_of(passed)):
-        warnings.warn(
-            f"This checkpoint is already quantized, so the options it was saved with apply: {merged._options()}.",
-            stacklevel=3,
-        )
-    return merged
-
-
-def _as_ours(config: Any) -> W8A8Config | None:
-    if isinstance(config, Mapping) and (is_ours(config) or config.get("quant_method") == METHOD):
-        return W8A8Config.from_dict(config)
-    is_ours_or_its_class = isinstance(config, W8A8Config) or config is W8A8Config
-    return checked_config(config, "from_pretrained") if is_ours_or_its_class else None
+def _go_around_saving() -> None:
+    PreTrainedModel.save_pretrained = on_save.saving_by_layers(PreTrainedModel.save_pretrained)
+    PreTrainedTokenizerBase.save_pretrained = on_save.without_our_config(PreTrainedTokenizerBase.save_pretrained)
+    state_dicts.check_for_class(PreTrainedModel)

@@ -38,15 +38,17 @@ def check_is_float(model: nn.Module) -> None:
             method = getattr(module, "quantization_method", METHOD)
             raise ValueError(f"This model is already quantized ({getattr(method, 'value', method)}).")
         if is_published_opt(module):
-            raise ValueError(
-                "This model holds INT8 codes that were read as floats. Pass W8A8Config to from_pretrained."
-            )
+            raise ValueError("This model holds INT8 codes that were read as floats. Import hf_w8a8 before loading it.")
         if getattr(module, "peft_config", None):
             raise ValueError("This model has PEFT adapters. Merge them first, or add them after quantizing.")
 
 
 def linear_layers(model: nn.Module) -> dict[str, nn.Module]:
     return {name: module for name, module in model.named_modules() if is_linear(module)}
+
+
+def int8_modules(model: nn.Module) -> dict[str, nn.Module]:
+    return {name: module for name, module in model.named_modules() if isinstance(module, W8A8Linear | W8A8Experts)}
 
 
 def expert_modules(model: nn.Module) -> dict[str, nn.Module]:
@@ -161,6 +163,9 @@ def _unsavable(model: nn.Module, weights: Iterable[str]) -> set[str]:
 
 def _names_module(pattern: str, name: str) -> bool:
     """As in transformers, a pattern may match a name's end; it may also match whole parts anywhere in it."""
+    if pattern.startswith("re:"):  # llm-compressor's patterns match from a name's start
+        parts = name.split(".")
+        return any(re.match(pattern[3:], ".".join(parts[: end + 1])) for end in range(len(parts)))
     pattern = pattern.removesuffix(".weight").rstrip(".")
     return re.search(rf"(^|\.)(?:{pattern})(\.|$)|(?:{pattern})$", name, re.IGNORECASE) is not None
 

@@ -61,7 +61,7 @@ def test_run_time_options_are_saved_and_can_be_changed_on_loading(tmp_path):
         return result.fusion[:6], result.kv_cache
 
     assert loaded() == ("2 of 2", "INT8")
-    assert loaded(quantization_config=W8A8Config(fuse=False)) == ("0 of 2", "float")
+    assert loaded(quantization_config=W8A8Config(fuse=False)) == ("0 of 2", "INT8")
 
 
 @pytest.mark.parametrize("options", [{"kv_cache": "fp8"}, {"kv_cache": True}, {"fuse": "no"}, {"quantize_lm_head": 1}])

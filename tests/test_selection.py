@@ -56,6 +56,8 @@ def test_a_tied_head_stays_tied(load):
         (r"model\.layers\.\d+\.self_attn\.[qk]_proj", 4),
         ("model.layers.0.mlp.up_proj.weight", 1),
         ("embed_tokens", 0),
+        ("re:.*mlp.*", 6),
+        ("re:.*1.self_attn.[qk]_proj$", 2),
     ],
 )
 @pytest.mark.filterwarnings("error::UserWarning")

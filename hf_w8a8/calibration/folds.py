@@ -1,4 +1,4 @@
-"""The folded divisors in a checkpoint. Only adapters need them, so they are metadata, which other readers pass over."""
+"""A model's folded divisors. It runs without them, so in a checkpoint they are metadata, which others pass over."""
 
 import base64
 import json
@@ -7,21 +7,21 @@ from collections.abc import Iterable
 
 import numpy
 import torch
-from safetensors import safe_open
 from torch import nn
 
 from hf_w8a8.calibration.groups import foldable
+from hf_w8a8.checkpoint.contents import read_metadata
 from hf_w8a8.layers.folds import Folds, folds_of, set_folds
-from hf_w8a8.layers.linear import features, is_linear
+from hf_w8a8.layers.linear import as_rows, features, is_linear
 
 KEY = "hf_w8a8_folds"
 MAX_BYTES = 80 * 10**6  # safetensors takes a header of 100 MB
 
 
-def metadata(model: nn.Module) -> dict[str, str]:
+def metadata(model: nn.Module, calibrated: bool) -> dict[str, str]:
     """For the header of at least one of the model's safetensors files."""
     marked = {name: folds for name, module in model.named_modules() if (folds := folds_of(module)) is not None}
-    if getattr(model, "_hf_peft_config_loaded", False) or not any(folds.are_known for folds in marked.values()):
+    if not (marked or calibrated):
         return {}
     vectors: dict[str, int] = {}
 
@@ -51,16 +51,38 @@ def restore(model: nn.Module, files: Iterable[str], calibrated: bool = True) -> 
             set_folds(module, folds)
 
 
+def check_known(model: nn.Module) -> None:
+    for name, module in model.named_modules():
+        if (folds := folds_of(module)) is not None and not folds.are_known:
+            raise ValueError(
+                f"Smoothing may have rescaled the channels of {name}, and this checkpoint does not say how, so its "
+                "float model would not fit the original's adapters or weights. Load the original instead."
+            )
+
+
+@torch.no_grad()
+def unfold(module: nn.Module) -> None:
+    """Gives a float module the channels of the original again."""
+    inputs, outputs = folds_of(module) or Folds()
+    for kind, tensor in module.named_parameters(recurse=False) if folds_of(module) else ():
+        exact = tensor.float().clone()
+        rows = as_rows(module, exact) if exact.ndim == 2 else exact[:, None]
+        if outputs is not None:
+            rows *= outputs.to(rows.device)[:, None]
+        if inputs is not None and kind == "weight":
+            rows /= inputs.to(rows.device)
+        tensor.data = exact.to(tensor.dtype)
+    if folds_of(module):
+        set_folds(module, None)
+
+
 def _read(files: Iterable[str]) -> dict[str, Folds]:
     for file in files:
-        if file.endswith(".safetensors"):
-            with safe_open(file, "pt") as opened:
-                text = (opened.metadata() or {}).get(KEY)
-            if text is not None:
-                try:
-                    return _parse(text)
-                except (ValueError, LookupError, TypeError, AttributeError) as error:
-                    raise ValueError(f"The metadata {KEY} of {file} is damaged: {error}") from error
+        if (text := read_metadata(file).get(KEY)) is not None:
+            try:
+                return _parse(text)
+            except (ValueError, LookupError, TypeError, AttributeError) as error:
+                raise ValueError(f"The metadata {KEY} of {file} is damaged: {error}") from error
     return {}
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from hf_w8a8.fusion.family import DecoderFamily, Family, MixtureFamily
-from hf_w8a8.interception import is_defined_in
+from hf_w8a8.known_code import why_patched
 from hf_w8a8.layers.linear import features, is_linear
 from hf_w8a8.layers.partial_lora import PartialLora
 from hf_w8a8.models import description_of
@@ -76,7 +76,8 @@ def _in_block(block: nn.Module, family: Family) -> Iterator[Group]:
     # What a replaced attention or MLP does between the layers is unknown.
     homes = original_class(block).__module__, *family.borrows_from
     owners = {name.rpartition(".")[0] for name in _layers_of(family)} | {""}
-    if all(is_defined_in(type(children[owner]).forward, homes) for owner in owners):
+    kinds = (type(children[owner]) for owner in owners)
+    if all(kind.__module__.startswith(homes) and not why_patched(kind, homes) for kind in kinds):
         yield from _folding_groups(children, family)
     else:
         yield from map(Group, (family.qkv,) if isinstance(family, MixtureFamily) else (family.qkv, family.up))

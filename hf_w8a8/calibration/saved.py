@@ -1,16 +1,14 @@
 """Makes room in an empty model for the divisors and static scales of a calibrated checkpoint, and checks them."""
 
-import json
 from collections.abc import Mapping
-from pathlib import Path
 
 import torch
 from torch import nn
 
-from hf_w8a8.calibration import folds
 from hf_w8a8.checkpoint.contents import keys_in
 from hf_w8a8.checkpoint.conversions import Stored
 from hf_w8a8.checkpoint.format import MARKER
+from hf_w8a8.checkpoint.identity import entry_beside
 from hf_w8a8.config import W8A8Config
 from hf_w8a8.fusion.int8_attention import SCALES
 from hf_w8a8.layers.linear import W8A8Linear
@@ -32,7 +30,6 @@ def add_placeholders(
             )
         return torch.empty(length, dtype=torch.float32, device="meta")
 
-    folds.restore(model, files or ())
     modules = dict(model.named_modules())
     layers = {name: module for name, module in modules.items() if isinstance(module, W8A8Linear)}
     for name, layer in layers.items():
@@ -56,8 +53,6 @@ def add_placeholders(
 
 
 def _check_count(files: list[str]) -> None:
-    config_file = Path(files[0]).with_name("config.json")
-    entry = json.loads(config_file.read_bytes()).get("quantization_config", {}) if config_file.exists() else {}
-    saved = entry.get(MARKER, {}).get("divisors", 0)
+    saved = entry_beside(files[0]).get(MARKER, {}).get("divisors", 0)
     if (found := sum(key.endswith(".input_divisor") for file in files for key in keys_in(file))) < saved:
         raise ValueError(f"The checkpoint is incomplete: it has {found} of its {saved} `input_divisor` tensors.")

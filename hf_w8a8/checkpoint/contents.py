@@ -45,6 +45,13 @@ def headers_on_save(model: PreTrainedModel, names: Iterable[str]) -> dict[str, t
     return revert_weight_conversion(model, empty)
 
 
+def read_metadata(file: str) -> dict[str, str]:
+    if not file.endswith(".safetensors"):
+        return {}
+    with naming_damage(file), safe_open(file, "pt") as opened:
+        return opened.metadata() or {}
+
+
 def keys_in(file: str) -> list[str]:
     return list(_headers_in(file))
 

@@ -12,6 +12,10 @@ MARKER = "hf_w8a8"
 
 # The stock loader validates this field against a list, so it fails and prints the sentence.
 NEEDS_US = "import hf_w8a8 to load this model"
+# The engines do not read that field. Both validate this one, which we never read.
+_STOPS_ALL = {"actorder": f"{NEEDS_US}, or write it for this engine with hf_w8a8.export"}
+# SGLang alone fails on these: it takes the first for a string under any `--quantization`, and the second for a dict.
+_STOPS_SGLANG = {key: ["SGLang would misread this model"] for key in ("quant_algo", "linear_fp8_config")}
 
 
 @dataclass(frozen=True)
@@ -19,11 +23,17 @@ class Layout:
     """What a reader of the compressed-tensors format must be told about one quantized model."""
 
     float_layers: tuple[str, ...]
-    stock_loader_is_right: bool
+    # Those of "transformers", "vLLM" and "SGLang" that do not misread it. The entry makes the others fail.
+    readers: frozenset[str]
     divisors: int = 0  # how many `input_divisor` tensors the files hold: nothing else would show that one was lost
     int8_experts: bool = False
     # Another tool's rotations: each size of block, with the layers' names in the files.
     rotations: tuple[tuple[int, tuple[str, ...]], ...] = ()
+    int8_head: bool = False
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A model that hf_w8a8 0.1 pickled names no readers."""
+        vars(self).update({"readers": frozenset()} | state)
 
 
 def is_ours(entry: Mapping[str, Any]) -> bool:
@@ -54,12 +64,12 @@ def write_entry(options: Mapping[str, Any], layout: Layout) -> dict[str, Any]:
     return {
         "quant_method": METHOD,
         "format": "int-quantized",
-        "quantization_status": "compressed" if layout.stock_loader_is_right else NEEDS_US,
+        "quantization_status": "compressed" if "transformers" in layout.readers else NEEDS_US,
         "config_groups": {
             "group_0": {
                 "format": "int-quantized",
-                "targets": ["Linear"],
-                "weights": scheme("channel", dynamic=False),
+                "targets": ["Linear", *["re:.*lm_head$"] * layout.int8_head],  # to the engines, a head is no "Linear"
+                "weights": scheme("channel", dynamic=False) | ({} if "vLLM" in layout.readers else _STOPS_ALL),
                 "input_activations": scheme("tensor" if is_static else "token", dynamic=not is_static),
                 "output_activations": None,
             }
@@ -67,6 +77,7 @@ def write_entry(options: Mapping[str, Any], layout: Layout) -> dict[str, Any]:
         "ignore": list(layout.float_layers),
         "kv_cache_scheme": None,
         "transform_config": {"config_groups": rotations} if rotations else {},
+        **({} if "SGLang" in layout.readers else _STOPS_SGLANG),
         MARKER: {**of_format, **options},
     }
 

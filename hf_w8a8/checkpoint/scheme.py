@@ -121,3 +121,21 @@ def _patterns(listed: Any) -> tuple[str, ...]:
 def _matches(patterns: tuple[str, ...], names: Collection[str]) -> bool:
     expressions = [re.compile(pattern.removeprefix("re:")) for pattern in patterns if pattern.startswith("re:")]
     return any(name in patterns or any(expression.match(name) for expression in expressions) for name in names)
+
+
+def has_int8_weights(entry: Any) -> bool:
+    """Of an entry that may be any tool's, and need not be one that we run."""
+    groups = entry.get("config_groups") if isinstance(entry, Mapping) else None
+    if not isinstance(groups, Mapping) or entry.get("format") not in _FORMATS:
+        return False
+    weights = (group.get("weights") or {} for group in groups.values() if isinstance(group, Mapping))
+    return any((each.get("num_bits"), each.get("type")) == (8, "int") for each in weights) or any(
+        name.upper() in _PRESETS for name in groups
+    )
+
+
+def is_misread_by_transformers(entry: Any) -> bool:
+    """Whether its INT8 weights expect a transform at run time, which transformers' own loader skips."""
+    transforms = has_int8_weights(entry) and (entry.get("transform_config") or {}).get("config_groups")
+    steps = (step for group in (transforms or {}).values() for step in group.get("apply", ()))
+    return any(step.get("location") not in _FOLDED for step in steps)

@@ -58,6 +58,8 @@ rename_source_key = _find("transformers.core_model_loading", "rename_source_key"
 revert_weight_conversion = _find("transformers.core_model_loading", "revert_weight_conversion")
 get_model_conversion_mapping = _find("transformers.conversion_mapping", "get_model_conversion_mapping")
 get_dtype_plan = _find("transformers", "PreTrainedModel._get_dtype_plan")
+load_tensors = _find("transformers.modeling_utils", "convert_and_load_state_dict_in_model")
+get_hf_quantizer = _find("transformers.modeling_utils", "get_hf_quantizer")
 
 # Offload, tensor parallelism and experts.
 get_device = _find("transformers.integrations.accelerate", "get_device")
@@ -76,7 +78,6 @@ GLOBAL_FORWARD_HOOKS = _find("torch.nn.modules.module", "_global_forward_hooks")
 GLOBAL_FORWARD_PRE_HOOKS = _find("torch.nn.modules.module", "_global_forward_pre_hooks")
 
 # `generate`.
-StopCheck = _find("transformers.generation.utils", "StopCheck")
 DeferredStopCheck = _find("transformers.generation.utils", "DeferredStopCheck")
 can_defer_stop_check = _find("transformers.generation.utils", "DeferredStopCheck.is_supported")
 DynamicSlidingWindowLayer = _find("transformers.cache_utils", "DynamicSlidingWindowLayer")
@@ -93,6 +94,11 @@ default_generation_parameters = _find("transformers", "GenerationConfig._get_def
 get_vision_cu_seqlens = _find("transformers.vision_utils", "get_vision_cu_seqlens")
 get_vision_position_ids = _find("transformers.vision_utils", "get_vision_position_ids")
 get_vision_window_index = _find("transformers.vision_utils", "get_vision_window_index")
+
+# SDPA's back ends, and who else holds a tensor's memory.
+flash_attention = _find("torch", "_scaled_dot_product_flash_attention")
+efficient_attention = _find("torch", "_scaled_dot_product_efficient_attention")
+storage_use_count = _find("torch._C", "_storage_Use_Count")
 
 # CUDA graphs.
 TorchDispatchMode = _find("torch.utils._python_dispatch", "TorchDispatchMode")

@@ -8,8 +8,7 @@ from pathlib import Path
 from transformers import CONFIG_NAME, GenerationConfig, PreTrainedConfig, PreTrainedModel
 from transformers.utils import GENERATION_CONFIG_NAME
 
-from hf_w8a8 import exporting
-from hf_w8a8.calibration import folds
+from hf_w8a8 import exporting, saving
 from hf_w8a8.checkpoint.staging import staged_folder
 from hf_w8a8.config import W8A8Config
 from hf_w8a8.conversion import pushing
@@ -71,7 +70,9 @@ def convert(
             exporting.check_plan(model, quantizer)
         quantizer.recipe.mark_folds(model)
         like_the_source = min(max(map(os.path.getsize, source.files)), LARGEST_DEFAULT_SHARD)
-        writer = ShardWriter(folder, shard_bytes or like_the_source, folds.metadata(model))
+        writer = ShardWriter(
+            folder, shard_bytes or like_the_source, saving.file_metadata(model, quantizer.quantization_config)
+        )
         stream = WeightStream(model, quantizer, source, writer)
         check_space(folder, stream.expected_bytes())
         stream.run()

@@ -11,6 +11,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from hf_w8a8.decode.layer import MAX_GROUP, Form, GrowingLayer
 from hf_w8a8.fallback import Fallback
+from hf_w8a8.known_code import is_known, why_unknown_attention
 from hf_w8a8.ops.dispatch import cache_kernels
 from hf_w8a8.ops.linear import FLOAT_TYPES
 
@@ -74,12 +75,19 @@ def table_row(layer: GrowingLayer, mask: torch.Tensor | None) -> list[int]:
 def is_standard(implementation: str | None) -> bool:
     """Whether our kernel computes what this attention implementation of transformers does."""
     name = implementation or ""
-    return name in ("sdpa", "eager") or ("flash" in name and "paged" not in name)
+    has_the_name = name in ("sdpa", "eager") or ("flash" in name and "paged" not in name)
+    return has_the_name and not why_unknown_attention(name)
+
+
+def has_its_own_update(cache: Cache) -> bool:
+    """Then it must see every token."""
+    update = type(cache).update
+    return update is not Cache.update or "update" in vars(cache) or not is_known(update)
 
 
 def kernel_layer(cache: Cache | None, index: int) -> GrowingLayer | TableLayer | None:
-    """The cache's layer, if kernels may write into it. A subclass with its own `update` must see every token."""
-    if cache is None or type(cache).update is not Cache.update or index >= len(cache.layers):
+    """The cache's layer, if kernels may write into it."""
+    if cache is None or has_its_own_update(cache) or index >= len(cache.layers):
         return None
     layer = cache.layers[index]
     return layer if type(layer) in (GrowingLayer, TableLayer) else None

@@ -14,11 +14,13 @@ from transformers import Cache, DynamicCache, GenerationConfig, PreTrainedModel
 from hf_w8a8.compat import private
 from hf_w8a8.compat.cache import CACHE
 from hf_w8a8.compat.releases import is_tested
-from hf_w8a8.decode import graphs, last_token, loop, trial
+from hf_w8a8.decode import graphs, last_token, late_stop, loop, trial
+from hf_w8a8.decode.attention import has_its_own_update
 from hf_w8a8.decode.cache import GrowingCache, Int8Cache, why_unsupported
 from hf_w8a8.decode.pool import OwnsGraphs, pool_of, pools, report
 from hf_w8a8.decode.rotary import LiftedRotary, chooses_on_host
 from hf_w8a8.fallback import log_once
+from hf_w8a8.known_code import is_known
 from hf_w8a8.ops.dispatch import route_for
 from hf_w8a8.subclassing import mix_in
 
@@ -128,15 +130,17 @@ class FastGeneration(OwnsGraphs):
         if not is_enabled(self) or not _graphs_can_serve(self, kwargs.get(CACHE), generation_config):
             return sample()
         cache = kwargs[CACHE]
-        # A deferred check calls these once too often, which a user's own might show.
-        callbacks = *logits_processor, *stopping_criteria
-        is_plain = all(type(item).__module__.startswith("transformers.") for item in callbacks)
-        cache.defers_stop_check = is_plain and input_ids.is_cuda and not generation_config.is_assistant
+        # A deferred check calls these once too often and a streamer too late, which a user's own might show.
+        is_plain = all(map(_is_transformers_own, (*logits_processor, *stopping_criteria)))
+        streamer = kwargs.get("streamer")
+        cache.runs_user_code = not (is_plain and not args and (streamer is None or _is_transformers_own(streamer)))
+        cache.defers_stop_check = not cache.runs_user_code and input_ids.is_cuda and not generation_config.is_assistant
         cache.uses_graphs = True
         try:
             if is_plain and not args and loop.can_serve(self, input_ids, generation_config, kwargs):
                 return loop.decode(self, input_ids, logits_processor, stopping_criteria, generation_config, **kwargs)
-            result = sample()
+            with late_stop.undoing(cache, input_ids, generation_config.do_sample) as finish:
+                finish(result := sample())
         finally:
             cache.uses_graphs = cache.defers_stop_check = False
         took_steps = getattr(result, "sequences", result).shape[-1] > input_ids.shape[-1] + 1
@@ -162,12 +166,13 @@ class FastGeneration(OwnsGraphs):
     @_entry
     def get_compiled_call(self: Any, compile_config: Any) -> Callable[..., Any]:
         compile_call = super().get_compiled_call  # type: ignore[misc]
-        stepper = graphs.Stepper(self)
+        stepper = functools.cache(functools.partial(graphs.Stepper, self))
 
         def step(*args: Any, **inputs: Any) -> Any:
-            if getattr(inputs.get(CACHE), "uses_graphs", False) and not args:
+            if isinstance(cache := inputs.get(CACHE), GrowingCache) and cache.uses_graphs and not args:
                 _note(self, "step")
-                return stepper(inputs)
+                late_stop.note_step(cache)
+                return stepper(cache.runs_user_code)(inputs)
             return compile_call(compile_config)(*args, **inputs)
 
         return step
@@ -210,6 +215,12 @@ def _report_float_cache(model: PreTrainedModel, reason: str) -> None:
     log_once(f"the KV cache of {type(model).__name__} is not INT8: {reason}")
 
 
+def _is_transformers_own(callback: object) -> bool:
+    """`prefix_allowed_tokens_fn` comes inside one of its classes. Our own streamers only pass tokens on."""
+    is_own = type(callback).__module__.startswith(("transformers.", "hf_w8a8."))
+    return is_own and all(is_known(value) for value in vars(callback).values() if callable(value))
+
+
 def _is_cache(value: object) -> bool:
     return isinstance(value, Cache)
 
@@ -234,7 +245,8 @@ def _graphs_can_serve(model: PreTrainedModel, cache: Any, options: GenerationCon
     if options.disable_compile or not options.use_cache or getattr(cache, "is_compileable", False):
         pool_of(model).last_obstacle = "it set disable_compile, or used a static cache or none"
         return False
-    report(model, "decoding", obstacle := _why_not_this_call(model, cache, options))
+    if obstacle := _why_not_this_call(model, cache, options):  # only a replay takes it back: a call may have no step
+        report(model, "decoding", obstacle)
     return obstacle is None
 
 
@@ -243,6 +255,6 @@ def _why_not_this_call(model: PreTrainedModel, cache: Any, options: GenerationCo
         return "output_attentions is set"
     if torch.is_autocast_enabled(model.device.type):
         return "autocast is on"
-    if not isinstance(cache, GrowingCache) or type(cache).update is not Cache.update:
+    if not isinstance(cache, GrowingCache) or has_its_own_update(cache):
         return graphs.why_never(model) or f"the cache is a {type(cache).__name__}"
     return None

@@ -1,6 +1,7 @@
 """When a captured step can serve a call of `generate`."""
 
 import functools
+import time
 from collections.abc import Hashable
 from typing import Any
 
@@ -15,24 +16,37 @@ from hf_w8a8.decode.layer import GrowingLayer
 from hf_w8a8.decode.pool import OFFLOADED, PLAIN, SPREAD, pool_of, report, turn
 from hf_w8a8.decode.step import CapturedStep
 from hf_w8a8.fallback import Fallback
+from hf_w8a8.known_code import why_unknown_attention
 from hf_w8a8.ops.dispatch import route_for
 
 _AHEAD = 256  # the most follow-ups on one step
+_SECONDS_BETWEEN_LOOKS = 0.1  # a look takes half a millisecond
+_MAX_CHANGES = 2  # each costs a capture
 
 
 class Stepper:
     """The decoding steps of one call of `generate`: `model(**inputs)`, from a graph where one can serve.
 
-    It looks the model over at the first step, when the GPU is still busy with the prompt. With `follows_up`, a step's
-    mask is made long enough for those that follow.
+    The model is looked over while the GPU works: on the prompt, and then on a step, which is taken back if the model
+    has changed. That happens at every step if the call `runs_user_code`. Else only another thread could change it.
+    With `follows_up`, a step's mask is made long enough for those that follow.
     """
 
-    def __init__(self, model: PreTrainedModel, follows_up: bool = False) -> None:
+    def __init__(self, model: PreTrainedModel, runs_user_code: bool, follows_up: bool = False) -> None:
         self._model, self._gave_up, self._ahead = model, False, _AHEAD if follows_up else 0
+        self._pause, self._next_look = 0.0 if runs_user_code else _SECONDS_BETWEEN_LOOKS, 0.0
         self._keys: set[Hashable] = set()
-        self._room = 0
+        self._held: list[torch.Tensor] = []  # a step may run before it is known that its weights were replaced
+        self._room = self._changes = 0
 
     def __call__(self, inputs: dict[str, Any]) -> Any:
+        while (outputs := self.replay(inputs)) is not None:
+            if self.keeps_step():
+                return outputs
+        return self._model(**inputs)
+
+    def replay(self, inputs: dict[str, Any]) -> Any:
+        """None where no graph serves. The outputs count only if `keeps_step` says so."""
         tokens, self._room = inputs.get("input_ids"), 0
         is_prompt = tokens is None or tokens.shape[1] != 1 or not inputs[CACHE].get_seq_length()
         if not (is_prompt or self._gave_up):
@@ -40,28 +54,53 @@ class Stepper:
                 return self._replay(dict(inputs))
             except Fallback as obstacle:
                 report(self._model, "decoding", str(obstacle))
-                self._gave_up = True
-        return self._model(**inputs)
+                self._gave_up, self._held = True, []
+        return None
 
     def follow_up(self, tokens: torch.Tensor) -> torch.Tensor | None:
-        """The float32 logits of the step after the last one. None where that takes a call with all inputs."""
+        """The float32 logits of the step after the last one. None where that takes a `replay` with all inputs."""
         if not self._room:
             return None
         self._room -= 1
         with turn:
             return self._next(tokens)
 
+    def keeps_step(self) -> bool:
+        """Whether the model is still the one that the last step was captured from. If not, that is taken back."""
+        if time.monotonic() < self._next_look:
+            return True
+        pool, self._next_look = pool_of(self._model), time.monotonic() + self._pause
+        if not pool.look_over(self._model) and pool.steps is self._graphs:
+            return True
+        self.take_back()
+        self._keys, self._changes = set(), self._changes + 1
+        return False
+
+    def take_back(self) -> None:
+        """The last step left nothing but a token in the cache."""
+        self._room = 0
+        for layer in self._cache.layers:
+            layer.cumulative_length -= 1
+
     def _replay(self, inputs: dict[str, Any]) -> Any:
         model = self._model
         cache, mask = inputs.pop(CACHE), inputs.pop("attention_mask", None)
         if not self._keys:
-            if reason := why_not_now(model):
+            if self._changes > _MAX_CHANGES:
+                raise Uncapturable("the model keeps changing during the call")
+            self._held, self._next_look = [], time.monotonic() + self._pause
+            if reason := why_not_now(model, self._held):
                 raise Uncapturable(reason)
+            self._graphs = pool_of(model).steps  # a change of the model replaces them all
             if windows_of(cache) != windows_of(DynamicCache(config=model.config)):
                 raise Uncapturable("the cache was not made from this model's config")
         if (kinds := inputs.get("mm_token_type_ids")) is not None:
             inputs["mm_token_type_ids"] = kinds[:, -1:]  # some models pass those of all tokens
-        self._keys.add(key := _key(cache, mask, inputs))
+        key = _key(cache, mask, inputs)
+        # Other code may have run since the last look, and a capture would record it.
+        if self._keys and key not in pool_of(model).steps and (reason := why_not_now(model, self._held)):
+            raise Uncapturable(reason)
+        self._keys.add(key)
         if len(self._keys) > 2:
             raise Uncapturable("the step's inputs change from token to token")
         if mask is not None:
@@ -70,8 +109,10 @@ class Stepper:
         capture = functools.partial(CapturedStep, model, cache, mask, inputs)
         with turn:
             outputs = pool_of(model).replay(key, capture, cache, mask, inputs)
+            report(model, "decoding", None)
             step: Any = pool_of(model).steps[key]
             self._next = functools.partial(step.follow_up, step.lend(), cache)
+            self._cache = cache
         if self._ahead:
             self._room = min(self._ahead, *(layer.room for layer in cache.layers))
         return outputs
@@ -89,16 +130,16 @@ def why_never(model: PreTrainedModel) -> str | None:
     if getattr(config, "attention_chunk_size", None) or not getattr(config, "is_causal", True):
         return "its attention is not plainly causal"
     if not is_standard(config._attn_implementation):
-        return f"its attention is {config._attn_implementation}"
+        return why_unknown_attention(config._attn_implementation) or f"its attention is {config._attn_implementation}"
     # transformers' word that a step takes a ready mask and a length on the device, and calls the registered attention.
     if not (getattr(model, "_can_compile_fullgraph", False) and getattr(model, "_supports_attention_backend", False)):
         return f"{type(model).__name__} does not support steps of fixed shape"
     return None
 
 
-def why_not_now(model: PreTrainedModel) -> str | None:
+def why_not_now(model: PreTrainedModel, tensors: list[torch.Tensor] | None = None) -> str | None:
     """`why_never`, and what rules out graphs until the model is changed."""
-    for_now = pool_of(model).look_over(model)
+    for_now = pool_of(model).look_over(model, tensors)
     # Of a model that is spread or offloaded, `why_never` knows only the first device.
     return for_now if for_now in (OFFLOADED, SPREAD) else why_never(model) or for_now
 

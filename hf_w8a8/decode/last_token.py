@@ -7,7 +7,8 @@ from typing import Any
 
 from torch import nn
 
-from hf_w8a8.interception import intercepted, is_defined_in
+from hf_w8a8.interception import intercepted
+from hf_w8a8.known_code import why_patched
 from hf_w8a8.subclassing import original_class
 
 _DECODER_PARTS = {"embed_tokens", "layers", "norm", "rotary_emb"}
@@ -39,9 +40,7 @@ def _last_layer(model: Any, model_kwargs: dict[str, Any]) -> nn.Module | None:
     decoder = model.model
     if decoder._modules.keys() != _DECODER_PARTS or not decoder.layers:
         return None
-    owners = all(is_defined_in(original_class(owner).forward, ("transformers.models.",)) for owner in (model, decoder))
-    return (
-        decoder.layers[-1]
-        if owners and not any(map(intercepted, (model, decoder, decoder.norm, decoder.layers[-1])))
-        else None
-    )
+    on_the_way = model, decoder, decoder.norm, decoder.layers[-1]
+    if not all(original_class(owner).__module__.startswith("transformers.models.") for owner in (model, decoder)):
+        return None
+    return None if any(intercepted(each) or why_patched(type(each)) for each in on_the_way) else decoder.layers[-1]

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from transformers import DynamicLayer
 
-from hf_w8a8.compat.private import DynamicSlidingWindowLayer
+from hf_w8a8.compat.private import DynamicSlidingWindowLayer, storage_use_count, why_missing
 from hf_w8a8.fallback import log_once
 from hf_w8a8.ops import kv
 from hf_w8a8.ops.dispatch import route_for
@@ -164,7 +164,10 @@ class GrowingLayer(DynamicLayer):
                 f"This sliding-window layer has dropped its first {self._start} tokens, so it cannot go back to "
                 f"{length}. Call `activate_past_recording` before adding the tokens to crop."
             )
+        has_shrunk = 0 < length < self.cumulative_length
         self.cumulative_length = self._settled = length
+        if has_shrunk and any(map(_has_views, self._buffers[:2])):  # the next tokens would show up in them
+            self._move(self._start, self._buffers[0].shape[2])
 
     def reorder_cache(self, beam_idx: torch.Tensor) -> None:
         self._buffers = [buffer.index_select(0, beam_idx.to(buffer.device)) for buffer in self._buffers]
@@ -238,6 +241,11 @@ class GrowingLayer(DynamicLayer):
             values, self._buffers[2][:, :, 1, slots] = kv.encode_values(values)
         self._buffers[0][:, :, slots], self._buffers[1][:, :, slots] = keys, values
         return None
+
+
+def _has_views(buffer: torch.Tensor) -> bool:
+    """Without any, its memory has two users: itself, and the storage object that is asked."""
+    return bool(why_missing(storage_use_count)) or storage_use_count(buffer.untyped_storage()._cdata) > 2
 
 
 def _center_of(keys: torch.Tensor) -> torch.Tensor:

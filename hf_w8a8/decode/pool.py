@@ -15,8 +15,11 @@ from hf_w8a8.decode.attention import Uncapturable
 from hf_w8a8.decode.rotary import LiftedRotary
 from hf_w8a8.fallback import Fallback, describe_error, log_once
 from hf_w8a8.interception import has_global_hooks, intercepted
+from hf_w8a8.known_code import why_overridden, why_patched, why_unknown_attention
+from hf_w8a8.subclassing import original_class
 
 MAX_GRAPHS = 8
+MAX_WAIT = 32  # calls between two attempts at a capture that keeps failing
 PLAIN = (bool, int, float, str, type(None))
 _PLAIN_TYPES = frozenset(PLAIN)
 OFFLOADED, SPREAD = "layers are offloaded", "the model is on several devices"
@@ -38,24 +41,32 @@ class GraphPool:
         self.trials: dict[str, str | None] = {}  # by the fast path, why it failed its trial on an untested release
         self._state: list[Any] = []
         self._verdict: str | None = None
+        self._kinds: tuple[type, ...] = ()
+        self._homes: tuple[str, ...] = ()
+        self._failures: dict[Hashable, tuple[int, int]] = {}  # the calls until the next attempt, and after that one
 
-    def look_over(self, model: PreTrainedModel) -> str | None:
-        """What rules out graphs until the model is changed.
+    def look_over(self, model: PreTrainedModel, tensors: list[torch.Tensor] | None = None) -> str | None:
+        """What rules out graphs until the model is changed. `tensors` gets all that they may read, to keep it alive.
 
         A graph holds addresses and Python's decisions, so all end when a tensor moves or a setting changes.
         """
-        state = state_of(model)
+        state = state_of(model, tensors)
         with turn:
             if state != self._state:
-                self.steps, self.refusals, self._state = OrderedDict(), {}, state
-                self._verdict = _why_not(model)
-            reason = why_missing(GLOBAL_FORWARD_HOOKS, GLOBAL_FORWARD_PRE_HOOKS, tree_map_only)
-            return reason or ("there is a hook on all modules" if has_global_hooks() else self._verdict)
+                self.steps, self.refusals, self._failures, self._state = OrderedDict(), {}, {}, state
+                self._kinds, self._homes = tuple(dict.fromkeys(map(type, model.modules()))), _homes_of(model)
+                self._verdict = _why_not(model, self._homes)
+            if reason := why_missing(GLOBAL_FORWARD_HOOKS, GLOBAL_FORWARD_PRE_HOOKS, tree_map_only):
+                return reason
+            if has_global_hooks():
+                return "there is a hook on all modules"
+            patches = (why_patched(kind, self._homes) for kind in self._kinds)
+            return self._verdict or next(filter(None, patches), None) or why_unknown_attention(state[0])
 
     def replay(self, key: Hashable, capture: Callable[[], Callable[..., Any]], *arguments: Any) -> Any:
         """Runs the graph for `key`, which `capture` makes if need be. Raises `Uncapturable` where there is none."""
         with turn:
-            if key not in self.steps and key not in self.refusals:
+            if key not in self.steps and (key not in self.refusals or self._is_time_to_retry(key)):
                 self._add(key, capture)
             if key in self.refusals:
                 raise Uncapturable(self.refusals[key])
@@ -77,7 +88,16 @@ class GraphPool:
                 raise Uncapturable(reason)
             yield results if graph and graph is self.steps.get(key) else self.replay(key, capture, *arguments)
 
+    def _is_time_to_retry(self, key: Hashable) -> bool:
+        if key not in self._failures:
+            return False
+        wait, next_wait = self._failures[key]
+        self._failures[key] = wait - 1, next_wait
+        return wait <= 1
+
     def _add(self, key: Hashable, capture: Callable[[], Callable[..., Any]]) -> None:
+        wait = self._failures.pop(key, (0, 1))[1]
+        self.refusals.pop(key, None)
         try:
             self.steps[key] = capture()
         except torch.OutOfMemoryError:
@@ -86,6 +106,8 @@ class GraphPool:
             self.refusals[key] = str(obstacle)
         except Exception as error:  # the plain call runs next, and raises whatever is not the graph's fault
             self.refusals[key] = f"the step cannot be captured ({describe_error(error)})"
+            # Another thread may have spoiled it, by waiting for the whole GPU.
+            self._failures[key] = wait, min(2 * wait, MAX_WAIT)
         if len(self.steps) > MAX_GRAPHS:
             self.steps.popitem(last=False)
 
@@ -113,7 +135,7 @@ class OwnsGraphs:
         return super()._apply(*args, **kwargs)  # type: ignore[misc]
 
 
-def state_of(model: PreTrainedModel) -> list[Any]:
+def state_of(model: PreTrainedModel, tensors: list[torch.Tensor] | None = None) -> list[Any]:
     """It delays every first token, so it reads the modules' dictionaries and not torch's iterators."""
     config = model.config.get_text_config(decoder=True)
     state, modules = [config._attn_implementation, *_settings(vars(config))], [model]
@@ -122,21 +144,29 @@ def state_of(model: PreTrainedModel) -> list[Any]:
             continue
         own = vars(module)
         modules += own["_modules"].values()
-        state += id(module), type(module).forward, id(own.get("forward")), own.get("_compiled_call_impl") is None
+        state += id(module), type(module), id(own.get("forward")), own.get("_compiled_call_impl") is None
         state += *own["_forward_hooks"], *own["_forward_pre_hooks"], own["training"]
         if not isinstance(module, LiftedRotary):
             state += _settings(own)
             for tensor in (*own["_parameters"].values(), *own["_buffers"].values()):
                 if tensor is not None:
                     state += tensor.data_ptr(), tensor.shape, tensor.dtype
+                    if tensors is not None:
+                        tensors.append(tensor.data)
     return state
 
 
 def _settings(attributes: dict[str, Any]) -> list[Any]:
-    return [value for name, value in attributes.items() if type(value) in _PLAIN_TYPES and name[0] != "_"]
+    public = [value for name, value in attributes.items() if name[0] != "_"]
+    return [each if type(each) in _PLAIN_TYPES else callable(each) and id(each) for each in public]
 
 
-def _why_not(model: PreTrainedModel) -> str | None:
+def _homes_of(model: PreTrainedModel) -> tuple[str, ...]:
+    """We know the file of a layer that we fuse, wherever it is."""
+    return tuple({original_class(module).__module__ for module in model.modules() if "_w8a8_family" in vars(module)})
+
+
+def _why_not(model: PreTrainedModel, homes: tuple[str, ...]) -> str | None:
     devices = {tensor.device for tensor in model.parameters()}
     if torch.device("meta") in devices:
         return OFFLOADED
@@ -149,4 +179,6 @@ def _why_not(model: PreTrainedModel) -> str | None:
             return "the model has PEFT adapters"
         if reason := "is compiled" if module._compiled_call_impl else intercepted(module):
             return f"{name or 'the model'} {reason}"
+        if not why_patched(type(module), homes) and (reason := why_overridden(module, homes)):
+            return f"{name or 'the model'} was patched: {reason}"
     return None

@@ -13,6 +13,7 @@ from hf_w8a8.compat.releases import is_tested, on_this_release
 from hf_w8a8.decode.pool import pool_of
 from hf_w8a8.fallback import Fallback, describe_error
 from hf_w8a8.interception import has_global_hooks, has_hooks
+from hf_w8a8.known_code import is_known
 
 # Of the logits' spread. Rounding in another order moves them by up to 0.15 of it, and a wrong cache by 1 or more.
 TOLERANCE = 0.4
@@ -29,6 +30,8 @@ def why_refused(model: PreTrainedModel, path: str, trial: Trial) -> str | None:
         try:
             if has_global_hooks() or any(module.training or has_hooks(module) for module in model.modules()):
                 return on_this_release("it needs a trial run, which hooks and training mode rule out")
+            if not all(is_known(type(module).forward, ("peft.",)) for module in model.modules()):
+                return on_this_release("it needs a trial run, which a module with unknown code would see")
         except Fallback as obstacle:
             return str(obstacle)
         finding = _hold(model, path, trial)

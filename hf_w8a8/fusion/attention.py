@@ -12,7 +12,7 @@ from hf_w8a8.decode.attention import attend, can_read_mask, is_standard, kernel_
 from hf_w8a8.decode.layer import Form, GrowingLayer
 from hf_w8a8.fusion.family import DecoderFamily
 from hf_w8a8.fusion.guard import Block
-from hf_w8a8.fusion.prompt_attention import attend_causally, can_attend_causally, without_planning
+from hf_w8a8.fusion.prompt_attention import attend_causally, attend_without_planning, can_attend_causally
 from hf_w8a8.ops.blocks import BlockOps, dense, values_of
 
 
@@ -49,9 +49,11 @@ def attention(
         queries, keys, values = heads_of(rotary())
         if cache is not None:
             keys, values = update_cache(cache, keys, values, module.layer_idx, options)
-    if implementation == "sdpa" and mask is None and can_attend_causally(module, queries, keys, values, options):
-        return attend_causally(queries, keys, values, module.scaling, last_only)
+    if implementation == "sdpa" and is_standard(implementation):
+        if mask is None and can_attend_causally(module, queries, keys, values, options):
+            return attend_causally(queries, keys, values, module.scaling, last_only)
+        if (out := attend_without_planning(module, queries, keys, values, mask, options)) is not None:
+            return out
     eager = sys.modules[type(module).__module__].eager_attention_forward
     function = ALL_ATTENTION_FUNCTIONS.get_interface(implementation, eager)
-    with without_planning(queries, keys):
-        return function(module, queries, keys, values, mask, **options)[0].reshape(batch, count, -1)
+    return function(module, queries, keys, values, mask, **options)[0].reshape(batch, count, -1)

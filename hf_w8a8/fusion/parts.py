@@ -12,7 +12,8 @@ from torch import nn
 
 from hf_w8a8.fallback import Fallback
 from hf_w8a8.fusion.family import Family
-from hf_w8a8.interception import has_global_hooks, intercepted, is_defined_in, is_replica
+from hf_w8a8.interception import has_global_hooks, intercepted, is_replica
+from hf_w8a8.known_code import why_overridden, why_patched
 from hf_w8a8.layers.linear import W8A8Linear, calibrated_buffers
 from hf_w8a8.layers.partial_lora import W8A8PartialLoraLinear
 from hf_w8a8.ops.blocks import BlockOps, Branch, Norm, Part, Rows
@@ -64,34 +65,43 @@ def check_input(x: Any, axes: int) -> None:
 
 def _children_of(layer: nn.Module, borrows_from: tuple[str, ...]) -> dict[str, Any]:
     """By their paths. Raises `Unfusable` if calling the layer would do more than their classes' own code."""
-    own = original_class(layer)
-    if not is_defined_in(own.forward, (own.__module__,)):
-        raise Unfusable("its forward was patched")
+    homes = original_class(layer).__module__, *borrows_from
+    if reason := why_patched(type(layer), homes):
+        raise Unfusable(reason)
     if has_global_hooks():
         raise Unfusable("there is a hook on all modules")
     if is_replica(layer):
         raise Unfusable("it is a replica of nn.DataParallel")
     children: dict[str, Any] = {}
-    _collect(layer, "", (own.__module__, *borrows_from, *_PLAIN_HOMES), children)
+    _collect(layer, "", homes, children, set())
     return children
 
 
-def _collect(module: nn.Module, prefix: str, homes: tuple[str, ...], found: dict[str, Any]) -> None:
+def _collect(module: nn.Module, prefix: str, homes: tuple[str, ...], found: dict[str, Any], known: set[type]) -> None:
     for name, child in module._modules.items():
         if child is None:
             continue
         found[path := prefix + name] = child
-        kind = type(child)
         if reason := intercepted(child):
             raise Unfusable(f"{path} {reason}")
+        if (kind := type(child)) not in known:
+            _check_class(kind, path, homes)
+            known.add(kind)
         if kind not in _INT8_CLASSES:
-            if not (kind.__module__.startswith(homes) and is_defined_in(kind.forward, homes)):
-                if kind.__module__.startswith("peft."):
-                    raise Unfusable(f"{path} has an adapter (merge it to generate faster)")
-                raise Unfusable(f"{path} was replaced or patched ({kind.__module__}.{kind.__name__})")
+            if reason := why_overridden(child, homes):
+                raise Unfusable(f"{path} was patched: {reason}")
             if child.training and (child._modules or kind is nn.Dropout):
                 raise Unfusable(TRAINING)
-            _collect(child, f"{path}.", homes, found)
+            _collect(child, f"{path}.", homes, found, known)
+
+
+def _check_class(kind: type, path: str, homes: tuple[str, ...]) -> None:
+    if not kind.__module__.startswith(homes) and not kind.__module__.startswith(_PLAIN_HOMES):
+        if kind.__module__.startswith("peft."):
+            raise Unfusable(f"{path} has an adapter (merge it to generate faster)")
+        raise Unfusable(f"{path} was replaced ({kind.__module__}.{kind.__name__})")
+    if reason := why_patched(kind, homes):
+        raise Unfusable(reason)
 
 
 class Parts(NamedTuple):

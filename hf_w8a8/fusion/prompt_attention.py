@@ -1,17 +1,14 @@
 """Attention of several tokens. On Hopper, torch's SDPA prefers cuDNN, which takes 60 ms to plan each new shape."""
 
-import contextlib
-import threading
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 
+from hf_w8a8.compat.private import efficient_attention, flash_attention, why_missing
 from hf_w8a8.ops.dispatch import route_for
 
 # Scores in one layer from which cuDNN's speed repays its plan within the one prompt.
 _PLAN_PAYS = 2**30
-_switching = threading.RLock()
 
 
 def _kernel(device: torch.device) -> Any:
@@ -36,19 +33,41 @@ def attend_causally(queries: torch.Tensor, *rest: Any) -> torch.Tensor:
     return _kernel(queries.device)(queries, *rest)
 
 
-@contextlib.contextmanager
-def without_planning(queries: torch.Tensor, keys: torch.Tensor) -> Iterator[None]:
-    """Leaves the choice to SDPA's other back ends, since prompts seldom have the same length twice."""
-    backends = torch.backends.cuda
-    if not queries.is_cuda or queries.shape[:3].numel() * keys.shape[2] >= _PLAN_PAYS:
-        yield
-        return
-    with _switching:  # the switch belongs to the whole process
-        was_on = backends.cudnn_sdp_enabled()
-        backends.enable_cudnn_sdp(
-            was_on and not (backends.flash_sdp_enabled() and backends.mem_efficient_sdp_enabled())
-        )
-        try:
-            yield
-        finally:
-            backends.enable_cudnn_sdp(was_on)
+def attend_without_planning(
+    module: Any, queries: torch.Tensor, keys: Any, values: Any, mask: Any, options: dict[str, Any]
+) -> torch.Tensor | None:
+    """What transformers' SDPA computes, on another back end than cuDNN. None where that is not simple, or not worth it.
+
+    Prompts seldom have the same length twice. torch's switch would turn cuDNN off for all threads.
+    """
+    batch, heads, count, size = queries.shape
+    if not queries.is_cuda or any(options.get(name) is not None for name in ("softcap", "position_bias", "is_causal")):
+        return None
+    form = torch.Tensor, queries.dtype, queries.device, size
+    if any((type(item), item.dtype, item.device, item.shape[-1]) != form for item in (keys, values)):
+        return None
+    length, backends = keys.shape[2], torch.backends.cuda
+    if batch * heads * count * length >= _PLAN_PAYS or why_missing(flash_attention, efficient_attention):
+        return None
+
+    if mask is None:
+        is_causal = count > 1 and getattr(module, "is_causal", True)
+        problem = backends.SDPAParams(queries, keys, values, None, 0.0, is_causal, True)
+        if size % 8 or (is_causal and count != length) or not backends.can_use_flash_attention(problem):
+            return None
+        out = flash_attention(queries, keys, values, 0.0, is_causal, scale=module.scaling)[0]
+    else:
+        if type(mask) is not torch.Tensor or mask.ndim != 4 or mask.shape[3] != length or mask.device != queries.device:
+            return None
+        # The kernel needs each row of the mask aligned.
+        bias = queries.new_zeros((*mask.shape[:3], length + -length % 16))[..., :length]
+        bias = bias.masked_fill_(~mask, -torch.inf) if mask.dtype is torch.bool else bias.copy_(mask)
+        if heads != keys.shape[1]:
+            keys, values = (item.repeat_interleave(heads // item.shape[1], 1) for item in (keys, values))
+        if not backends.can_use_efficient_attention(
+            backends.SDPAParams(queries, keys, values, bias, 0.0, False, False)
+        ):
+            return None
+        bias = bias.expand(batch, heads, count, length)
+        out = efficient_attention(queries, keys, values, bias, False, scale=module.scaling)[0]
+    return out.transpose(1, 2).reshape(batch, count, -1)

@@ -5,6 +5,7 @@ to `offload_folder`. So a tensor that we change takes another name on its way th
 """
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -40,11 +41,20 @@ class ToOffloadFolder(ConversionOps):
 
 
 def restore_names(model: nn.Module) -> None:
-    """Once accelerate has attached its hooks, which all read one index."""
+    index = _index(model)
+    index |= {key.removesuffix(_SUFFIX): entry for key, entry in index.items() if key.endswith(_SUFFIX)}
+
+
+def files_in_use(model: nn.Module) -> set[Path]:
+    """The checkpoint's files from which offloaded layers are read at each call."""
+    return {Path(entry["safetensors_file"]) for entry in _index(model).values() if "safetensors_file" in entry}
+
+
+def _index(model: nn.Module) -> dict[str, Any]:
+    """All of accelerate's hooks read the same one."""
     for module in model.modules():
         hook = getattr(module, "_hf_hook", None)
         for each in getattr(hook, "hooks", [hook]):
             if isinstance(weights := getattr(each, "weights_map", None), PrefixedDataset):
-                index = weights.dataset.index
-                index |= {key.removesuffix(_SUFFIX): entry for key, entry in index.items() if key.endswith(_SUFFIX)}
-                return
+                return getattr(weights.dataset, "index", {})
+    return {}

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from hf_w8a8.integrations.merging import MergesReversibly
-from hf_w8a8.integrations.peft_checks import check_loaded, check_stack
+from hf_w8a8.integrations.peft_checks import check_stack
 from hf_w8a8.layers.experts import W8A8Experts, as_rows
 from hf_w8a8.ops.update import add_to_codes
 
@@ -33,7 +33,6 @@ class Int8ExpertLora(MergesReversibly):
         return as_rows(experts, rows)
 
     def forward(self: Any, x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
-        check_loaded(self, x)
         is_int8 = isinstance(self.get_base_layer(), W8A8Experts)
         if not is_int8 or self.disable_adapters or self.merged or kwargs.get("adapter_names") is not None:
             return super().forward(x, *args, **kwargs)  # type: ignore[misc]

@@ -13,8 +13,8 @@ from hf_w8a8.ops.update import add_to_codes
 
 
 @torch.no_grad()
-def float_layer(layer: Any, transposed: bool) -> nn.Linear:
-    """A float32 copy. `transposed` lays its weight out as a `Conv1D` does."""
+def float_rows(layer: Any) -> torch.Tensor:
+    """A float32 copy [outputs, inputs] of its weight."""
     if isinstance(layer, W8A8Linear):
         divisor = calibrated_buffers(layer)[0]
         rows = reference.dequantize_weight(
@@ -23,12 +23,18 @@ def float_layer(layer: Any, transposed: bool) -> nn.Linear:
     else:
         rows = as_rows(layer, layer.weight).to(torch.float32, copy=True)
     inputs, outputs = divisors_of(layer, rows.device)
-    rows = own_basis(layer, rows).div_(inputs).mul_(outputs[:, None])
+    return own_basis(layer, rows).div_(inputs).mul_(outputs[:, None])
+
+
+@torch.no_grad()
+def float_layer(layer: Any, transposed: bool) -> nn.Linear:
+    """A float32 copy. `transposed` lays its weight out as a `Conv1D` does."""
+    rows = float_rows(layer)
     copy = nn.Linear(rows.shape[1], rows.shape[0], bias=False, device="meta")
     # Assigning them would put them on the meta device while PEFT builds empty adapters.
     copy._parameters["weight"] = nn.Parameter(rows.T if transposed else rows, requires_grad=False)
     if layer.bias is not None:
-        copy._parameters["bias"] = nn.Parameter(layer.bias * outputs, requires_grad=False)
+        copy._parameters["bias"] = nn.Parameter(layer.bias * divisors_of(layer, rows.device)[1], requires_grad=False)
     return copy
 
 

@@ -11,8 +11,8 @@ from torch import nn
 
 from hf_w8a8.integrations.float_weights import divisors_of, float_layer, updated_tensors
 from hf_w8a8.integrations.merging import MergesReversibly, shallow_copy
-from hf_w8a8.integrations.peft_checks import check_loaded, check_lora
-from hf_w8a8.layers.folds import folds_of
+from hf_w8a8.integrations.peft_checks import check_lora
+from hf_w8a8.layers.folds import Folds, folds_of
 from hf_w8a8.subclassing import original_class
 
 
@@ -31,10 +31,6 @@ class Int8Lora(MergesReversibly):
         if config.use_dora or folds_of(layer):
             self.lora_variant[adapter_name] = OnFloatChannels(self.lora_variant.get(adapter_name))
 
-    def forward(self: Any, x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
-        check_loaded(self, x)
-        return super().forward(x, *args, **kwargs)  # type: ignore[misc]
-
     def _merged_tensors(self: Any, layer: nn.Module, names: list[str]) -> dict[str, torch.Tensor]:
         twin = _float_twin(self, layer)
         before = copy.deepcopy(twin.base_layer)
@@ -50,14 +46,16 @@ class OnFloatChannels:
     def __init__(self, dora: Any) -> None:
         self.dora = dora
         self._divisors: list[torch.Tensor] = []
+        self._folds: Folds | None = None
 
     def supports_lora_conversion(self) -> bool:
         return self.dora is None or self.dora.supports_lora_conversion()
 
     def forward(self, module: Any, active_adapter: str, x: torch.Tensor, result: torch.Tensor, **kwargs: Any) -> Any:
-        if not self._divisors or self._divisors[0].device != x.device:
+        folds = folds_of(module.base_layer)  # `dequantize` takes them out
+        if not self._divisors or self._divisors[0].device != x.device or folds is not self._folds:
             with torch.inference_mode(False):  # training may follow
-                self._divisors = divisors_of(module.base_layer, x.device)
+                self._divisors, self._folds = divisors_of(module.base_layer, x.device), folds
         inputs, outputs = self._divisors
         x = (x * inputs).to(x.dtype)
         if self.dora is None:

@@ -7,7 +7,9 @@ import torch
 from torch import nn
 
 from hf_w8a8.integrations.float_weights import exchange
+from hf_w8a8.integrations.offloaded_adapters import runs_on
 from hf_w8a8.integrations.peft_checks import check_merge
+from hf_w8a8.layers.folds import folds_of
 
 
 class MergesReversibly:
@@ -28,7 +30,12 @@ class MergesReversibly:
             tensors = self._merged_tensors(unmerged, names)
         former = exchange(self.get_base_layer(), tensors) | self._unmerged_tensors()
         self._before_merge = {name: tensor.cpu() for name, tensor in former.items()}
-        self.merged_adapters = names
+        self.merged_adapters, self._was_smoothed = names, folds_of(unmerged) is not None
+
+    def _move_adapter_to_device_of_base_layer(self: Any, adapter_name: str, device: Any = None) -> None:
+        """An offloaded layer's own device is the meta device."""
+        device = device or runs_on(self.get_base_layer())
+        super()._move_adapter_to_device_of_base_layer(adapter_name, device)  # type: ignore[misc]
 
     def unmerge(self: Any) -> None:
         if not self.merged:
@@ -38,7 +45,9 @@ class MergesReversibly:
 
     def _unmerged_tensors(self: Any) -> dict[str, torch.Tensor]:
         tensors: dict[str, torch.Tensor] = vars(self).get("_before_merge", {})
-        if not all(hasattr(self.get_base_layer(), name) for name in tensors):
+        layer = self.get_base_layer()
+        is_unfolded = tensors and vars(self).get("_was_smoothed") and folds_of(layer) is None
+        if is_unfolded or not all(hasattr(layer, name) for name in tensors):
             raise ValueError(
                 "The model was dequantized with adapters merged, so they cannot be taken out again. "
                 "Call unmerge_adapter() before dequantize(), or keep them with merge_and_unload()."

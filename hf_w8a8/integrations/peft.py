@@ -4,9 +4,11 @@ from typing import Any
 
 from torch import nn
 
+from hf_w8a8.integrations import offloaded_adapters
 from hf_w8a8.integrations import peft_checks as checks
 from hf_w8a8.integrations.expert_lora import Int8ExpertLora
 from hf_w8a8.integrations.lora import Int8Lora
+from hf_w8a8.integrations.offloaded_adapters import runs_on
 from hf_w8a8.integrations.trained_modules import TrainsInFloat, int8_layers, note_dtype
 from hf_w8a8.layers.linear import is_linear
 from hf_w8a8.subclassing import mix_in
@@ -31,6 +33,7 @@ def guard_adapter(owner: Any, name: str, child: nn.Module | None) -> None:
         if int8_layers(child):
             mix_in(owner, TrainsInFloat)
     elif name == "model" and hasattr(kind, "inject_adapter") and any(map(checks.is_changed, child.modules())):
+        offloaded_adapters.prepare(child)  # the caller may have offloaded it since it was quantized
         mix_in(owner, ChecksFirst)
     elif name == "base_model" and vars(owner).get("peft_type") in _WRITE_TO_ATTENTION:
         checks.check_unsmoothed(child, owner.peft_type.value)
@@ -69,6 +72,12 @@ class ChecksFirst:
                 checks.check_bias(layer, key)
         return is_target
 
+    def _replace_module(self: Any, parent: nn.Module, child_name: str, new_module: nn.Module, child: Any) -> None:
+        if runs_on(_unwrapped(child)):  # PEFT would move the adapter to the meta device, where the weight is
+            setattr(parent, child_name, new_module)
+        else:
+            super()._replace_module(parent, child_name, new_module, child)  # type: ignore[misc]
+
     def merge_adapter(self: Any, adapter_names: list[str] | None = None, *args: Any, **kwargs: Any) -> None:
         _check_merges(self.model, adapter_names)
         super().merge_adapter(adapter_names, *args, **kwargs)  # type: ignore[misc]
@@ -92,5 +101,6 @@ def _check_merges(model: nn.Module, adapters: list[str] | None) -> None:
 
 def _refuse_method(method: str, target: str) -> None:
     raise NotImplementedError(
-        f"INT8 and smoothed linear layers take LoRA adapters, so {method} cannot adapt {target}. {checks.ON_FLOAT}"
+        f"INT8, smoothed and offloaded linear layers take LoRA adapters, so {method} cannot adapt {target}. "
+        f"{checks.ON_FLOAT}"
     )

@@ -5,9 +5,9 @@ import math
 from collections.abc import Collection, Iterable
 from typing import Any
 
-import torch
 from torch import nn
 
+from hf_w8a8.integrations.offloaded_adapters import runs_on
 from hf_w8a8.layers.folds import folds_of
 from hf_w8a8.layers.linear import KeepsScales, is_linear
 from hf_w8a8.layers.shard import SPLITS
@@ -18,9 +18,9 @@ _INITIALISERS = (True, False, "gaussian", "orthogonal", "eva", "nora")
 
 
 def is_changed(module: nn.Module) -> bool:
-    """Whether its own weights differ in kind from the float model's."""
+    """Whether its own weights differ in kind from the float model's, or are offloaded."""
     holds_codes = isinstance(module, KeepsScales) and next(module.parameters(recurse=False), None) is not None
-    return holds_codes or folds_of(module) is not None
+    return holds_codes or folds_of(module) is not None or runs_on(module) is not None
 
 
 def is_offloaded(module: nn.Module) -> bool:
@@ -53,8 +53,8 @@ def check_stack(config: Any, module: nn.Module, name: str, kind: str) -> None:
     """For a parameter in `target_parameters`, of a module that `is_changed`."""
     if kind not in getattr(module, "stack_shapes", ()):
         raise NotImplementedError(
-            f"{name} is INT8 or smoothed, so `target_parameters` cannot adapt its {kind}. Name a linear layer in "
-            f"`target_modules`, or: {ON_FLOAT}"
+            f"{name} is INT8, smoothed or offloaded, so `target_parameters` cannot adapt its {kind}. Name a linear "
+            f"layer in `target_modules`, or: {ON_FLOAT}"
         )
     check_lora(config, module, name)
 
@@ -71,6 +71,8 @@ def check_other_targets(config: Any, module: nn.Module, name: str) -> None:
 
 
 def check_bias(module: nn.Module, name: str) -> None:
+    if runs_on(module) and module.bias is not None:
+        raise NotImplementedError(f"An adapter cannot replace {name}.bias, which is offloaded. Use bias='none'.")
     folds = folds_of(module)
     if folds is not None and module.bias is not None and (folds.outputs is not None or not folds.are_known):
         raise NotImplementedError(
@@ -86,6 +88,10 @@ def check_trained_whole(module: nn.Module, name: str) -> None:
                 f"`modules_to_save` cannot replace {path}, which smoothing has rescaled. "
                 "Leave it out, or quantize without a calibration."
             )
+        if runs_on(part):
+            raise NotImplementedError(
+                f"`modules_to_save` cannot copy {path}, which is offloaded. Give it a device in `device_map`."
+            )
         if is_changed(part) and not is_linear(part):
             raise NotImplementedError(
                 f"`modules_to_save` cannot train the INT8 experts in {path}. Name them in `modules_to_not_convert`."
@@ -98,16 +104,6 @@ def check_unsmoothed(model: nn.Module, method: str) -> None:
             f"{method} does not fit a calibrated model, whose attention works on rescaled channels. "
             "Quantize without a calibration."
         )
-
-
-def check_loaded(wrapper: Any, x: torch.Tensor) -> None:
-    """An adapter goes to the meta device with an offloaded layer, and a product with it there returns stale memory."""
-    for first in (wrapper.lora_A[name] for name in wrapper.active_adapters if name in wrapper.lora_A):
-        if first.weight.is_meta and not x.is_meta and "_hf_hook" not in vars(first):
-            raise RuntimeError(
-                "This adapter has no weights, since its layer is offloaded. Load it with PeftModel.from_pretrained, "
-                f"which offloads it too, or: {ON_FLOAT}"
-            )
 
 
 def check_merge(wrapper: Any, adapters: Iterable[str], name: str) -> None:

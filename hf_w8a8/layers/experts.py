@@ -9,7 +9,9 @@ from torch import nn
 from hf_w8a8.compat.private import EXPERTS_FILE, default_apply_gate, why_missing
 from hf_w8a8.fallback import log_once
 from hf_w8a8.interception import intercepted
+from hf_w8a8.known_code import why_patched
 from hf_w8a8.layers.linear import KeepsScales
+from hf_w8a8.layers.state_dicts import check_for_class
 from hf_w8a8.ops import mixture, reference
 from hf_w8a8.ops.blocks import ACTIVATION_OF_CLASS, Part, dense
 from hf_w8a8.ops.dispatch import route_for
@@ -21,6 +23,7 @@ from hf_w8a8.subclassing import mix_in, remove_mixins
 Branches = Mapping[str, Callable[[torch.Tensor, torch.Tensor], torch.Tensor]]
 
 
+@check_for_class
 class W8A8Experts(KeepsScales):
     """A mixin. Each stack is int8 [experts, outputs, stored_width(inputs)], whatever its float layout was.
 
@@ -42,14 +45,6 @@ class W8A8Experts(KeepsScales):
                 x = hidden_states.to(torch.get_autocast_dtype(device))
                 return _run(self, x, index, weights, branches).to(hidden_states.dtype)
         return _run(self, hidden_states, index, weights, branches)
-
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
-        for name in self.stack_shapes:
-            if (stack := state_dict.get(prefix + name)) is not None and stack.dtype != torch.int8:
-                raise TypeError(
-                    f"{prefix}{name} is INT8 and cannot take {stack.dtype} values. Call dequantize() first."
-                )
-        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
 
 def _run(module: Any, x: torch.Tensor, index: torch.Tensor, weights: torch.Tensor, branches: Branches) -> torch.Tensor:
@@ -111,7 +106,7 @@ def activation_of(module: Any) -> str | None:
     if not module.has_gate or getattr(module._apply_gate, "__func__", None) is not default_apply_gate:
         return None
     function = module._modules.get("act_fn")
-    if function is None or torch.compiler.is_compiling() or intercepted(function):
+    if function is None or torch.compiler.is_compiling() or intercepted(function) or why_patched(type(function)):
         return None
     return ACTIVATION_OF_CLASS.get(type(function).__name__)
 

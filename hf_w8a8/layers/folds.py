@@ -29,5 +29,5 @@ def folds_of(module: nn.Module) -> Folds | None:
     return vars(module).get(_ATTRIBUTE)
 
 
-def set_folds(module: nn.Module, folds: Folds) -> None:
+def set_folds(module: nn.Module, folds: Folds | None) -> None:
     vars(module)[_ATTRIBUTE] = folds

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from transformers import Conv1D
 
+from hf_w8a8.layers.state_dicts import check_for_class
 from hf_w8a8.ops import reference
 from hf_w8a8.ops.linear import linear
 from hf_w8a8.subclassing import change_class
@@ -29,6 +30,7 @@ class KeepsScales(nn.Module):
         return super()._apply(without_casting, recurse)
 
 
+@check_for_class
 class W8A8Linear(KeepsScales, nn.Linear):
     """`weight` is int8 [out_features, stored_width(in_features)]; `weight_scale` is float32 [out_features, 1].
 
@@ -43,18 +45,19 @@ class W8A8Linear(KeepsScales, nn.Linear):
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         if input.shape[-1] != self.in_features:
             raise ValueError(f"This layer takes {self.in_features} features, but the input has {input.shape[-1]}.")
-        return linear(input, self.weight, self.weight_scale, self.bias, self.rotate, *calibrated_buffers(self))
+        codes = self._parameters.get("weight")  # an output head's attribute would break a compiled graph
+        return linear(
+            input,
+            self.weight if codes is None else codes,
+            self.weight_scale,
+            self.bias,
+            self.rotate,
+            *calibrated_buffers(self),
+        )
 
     def extra_repr(self) -> str:
         added = "".join(f", with {name}" for name in CALIBRATED if name in self._buffers)
         return f"{super().extra_repr()}, rotate={self.rotate}{added}"
-
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
-        weight = state_dict.get(f"{prefix}weight")
-        if weight is not None and weight.dtype != torch.int8:
-            # `copy_` would truncate nearly every value to zero.
-            raise TypeError(f"{prefix}weight is INT8 and cannot take {weight.dtype} values. Call dequantize() first.")
-        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
 
 def calibrated_buffers(layer: nn.Module) -> tuple[torch.Tensor | None, torch.Tensor | None]:

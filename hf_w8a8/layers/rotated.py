@@ -30,13 +30,6 @@ def set_rotation(layer: W8A8Linear, block: int) -> None:
         vars(layer)["rotation_block"] = block
 
 
-def rotation_of(module: nn.Module) -> int | None:
-    """The size of the blocks in which an INT8 layer, or INT8 experts, turn their input."""
-    if isinstance(module, W8A8RotatedLinear):
-        return module.rotation_block
-    return ROTATION_BLOCK if vars(module).get("rotate") is True else None
-
-
 def own_basis(layer: nn.Module, rows: torch.Tensor) -> torch.Tensor:
     """Float [..., in_features] into the basis of a `W8A8RotatedLinear`, or back. For other layers, `rows` itself."""
     return turn(rows, layer.rotation_block) if isinstance(layer, W8A8RotatedLinear) else rows

@@ -1,13 +1,14 @@
 """Other tools' compressed-tensors checkpoints run on our layers with their own codes, or are refused by name."""
 
 import copy
+import json
 import pickle
 from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file
-from transformers import AutoModel, AutoModelForCausalLM
+from transformers import AutoModel, AutoModelForCausalLM, CompressedTensorsConfig
 
 import hf_w8a8
 from hf_w8a8 import W8A8Config
@@ -60,6 +61,24 @@ def test_the_dynamic_reference_is_as_close_to_float_as_the_library():
 def test_the_hadamard_reference_is_close_to_float():
     ours, _, exact = reference_case("hadamard")
     assert relative_error(ours, exact) < 0.04
+
+
+def test_a_rotated_checkpoint_needs_no_config_and_the_stock_loader_is_refused(tmp_path):
+    foreign.write(decoders.build("llama", **WIDE), tmp_path, block=64, turned=".*_proj")
+    assert torch.equal(run(AutoModelForCausalLM.from_pretrained(tmp_path)), run(load(tmp_path)))
+    pytest.importorskip("compressed_tensors")
+    with pytest.raises(ValueError, match="would skip this checkpoint's rotation"):
+        load(tmp_path, config=CompressedTensorsConfig())
+
+
+def test_the_key_of_2024(tmp_path):
+    foreign.write(decoders.build("llama", **WIDE), tmp_path)
+    expected, config = run(load(tmp_path)), json.loads((tmp_path / "config.json").read_text())
+    config["compression_config"] = config.pop("quantization_config")
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    for model in (load(tmp_path), AutoModelForCausalLM.from_pretrained(tmp_path)):
+        model.save_pretrained(tmp_path / "ours")
+        assert torch.equal(run(model), expected) and torch.equal(run(load(tmp_path / "ours")), expected)
 
 
 CASES = {

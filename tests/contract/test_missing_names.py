@@ -75,7 +75,7 @@ def test_loading_generating_and_saving_need_none_of_them(name, hide, load, tmp_p
 @pytest.mark.parametrize(
     ("name", "graphs", "logged"),
     [
-        ("DeferredStopCheck", "1 captured", "decoding runs in transformers' loop"),
+        ("update_model_kwargs", "1 captured", "decoding runs in transformers' loop"),
         ("tree_map_only", "none (this release of torch has no", "without a CUDA graph"),
     ],
 )

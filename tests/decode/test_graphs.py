@@ -13,6 +13,7 @@ from hf_w8a8.compat.cache import CACHE
 from hf_w8a8.decode.attention import Uncapturable
 from hf_w8a8.decode.capture import Rehearsal
 from hf_w8a8.decode.pool import pool_of
+from hf_w8a8.fusion import attention
 from tests.support import decoders, models
 from tests.support.decoders import assert_same, generate
 
@@ -82,18 +83,15 @@ def test_a_changed_model_gets_a_new_graph_and_a_hooked_one_none(kernel_device):
 @pytest.mark.parametrize("error", [KeyboardInterrupt, torch.OutOfMemoryError])
 def test_a_call_after_a_failed_one(kernel_device, monkeypatch, error):
     ours, _ = small_pair(kernel_device, kv_cache="int8")
-    inputs, forward, calls = prompt(ours, 3), type(ours.model.norm).forward, []
+    inputs, attend, calls = prompt(ours, 3), attention.attend, []
 
-    def failing(self, x):
+    def failing(*arguments):
         calls.append(1)
-        if len(calls) == 3:  # the prompt, the rehearsal, the capture
+        if len(calls) == 2:  # the rehearsal, the capture
             raise error("on purpose")
-        return forward(self, x)
+        return attend(*arguments)
 
-    class Norm(type(ours.model.norm)):
-        forward = failing
-
-    ours.model.norm.__class__ = Norm
+    monkeypatch.setattr(attention, "attend", failing)
     with pytest.raises(error, match="on purpose"):
         generate(ours, prompt(ours, 5))
     assert_identical(generate(ours, inputs, 2), generate(ours, inputs, 2, disable_compile=True))
@@ -184,14 +182,9 @@ def waits_for_the_gpu(x: torch.Tensor) -> torch.Tensor:
 
 
 @pytest.mark.gpu
-def test_a_capture_that_fails_in_the_driver_leaves_the_process_usable():
-    ours, plain = decoders.pair(device="cuda")
-
-    class Norm(type(ours.model.norm)):
-        def forward(self, x):
-            return waits_for_the_gpu(super().forward(x))
-
-    ours.model.norm.__class__ = Norm
+def test_a_capture_that_fails_in_the_driver_leaves_the_process_usable(monkeypatch):
+    (ours, plain), attend = decoders.pair(device="cuda"), attention.attend
+    monkeypatch.setattr(attention, "attend", lambda *arguments: waits_for_the_gpu(attend(*arguments)))
     assert_same(generate(ours), generate(plain))
     assert "cannot be captured" in hf_w8a8.summary(ours).graphs
     large = torch.empty(2**28, device="cuda")
@@ -199,9 +192,9 @@ def test_a_capture_that_fails_in_the_driver_leaves_the_process_usable():
     del large
     torch.cuda.empty_cache()
     assert torch.cuda.memory_reserved() <= reserved - 2**30
-    other, _ = decoders.pair(device="cuda")
-    generate(other, do_sample=True)
-    assert hf_w8a8.summary(other).graphs == "1 captured"
+    monkeypatch.undo()
+    generate(ours, do_sample=True)
+    assert hf_w8a8.summary(ours).graphs == "1 captured"
 
 
 @pytest.mark.gpu

@@ -1,12 +1,15 @@
 """Whatever a user does to a layer still takes effect, and the fall-back is visible."""
 
 import copy
+import functools
 import io
 
 import pytest
 import torch
 import transformers as t
 from torch import nn
+from transformers import activations
+from transformers.models.glm import modeling_glm
 from transformers.models.llama import modeling_llama
 
 import hf_w8a8
@@ -34,6 +37,34 @@ def patched_layer_class(layer, monkeypatch):
     monkeypatch.setattr(modeling_llama.LlamaDecoderLayer, "forward", lambda self, x, **unused: -x)
 
 
+def doubled(function):
+    return functools.wraps(function)(lambda *args, **kwargs: 2 * function(*args, **kwargs))
+
+
+def wrapped_class(layer, monkeypatch):
+    monkeypatch.setattr(modeling_llama.LlamaRMSNorm, "forward", doubled(modeling_llama.LlamaRMSNorm.forward))
+
+
+def forward_of_another_class(layer, monkeypatch):
+    monkeypatch.setattr(activations.SiLUActivation, "forward", activations.NewGELUActivation.forward)
+
+
+def patched_call(layer, monkeypatch):
+    monkeypatch.setattr(modeling_llama.LlamaMLP, "__call__", doubled(nn.Module.__call__))
+
+
+def patched_rope(layer, monkeypatch):
+    monkeypatch.setattr(modeling_llama, "apply_rotary_pos_emb", lambda q, k, *unused, **more: (q, k))
+
+
+def helper_of_another_family(layer, monkeypatch):
+    monkeypatch.setattr(modeling_llama, "rotate_half", modeling_glm.rotate_half)
+
+
+def patched_functional(layer, monkeypatch):
+    monkeypatch.setattr(nn.functional, "silu", nn.functional.gelu)
+
+
 def other_norm(layer, monkeypatch):
     layer.input_layernorm = nn.Identity()
 
@@ -54,8 +85,14 @@ CHANGES = {
     hook: "mlp.up_proj has a hook",
     pre_hook: "self_attn.o_proj has a hook",
     own_forward: "mlp has a replaced forward",
-    patched_class: "mlp was replaced or patched",
-    patched_layer_class: "its forward was patched",
+    patched_class: "LlamaMLP.forward was patched",
+    patched_layer_class: "LlamaDecoderLayer.forward was patched",
+    wrapped_class: "LlamaRMSNorm.forward was patched",
+    forward_of_another_class: "SiLUActivation.forward was patched",
+    patched_call: "LlamaMLP.__call__ was patched",
+    patched_rope: "modeling_llama.apply_rotary_pos_emb was patched",
+    helper_of_another_family: "modeling_llama.rotate_half was patched",
+    patched_functional: "functional.silu was patched",
     other_norm: "input_layernorm is no LlamaRMSNorm",
     removed_mlp: "it has no mlp.gate_proj",
     other_activation: "there is no kernel for Tanh",

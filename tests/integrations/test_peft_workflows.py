@@ -39,24 +39,31 @@ def test_a_new_classifier_trains_in_float_beside_the_adapter(tmp_path):
     assert_follows(logits(auto.from_pretrained(tmp_path / "merged")), expected, without)
 
 
-@pytest.mark.filterwarnings("ignore:for .* copying from a non-meta")
-def test_on_offloaded_layers_an_adapter_runs_or_is_refused(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)  # PEFT writes its copy of an offloaded file under the working directory
-    ours = twins(calibrated=True)[0]
-    ours.save_pretrained(tmp_path / "base")
-    (ours := adapt(ours)).save_pretrained(tmp_path / "adapter")
+@pytest.mark.parametrize("on_load", [False, True])
+def test_adapters_run_beside_offloaded_layers(on_load, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # with a relative path, PEFT's own way of offloading writes over the checkpoint
+    options = hf_w8a8.W8A8Config("layers.1.mlp")
+    (original := twins()[1]).save_pretrained("base")
+    ours = hf_w8a8.quantize(original, options)
+    if not on_load:
+        ours.save_pretrained("base")
+    (ours := adapt(ours)).save_pretrained("adapter")
     places = dict.fromkeys(("model.embed_tokens", "model.layers.0", "model.norm", "model.rotary_emb", "lm_head"), "cpu")
-    places["model.layers.1"], folder = "disk", {"offload_folder": tmp_path / "offload"}
+    places["model.layers.1"], stored = "disk", (tmp_path / "base/model.safetensors").read_bytes()
 
     def load():
-        return transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "base", device_map=places, **folder)
+        auto = transformers.AutoModelForCausalLM
+        return auto.from_pretrained("base", device_map=places, offload_folder="offload", quantization_config=options)
 
-    with pytest.raises(NotImplementedError, match="DoRA adapter: it is offloaded"):
-        peft.get_peft_model(load(), config(use_dora=True))
-    (model := load()).load_adapter(tmp_path / "adapter")
-    for each in (model, peft.get_peft_model(load(), config())):
-        with pytest.raises(RuntimeError, match="has no weights, since its layer is offloaded"):
-            logits(each)
-    wrapped = {f"base_model.model.{name}": place for name, place in places.items()}
-    model = peft.PeftModel.from_pretrained(load(), tmp_path / "adapter", device_map=wrapped, **folder)
-    assert relative_error(logits(model), logits(ours)) < 1e-5
+    for refused in (config(use_dora=True), config(modules_to_save=["post_attention_layernorm"])):
+        with pytest.raises(NotImplementedError, match="is offloaded"):
+            peft.get_peft_model(load(), refused)
+    (model := load()).load_adapter("adapter")
+    for each in (model, peft.PeftModel.from_pretrained(load(), "adapter", device_map="auto", offload_folder="other")):
+        assert relative_error(logits(each), logits(ours)) < 1e-5
+        assert each.hf_device_map == places
+    assert (tmp_path / "base/model.safetensors").read_bytes() == stored
+
+    model = peft.get_peft_model(load(), config())
+    model(torch.tensor([[5, 6, 7]])).logits.sum().backward()
+    assert all(tensor.grad.any() for name, tensor in model.named_parameters() if "lora_B" in name)

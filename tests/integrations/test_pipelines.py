@@ -30,10 +30,12 @@ def test_classifiers(task, family, device, tmp_path):
     t.ViTImageProcessorPil(size={"height": 32, "width": 32}).save_pretrained(folder) if family == "vit" else None
     inputs = [internlm.photo(seed=seed) for seed in range(2)] if family == "vit" else ["w1 w2 w3", "w4"]
 
-    def scores(**options):
-        pipeline = t.pipeline(task, str(folder), model_kwargs=options, device=device)
+    def scores(folder=folder, **options):
+        pipeline = t.pipeline(task, str(folder), model_kwargs=dict(options), device=device)
+        pipeline.save_pretrained(tmp_path / f"saved {len(options)} {folder.name}")
         rows = pipeline(inputs, batch_size=2, top_k=32, function_to_apply="none")
         return {(place, item["label"]): item["score"] for place, row in enumerate(rows) for item in row}
 
     actual, expected = scores(quantization_config=W8A8Config()), scores()
     assert actual != expected and actual == pytest.approx(expected, abs=0.01)
+    assert scores(tmp_path / f"saved 1 {folder.name}") == actual

@@ -90,9 +90,7 @@ def test_its_codes_are_never_taken_for_floats(tmp_path):
     write(tmp_path, opt.export(opt.build()))
     with pytest.raises(ValueError, match="already quantized"):
         load(tmp_path, W8A8Config("fc1"))
-    for use in (hf_w8a8.quantize, hf_w8a8.calibrate):
-        with pytest.raises(ValueError, match="INT8 codes that were read as floats"):
-            use(AutoModelForCausalLM.from_pretrained(tmp_path))
+    assert torch.equal(models.run(AutoModelForCausalLM.from_pretrained(tmp_path)), models.run(load(tmp_path)))
 
 
 @pytest.fixture
