@@ -8,8 +8,7 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from transformers import (
     CONFIG_MAPPING,
     AutoConfig,
-    AutoModel,
-    AutoModelForCausalLM,
+    AutoTokenizer,
     PreTrainedModel,
     PreTrainedTokenizerBase,
     modeling_utils,
@@ -30,6 +29,7 @@ from hf_w8a8.fallback import import_or_log, log_once
 from hf_w8a8.importing import IMPORT_METHOD, ImportQuantizer
 from hf_w8a8.integrations.peft import guard_adapter
 from hf_w8a8.layers import state_dicts
+from hf_w8a8.models import own_code
 from hf_w8a8.quantizer import W8A8Quantizer
 
 
@@ -43,6 +43,7 @@ def register() -> None:
     _go_around_saving()
     _defer_stop_checks()
     shorten_the_check_of_configs()
+    _let_own_code_run()
     set_stand_ins(True)
 
 
@@ -61,8 +62,7 @@ def set_stand_ins(enabled: bool) -> None:
         raise TypeError(f"set_stand_ins() takes True or False, not {enabled!r}.")
     # `hf_w8a8.models` has imported those that this release of transformers allows.
     internlm, internvl = (sys.modules.get(f"hf_w8a8.models.{name}") for name in ("internlm", "internvl"))
-    models: dict[Any, Any] = dict.fromkeys(getattr(internlm, "MODELS", ()), (AutoModel, AutoModelForCausalLM))
-    for model, autos in (models | getattr(internvl, "MODELS", {})).items():
+    for model, autos in (getattr(internlm, "MODELS", {}) | getattr(internvl, "MODELS", {})).items():
         config = model.config_class
         if enabled:
             if config.model_type not in CONFIG_MAPPING:  # a class that someone else registered stays
@@ -111,6 +111,15 @@ def _go_around_loading() -> None:
     else:
         modeling_utils.get_hf_quantizer = on_load.choosing_the_quantizer(private.get_hf_quantizer)
         modeling_utils.convert_and_load_state_dict_in_model = on_load.refusing_codes(private.load_tensors)
+
+
+def _let_own_code_run() -> None:
+    """transformers prefers a registered class to any remote code."""
+    if not private.why_missing(private.cached_file, private.get_class_from_dynamic_module):
+        AutoConfig.from_pretrained = classmethod(own_code.choosing_configs(AutoConfig.from_pretrained.__func__))
+        AutoTokenizer.from_pretrained = classmethod(
+            own_code.choosing_tokenizers(AutoTokenizer.from_pretrained.__func__)
+        )
 
 
 def _go_around_saving() -> None:

@@ -11,6 +11,11 @@ from hf_w8a8_cli.options import Command, Int8KvCache, ModelCommand
 
 LEAST_TOKENS, MOST_TOKENS = 40, 2**18  # the least is what `comparison.cost` needs to time decoding
 
+TextColumn = Annotated[
+    str | None,
+    Option(metavar="NAME", help="The column of a .jsonl, .json, .csv, .tsv or .parquet file. By default, text."),
+]
+
 
 class Format(str, enum.Enum):
     ours = "hf-w8a8"
@@ -31,7 +36,8 @@ class Quantize(ModelCommand):
         Option(help="Rotate before rounding, which tames outliers. On by default, but off for compressed-tensors."),
     ] = None
     int8_kv_cache: Int8KvCache = False
-    calibration_text: Annotated[Path | None, Option(metavar="FILE", help="Calibrate on this UTF-8 text.")] = None
+    calibration_text: Annotated[Path | None, Option(metavar="FILE", help="Calibrate on this text or data set.")] = None
+    text_column: TextColumn = None
     device: Annotated[str, Option(help="Where calibration runs: auto, cpu, cuda, cuda:1 and so on.")] = "auto"
     max_shard_size: Annotated[
         str | None, Option(metavar="SIZE", help="Such as 500MB. By default the source's, up to 2GB.")
@@ -46,7 +52,8 @@ class Quantize(ModelCommand):
 class Check(ModelCommand):
     """Compare a float language model with its INT8 version, on your text and this machine."""
 
-    text: Annotated[Path, Option(metavar="FILE", help="A few pages like those the model will see, in UTF-8.")]
+    text: Annotated[Path, Option(metavar="FILE", help="A few pages like those the model will see, or a data set.")]
+    text_column: TextColumn = None
     tokens: Annotated[int, Option(min=LEAST_TOKENS, max=MOST_TOKENS, help="How much of the text to use.")] = 4096
     window: Annotated[int, Option(min=LEAST_TOKENS, help="The tokens in one pass of the model.")] = 512
     plot: Annotated[Path, Option(metavar="FILE", help="A .png, .svg or .pdf.")] = Path("error-by-layer.png")

@@ -2,7 +2,9 @@
 
 import functools
 import os
+import re
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -11,8 +13,13 @@ import transformers
 from PIL import Image
 from torch import nn
 
+from hf_w8a8.pictures import opened
+
 WINDOW = 512  # tokens
 _RANDOM_WINDOWS = 4
+_CHARACTERS_AT_ONCE = 2**16
+# So that a mistyped one is no text either.
+_FILE_NAME = re.compile(r"(?!\w+://)\S+\.(txt|md|jsonl?|[ct]sv|parquet|png|jpe?g|pt)", re.IGNORECASE)
 _ONE_SAMPLE = str | bytes | os.PathLike | Mapping | torch.Tensor | np.ndarray | Image.Image
 _KINDS = "texts, images, tensors of token ids or pixels, or dicts of the model's arguments"
 
@@ -21,15 +28,28 @@ def listed(model: nn.Module, samples: Any) -> Iterable[Any]:
     """The samples one by one. None stands for seeded random tokens."""
     if samples is None:
         return _random_tokens(model)
-    if isinstance(samples, str | os.PathLike) and os.path.isfile(samples):
-        raise ValueError(
-            f"{samples} is a file. Pass its text, or for one of SmoothQuant's act_scales files, `ranges=`."
-        )
     if isinstance(samples, _ONE_SAMPLE):
         return [samples]
     if not isinstance(samples, Iterable) and not hasattr(samples, "__getitem__"):
         raise TypeError(f"calibrate() takes {_KINDS}, not {type(samples).__name__}.")
     return samples
+
+
+def token_ids(tokenizer: Any, text: str) -> Iterator[int]:
+    """Without special tokens, and piece by piece: a tokenizer takes over 100 bytes for each character."""
+    start = 0
+    while start < len(text):
+        end = start + _CHARACTERS_AT_ONCE
+        if end < len(text) and (space := text.rfind(" ", start + 1, end)) > 0:
+            end = space
+        yield from tokenizer(text[start:end], add_special_tokens=False, verbose=False).input_ids
+        start = end
+
+
+def _is_file_name(sample: str | os.PathLike[str]) -> bool:
+    if not isinstance(sample, str):
+        return True
+    return len(sample) < 4096 and bool(_FILE_NAME.fullmatch(sample) or os.path.isfile(os.path.expanduser(sample)))
 
 
 def _random_tokens(model: Any) -> list[torch.Tensor]:
@@ -55,6 +75,11 @@ class Batcher:
 
     def batches(self, sample: Any) -> Iterator[dict[str, Any]]:
         """None for a blank text, and several for a long one."""
+        if isinstance(sample, str | os.PathLike) and _is_file_name(sample):
+            raise ValueError(
+                f"{sample} is a file's name. Pass its text or the opened image, or for one of SmoothQuant's "
+                "act_scales files, `ranges=`."
+            )
         if isinstance(sample, str):
             yield from map(self._placed, self._windows(sample))
         elif isinstance(sample, Image.Image | np.ndarray):
@@ -71,7 +96,9 @@ class Batcher:
                 yield self._placed({name: sample[None] if sample.ndim == axes - 1 else sample})
         elif isinstance(sample, list | tuple) and sample and all(type(item) is int for item in sample):
             yield from self.batches(torch.tensor(sample))
-        elif isinstance(sample, list | tuple) and all(isinstance(item, str | Image.Image) for item in sample):
+        elif isinstance(sample, list | tuple) and all(
+            isinstance(item, str | os.PathLike | Image.Image) for item in sample
+        ):
             for item in sample:
                 yield from self.batches(item)
         else:
@@ -81,10 +108,10 @@ class Batcher:
         text = text.removeprefix("\ufeff").replace("\r\n", "\n")
         if not text.strip():
             return
-        ids, (before, after) = self._tokenizer(text, add_special_tokens=False, verbose=False).input_ids, self._frame
+        ids, (before, after) = token_ids(self._tokenizer, text), self._frame
         step = max(_window(self._model) - len(before) - len(after), 1)
-        for start in range(0, len(ids), step):
-            yield {"input_ids": torch.tensor([[*before, *ids[start : start + step], *after]])}
+        while window := list(islice(ids, step)):
+            yield {"input_ids": torch.tensor([[*before, *window, *after]])}
 
     @functools.cached_property
     def _frame(self) -> tuple[list[int], list[int]]:
@@ -94,7 +121,7 @@ class Batcher:
         return framed[:start], framed[start + len(bare) :]
 
     def _picture(self, image: Any) -> Mapping[str, Any]:
-        image = (Image.fromarray(image) if isinstance(image, np.ndarray) else image).convert("RGB")
+        image = opened(Image.fromarray(image) if isinstance(image, np.ndarray) else image)
         if getattr(self._model, "main_input_name", None) != "input_ids":
             return self._processor(images=image, return_tensors="pt")
         if not (hasattr(self._processor, "image_processor") and getattr(self._processor, "chat_template", None)):

@@ -15,7 +15,7 @@ from PIL import Image
 from hf_w8a8.cli import inputs, options
 from hf_w8a8.cli.console import USER_ERRORS, Output, reporting
 from hf_w8a8.cli.conversation import Conversation, Turn, conversation_with
-from hf_w8a8.models.internlm.images import opened
+from hf_w8a8.pictures import opened
 from hf_w8a8.report import summary
 from hf_w8a8_cli.commands import Chat
 

@@ -4,14 +4,17 @@ import dataclasses
 import gc
 import os
 from collections.abc import Callable
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from hf_w8a8.calibration.samples import token_ids
 from hf_w8a8.cli import inputs, options
 from hf_w8a8.cli.check_report import as_text
 from hf_w8a8.cli.console import progress, reporting
+from hf_w8a8.cli.texts import read_text
 from hf_w8a8.comparison import plot as plotting
 from hf_w8a8.comparison.cost import cost_of
 from hf_w8a8.comparison.layers import layer_errors, worth_leaving_in_float
@@ -19,7 +22,7 @@ from hf_w8a8.comparison.predictions import FloatRecord, Tally
 from hf_w8a8.config import W8A8Config
 from hf_w8a8_cli.commands import LEAST_TOKENS, Check
 
-_CHARACTERS_PER_TOKEN = 64  # generous: it only spares the tokenizer the rest of a large file
+_CHARACTERS_PER_TOKEN = 64  # generous: it only spares us the rest of a large data set
 
 
 check = Check  # the command as a function
@@ -28,7 +31,10 @@ check = Check  # the command as a function
 def run(given: Check) -> None:
     with reporting(given.as_json) as output:
         model, config = given.model, options.make_config(given)
-        placement, passage = options.placement(given), inputs.read_text(given.text)
+        placement, passage = (
+            options.placement(given),
+            read_text(given.text, given.text_column, given.tokens * _CHARACTERS_PER_TOKEN),
+        )
         picture = _checked_plot(given.plot) if given.layers and not given.no_plot else None
         source = inputs.LanguageModel(model, given.revision, given.trust_remote_code)
         if inputs.is_quantized(source.config):
@@ -79,7 +85,7 @@ def _measure(
 def _windows(source: inputs.LanguageModel, text: str, most: int, width: int) -> list[torch.Tensor]:
     """Each begins with the first token that the tokenizer gives every text, if it has one."""
     tokenizer, config = source.tokenizer(), source.config.get_text_config()
-    ids = tokenizer(text[: most * _CHARACTERS_PER_TOKEN], add_special_tokens=False, verbose=False).input_ids[:most]
+    ids = list(islice(token_ids(tokenizer, text), most))
     if len(ids) < LEAST_TOKENS:
         raise ValueError(f"The text has {len(ids)} tokens, and check needs {LEAST_TOKENS}. A few pages are best.")
     if max(ids) >= config.vocab_size:

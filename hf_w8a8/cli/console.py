@@ -85,7 +85,9 @@ def progress(items: Iterable[Any] | None = None, description: str = "", **option
 
 
 def one_line(error: BaseException) -> str:
-    return " ".join(str(error).split()) or type(error).__name__
+    return " ".join(str(error).split()) or (
+        "Out of memory." if isinstance(error, MemoryError) else type(error).__name__
+    )
 
 
 def _show_warning(message: Any, *args: Any, **kwargs: Any) -> None:

@@ -1,9 +1,8 @@
-"""The text files and checkpoints that users name."""
+"""The checkpoints that users name."""
 
 import contextlib
 import os
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import transformers
@@ -12,7 +11,6 @@ from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig
 from hf_w8a8.config import W8A8Config
 from hf_w8a8.towers.files import folder_or_repository
 
-MAX_TEXT_CHARACTERS = 2**26
 # In the order of preference: the first that knows a config gives the whole model, with its head and towers.
 _AUTO_CLASSES = (
     transformers.AutoModelForImageTextToText,
@@ -20,25 +18,11 @@ _AUTO_CLASSES = (
     transformers.AutoModelForSeq2SeqLM,
     transformers.AutoModel,
 )
-
-
-def read_text(path: Path) -> str:
-    """A UTF-8 file's text, the same with any line ends, a BOM, or blank space around it."""
-    remedy = "Save it as plain text in UTF-8."
-    try:
-        with path.expanduser().open(encoding="utf-8-sig") as file:
-            text = file.read(MAX_TEXT_CHARACTERS + 1)
-    except FileNotFoundError:
-        raise FileNotFoundError(f"There is no file {path}. Pass a few pages of plain text.") from None
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{path} is not UTF-8 text ({error.reason}). {remedy}") from None
-    if len(text) > MAX_TEXT_CHARACTERS:
-        raise ValueError(f"{path} has more than {MAX_TEXT_CHARACTERS:,} characters. A few pages are enough.")
-    if "\0" in text:
-        raise ValueError(f"{path} holds null characters, so it is binary or UTF-16. {remedy}")
-    if not text.strip():
-        raise ValueError(f"{path} holds no text.")
-    return text.strip()
+_OTHER_HEADS = (
+    transformers.AutoModelForSequenceClassification,
+    transformers.AutoModelForTokenClassification,
+    transformers.AutoModelForQuestionAnswering,
+)
 
 
 def model_name(model: str) -> str:
@@ -76,6 +60,9 @@ def model_class(config: PreTrainedConfig) -> Any:
             saved = getattr(transformers, name, None)
             if saved is not None and saved.config_class is type(config):
                 return saved
+    for auto in _OTHER_HEADS:
+        if getattr(auto._model_mapping.get(type(config), None), "__name__", None) in (config.architectures or ()):
+            return auto
     remote = getattr(config, "auto_map", None) or {}
     for auto in _AUTO_CLASSES:
         if type(config) in auto._model_mapping or auto.__name__ in remote:

@@ -11,6 +11,7 @@ from transformers.utils.hub import convert_file_size_to_int
 
 from hf_w8a8.cli import inputs, options
 from hf_w8a8.cli.console import reporting
+from hf_w8a8.cli.texts import read_text
 from hf_w8a8.conversion.result import Converted
 from hf_w8a8.conversion.run import convert
 from hf_w8a8.conversion.source import Source
@@ -26,6 +27,8 @@ def run(given: Quantize) -> None:
             raise ValueError("--private needs --push REPO.")
         if given.calibration and text:
             raise ValueError("Pass either --calibration or --calibration-text, not both.")
+        if given.text_column and not text:
+            raise ValueError("--text-column needs --calibration-text FILE.")
         export = given.file_format is Format.exported
         if given.rotate is None:
             given.rotate = not export
@@ -37,7 +40,7 @@ def run(given: Quantize) -> None:
         choices: dict[str, Any] = {
             "export": export,
             "dtype": given.dtype.value,
-            "calibration_text": text and inputs.read_text(text),
+            "calibration_text": text and read_text(text, given.text_column),
             "calibration_device": _one_device(options.placement(given)["device_map"]),
             "shard_bytes": None if given.max_shard_size is None else _bytes_of(given.max_shard_size),
             "repository": given.push and given.push.strip(),
@@ -78,6 +81,7 @@ def _describe(result: Converted) -> str:
     lines = [
         f"{result.model_class}: {result.int8_layers} of {layers} layers in INT8, "
         f"{before:,.1f} MiB -> {after:,.1f} MiB ({after / before:.2f}x)",
+        f"Copied {', '.join(result.copied_files) or 'no other file'}",
         f"Wrote {result.output}",
     ]
     return "\n".join(lines + [f"Pushed {result.url}"] * bool(result.url))

@@ -70,6 +70,8 @@ default_apply_gate = _find("transformers.integrations.moe", "_default_apply_gate
 # The tables of the Auto classes.
 EXTRA_CONFIGS = _find("transformers", "CONFIG_MAPPING._extra_content")
 REGISTERED_TOKENIZER_CLASSES = _find("transformers.models.auto.tokenization_auto", "REGISTERED_TOKENIZER_CLASSES")
+cached_file = _find("transformers.utils.hub", "cached_file")
+get_class_from_dynamic_module = _find("transformers.dynamic_module_utils", "get_class_from_dynamic_module")
 merge_quantization_configs = _find("transformers.quantizers.auto", "AutoHfQuantizer.merge_quantization_configs")
 
 # What else a call of a module does.

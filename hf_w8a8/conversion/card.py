@@ -86,8 +86,8 @@ def write_card(folder: Path, source: Source, model: PreTrainedModel, result: Con
 def _engines(result: Converted) -> str:
     if result.settings["rotate"]:
         return (
-            "\nIt is in the compressed-tensors format, and rotated. vLLM runs it without tensor parallelism. "
-            "Engines that skip the rotation, such as SGLang, answer wrongly.\n"
+            "\nIt is in the compressed-tensors format, and rotated. vLLM runs it on CUDA, without tensor "
+            "parallelism. SGLang fails to load it.\n"
         )
     return "\nIt is in the compressed-tensors format, which vLLM reads without hf_w8a8.\n"
 

@@ -4,6 +4,7 @@ import shlex
 from pathlib import Path
 
 from huggingface_hub import HfApi
+from huggingface_hub.errors import HfHubHTTPError
 from transformers import CONFIG_NAME
 
 
@@ -11,6 +12,13 @@ def reserve(repository: str, private: bool) -> str:
     """Creates the repository, so that a bad name or token shows before the long work. Returns its full name."""
     api = HfApi()
     name = api.create_repo(repository, private=private or None, exist_ok=True).repo_id
+    try:
+        api.auth_check(name, write=True)  # creating one that exists succeeds with any token
+    except HfHubHTTPError as error:
+        if error.response.status_code in (401, 403):
+            raise PermissionError(
+                f"Your token cannot write to {name}. Run `hf auth login` with one that can."
+            ) from error
     info = api.model_info(name)
     files = (sibling.rfilename for sibling in info.siblings or ())
     if any(file == CONFIG_NAME or file.endswith((".safetensors", ".bin")) for file in files):

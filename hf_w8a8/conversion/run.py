@@ -12,7 +12,7 @@ from hf_w8a8 import exporting, saving
 from hf_w8a8.checkpoint.staging import staged_folder
 from hf_w8a8.config import W8A8Config
 from hf_w8a8.conversion import pushing
-from hf_w8a8.conversion.card import write_card
+from hf_w8a8.conversion.card import BASE_CARD_NAME, write_card
 from hf_w8a8.conversion.companions import copy_companions
 from hf_w8a8.conversion.offloaded import calibrate_from_files
 from hf_w8a8.conversion.result import EXPORTED, OURS, Converted
@@ -44,6 +44,8 @@ def convert(
     """Writes to `output` what `from_pretrained` with `config`, and then `save_pretrained` or `export`, would write."""
     output = output.expanduser().absolute()
     with staged_folder(output, source.folder) as folder:
+        if repository is not None and source.repository:  # the checks begin with a long download
+            repository = pushing.reserve(repository, private)
         model, unused = empty_model(source, model_class, model_config, dtype)
         if unused:
             kind = type(model).__name__
@@ -52,8 +54,9 @@ def convert(
         quantizer.update_dtype(model.config.dtype)
         if export and calibration_text is not None:
             _check_export_without_calibration(model, config)
-        copied = copy_companions(source.folder, folder)
-        repository = None if repository is None else pushing.reserve(repository, private)
+        copied = copy_companions(source.folder, folder, model_config)
+        if repository is not None and not source.repository:
+            repository = pushing.reserve(repository, private)
 
         if calibration_text is not None:
             quantizer.quantization_config.calibration = calibrate_from_files(
@@ -94,6 +97,7 @@ def convert(
             unused_tensors=unused,
         )
         write_card(folder, source, model, result, location=repository or output.name)
+        result.copied_files += [BASE_CARD_NAME] * (folder / BASE_CARD_NAME).exists()
         _write_configs(folder, source, model, export)
     if repository:
         result.url = pushing.push(output, repository)

@@ -40,6 +40,15 @@ def is_decoder_call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     return len(args) == 1 and not any(isinstance(kwargs[name], Cache) for name in kwargs if name != CACHE)
 
 
+def check_untracked(kwargs: dict[str, Any], *others: torch.Tensor) -> None:
+    """With frozen weights and inputs, gradients may still be wanted for the mask, or for a prefix in the cache."""
+    if torch.is_grad_enabled():
+        layers = map(vars, getattr(kwargs.get(CACHE), "layers", ()))
+        cached = (each for layer in layers for each in (*layer.values(), *layer.get("_buffers", ())))
+        if any(torch.is_tensor(each) and each.requires_grad for each in (*others, *kwargs.values(), *cached)):
+            raise Unfusable("gradients are on (use torch.no_grad)")
+
+
 def check_call(x: torch.Tensor, qkv: Projection) -> None:
     if "attentions" in recorded_outputs():
         raise Unfusable("output_attentions is set")

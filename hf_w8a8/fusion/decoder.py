@@ -9,7 +9,7 @@ from torch import nn
 
 from hf_w8a8.compat.cache import CACHE
 from hf_w8a8.decode import last_token
-from hf_w8a8.fusion.admission import ODD_CALL, fused_or_own, is_decoder_call
+from hf_w8a8.fusion.admission import ODD_CALL, check_untracked, fused_or_own, is_decoder_call
 from hf_w8a8.fusion.attention import attention
 from hf_w8a8.fusion.family import FAMILY, DecoderFamily
 from hf_w8a8.fusion.guard import Block, gather
@@ -34,8 +34,7 @@ def _admit(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> C
         raise Unfusable(ODD_CALL)
     (x,), (cos, sin) = args, angles
     check_input(x, axes=3)
-    if torch.is_grad_enabled() and cos.requires_grad:
-        raise Unfusable("gradients are on (use torch.no_grad)")
+    check_untracked(kwargs, cos)
     block = gather(layer, vars(layer)[FAMILY], x.dtype, x.device, images is not None)
     if images is not None and images.span.stop > x.shape[0] * x.shape[1]:
         raise Unfusable("its image tokens lie outside its input")

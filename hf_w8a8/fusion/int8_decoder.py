@@ -9,7 +9,7 @@ from torch import nn
 from transformers import Cache
 
 from hf_w8a8.compat.cache import CACHE
-from hf_w8a8.fusion.admission import ODD_CALL, check_call, fused_or_own, is_decoder_call
+from hf_w8a8.fusion.admission import ODD_CALL, check_call, check_untracked, fused_or_own, is_decoder_call
 from hf_w8a8.fusion.family import FAMILY, Int8DecoderFamily
 from hf_w8a8.fusion.int8_attention import SCALES, Int8Attention
 from hf_w8a8.fusion.mlp import Mlp, gather_mlp
@@ -59,6 +59,7 @@ def _admit(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> C
     if not is_decoder_call(args, kwargs) or not isinstance(kwargs.get(CACHE), Cache | None):
         raise Unfusable(ODD_CALL)
     check_input(args[0], axes=3)
+    check_untracked(kwargs)
     block = gather(layer, vars(layer)[FAMILY], args[0].dtype, args[0].device)
     check_call(args[0], block.qkv)
     return functools.partial(_run, block, dense(args[0]), kwargs.get("attention_mask"), kwargs.get(CACHE))

@@ -9,8 +9,10 @@ from hf_w8a8.integrations import peft_checks as checks
 from hf_w8a8.integrations.expert_lora import Int8ExpertLora
 from hf_w8a8.integrations.lora import Int8Lora
 from hf_w8a8.integrations.offloaded_adapters import runs_on
+from hf_w8a8.integrations.partial_lora import ShowsPartialLora
 from hf_w8a8.integrations.trained_modules import TrainsInFloat, int8_layers, note_dtype
 from hf_w8a8.layers.linear import is_linear
+from hf_w8a8.layers.partial_lora import PartialLora
 from hf_w8a8.subclassing import mix_in
 
 _LORA_LAYERS = "peft.tuners.lora.layer"
@@ -23,6 +25,8 @@ def guard_adapter(owner: Any, name: str, child: nn.Module | None) -> None:
     kind = type(owner)
     if child is None or not kind.__module__.startswith("peft."):
         return
+    if name == "base_layer" and isinstance(child, PartialLora):
+        mix_in(owner, ShowsPartialLora)
     if name == "base_layer" and checks.is_changed(layer := _unwrapped(child)):
         of_experts = vars(owner).get("parameter_name") in getattr(layer, "stack_shapes", ())
         if (kind.__module__, kind.__name__) != (_LORA_LAYERS, "ParamWrapper" if of_experts else "Linear"):

@@ -6,12 +6,17 @@ from typing import Any, ClassVar, NoReturn
 
 from hf_w8a8.checkpoint.contents import read_contents
 from hf_w8a8.checkpoint.conversions import match_to_model
+from hf_w8a8.config import METHOD
+from hf_w8a8.fallback import log_once
+from hf_w8a8.layers.linear import is_linear
+from hf_w8a8.models.own_code import NoStandIn, own_class
 
 
 def refuse(cause: str) -> NoReturn:
-    raise ValueError(
+    raise NoStandIn(
         f"hf_w8a8 has no class for this checkpoint: {cause}. "
-        "To run the checkpoint's own code instead, call hf_w8a8.set_stand_ins(False) before loading."
+        "Its own code runs instead if it is there and you pass trust_remote_code=True, or after "
+        "hf_w8a8.set_stand_ins(False)."
     )
 
 
@@ -44,6 +49,22 @@ class StandIn:
     # Tensors whose shapes tell a variant apart, and what to say about it.
     _telling_shapes: str | None = None
     _other_variants = ""
+    _new_head: str | None = None  # tensors that a checkpoint may lack
+
+    @classmethod
+    def from_pretrained(cls, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any) -> Any:
+        place = pretrained_model_name_or_path
+        try:
+            return super().from_pretrained(place, *args, **kwargs)  # type: ignore[misc]
+        except NoStandIn as refusal:
+            auto_map = getattr(config := kwargs.get("config"), "auto_map", None) or {}
+            published = cls.__name__.replace("HD", "")  # 4KHD's class has the name of VL's
+            auto = next((key for key, value in auto_map.items() if value.endswith(f".{published}")), "")
+            own_config, own = (own_class(place, auto_map, key, kwargs) for key in ("AutoConfig", auto))
+            if config is None or own_config is None or own is None:
+                raise
+            log_once(f"the code of {place} runs: {str(refusal).partition('. Its own')[0]}")
+        return own.from_pretrained(place, *args, **kwargs | {"config": own_config.from_dict(config.to_dict())})
 
     @staticmethod
     def _load_pretrained_model(model: Any, state_dict: Any, checkpoint_files: Any, *args: Any, **kwargs: Any) -> Any:
@@ -58,13 +79,30 @@ class StandIn:
 def _misfit(model: Any, stored: Mapping[str, Any]) -> str | None:
     """transformers would only warn, and then run on random weights or without some of the trained ones."""
     needed, kind = model.state_dict(), type(model).__name__
+    excused = [*model._keys_to_ignore_on_load_unexpected, *filter(None, [model._new_head])]
+    if not str(getattr(model, "quantization_method", METHOD)).startswith(METHOD):
+        # Another quantizer stores its layers under names and in shapes of its own.
+        layers = (name for name, module in model.named_modules() if is_linear(module) or not module._modules)
+        present = {name.rsplit(".", depth)[0] for name in stored for depth in (1, 2, 3)}
+        held = present.intersection(layers)
+        stored, needed = (
+            {name: each for name, each in table.items() if not _is_in(name, held)} for table in (stored, needed)
+        )
     for name in sorted(stored.keys() - needed.keys()):
-        if not any(re.search(pattern, name) for pattern in model._keys_to_ignore_on_load_unexpected):
+        if not any(re.search(pattern, name) for pattern in excused):
             return f"it holds {name}, which is no part of {kind}"
     for name, tensor in needed.items():
         if name not in stored:
-            if name not in model.all_tied_weights_keys:
+            if name not in model.all_tied_weights_keys and not (model._new_head and re.search(model._new_head, name)):
                 return f"it lacks {name}"
         elif model._telling_shapes and re.search(model._telling_shapes, name) and stored[name].shape != tensor.shape:
             return f"{name} has shape {tuple(stored[name].shape)}, and {kind} needs {tuple(tensor.shape)}"
     return None
+
+
+def _is_in(name: str, layers: Collection[str]) -> bool:
+    """A Partial LoRA under a layer that has none is no tensor of a quantizer's."""
+    return any(
+        name.rsplit(".", depth)[0] in layers and "lora" not in name[len(name.rsplit(".", depth)[0]) :]
+        for depth in (1, 2, 3)
+    )

@@ -12,7 +12,7 @@ from PIL import Image
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from hf_w8a8.models.internlm.chat import input_device
-from hf_w8a8.models.internlm.images import opened
+from hf_w8a8.pictures import opened
 
 
 class Encoded(NamedTuple):

@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 
 from hf_w8a8 import Calibration, W8A8Config, calibrate, quantize
 from hf_w8a8.calibration.observer import Seen, SeenOnDisk
+from hf_w8a8.calibration.samples import token_ids
 from tests.support import commands, decoders, internlm, models
 
 TEXTS = ["the quick brown fox", "jumps over\nthe lazy dog"]
@@ -69,7 +70,7 @@ def test_padding_is_left_out(family):
 
 def test_images_go_through_the_processor():
     model, processor = models.build("vit"), transformers.ViTImageProcessorPil(size={"height": 32, "width": 32})
-    images = [internlm.photo(), internlm.photo(seed=1).convert("L"), Image.new("RGBA", (9, 9))]
+    images = [internlm.photo(), internlm.photo(seed=1).convert("L"), Image.new("RGBA", (9, 9), "red")]
     pixels = processor([image.convert("RGB") for image in images], return_tensors="pt").pixel_values
     assert same(calibrate(model, images, 0.5, processor=processor), calibrate(model, list(pixels), 0.5))
 
@@ -120,6 +121,9 @@ def test_a_file_holds_all_of_it(tmp_path):
         (["a"], {}, ValueError, "as `processor`"),
         (__file__, {}, ValueError, "is a file"),
         (Path(__file__), {}, ValueError, "is a file"),
+        ([__file__], {}, ValueError, "is a file"),
+        ([[Path("gone")]], {}, ValueError, "is a file"),
+        (["mistyped.TXT"], {}, ValueError, "is a file"),
         (None, {"alpha": commands.tokenizer()}, ValueError, "A tokenizer goes in `processor=`"),
         (None, {"alpha": 1.5}, ValueError, "`alpha` must be"),
         (None, {"alpha": float("nan")}, ValueError, "`alpha` must be"),
@@ -210,3 +214,16 @@ def test_rows_on_disk_are_those_in_memory(device, tmp_path):
         on_disk.add(rows)
     torch.testing.assert_close(on_disk.sample(), in_memory.sample(), rtol=0, atol=0)
     assert on_disk._typical.numel() == on_disk._extreme.numel() == 0
+
+
+def test_a_long_text_is_tokenized_in_pieces_to_the_same_ids(tmp_path, monkeypatch):
+    monkeypatch.setattr("hf_w8a8.calibration.samples._CHARACTERS_AT_ONCE", 50)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(commands.saved(models.build(), tmp_path))
+    text, lengths = " ".join(f"w{number % 40}" for number in range(300)), []
+
+    def spy(piece, **options):
+        lengths.append(len(piece))
+        return tokenizer(piece, **options)
+
+    assert list(token_ids(spy, text)) == tokenizer(text, add_special_tokens=False).input_ids
+    assert max(lengths) <= 50

@@ -37,7 +37,7 @@ def test_the_same_files(family, flags, options, source_of, tmp_path):
     assert_same_tensors(stored(out), stored(expected))
     assert json.loads((out / "config.json").read_text()) == json.loads((expected / "config.json").read_text())
     card = (out / "README.md").read_text()
-    assert "vLLM" in card and ("answer wrongly" in card) == ("--rotate" in flags)
+    assert "vLLM" in card and ("SGLang fails" in card) == ("--rotate" in flags)
 
 
 @pytest.mark.parametrize("calibrated", [False, True])

@@ -5,10 +5,11 @@ import json
 
 import pytest
 import transformers as t
-from huggingface_hub import ModelCard
+from huggingface_hub import HfApi, ModelCard
 from markdown_it import MarkdownIt
 
 from hf_w8a8 import W8A8Config
+from hf_w8a8.conversion import pushing
 from tests.support import hub, models
 from tests.support.converting import assert_as_on_load, contents, invoke, quantize
 from tests.support.internlm import edited
@@ -26,6 +27,14 @@ def test_the_models_own_files_come_along_and_no_others(source_of, tmp_path):
     t.CLIPImageProcessor(size=17).save_pretrained(source)
     own = ["LICENSE", "Licence.TXT", "NOTICE.md", "additional_chat_templates/tools.jinja", "1_Pooling/config.json"]
     others = ["optimizer.pt", "pytorch_model.bin", "token.txt", ".env", "train.py", "original/consolidated.pth"]
+    others += ["1_raw_data/customers.csv", "1_Pooling/notes.txt", "license_key.txt", "drivers_license.pdf", "dict.txt"]
+    others += [
+        "churn.model",
+        "client_vocab.txt",
+        "notice_of_dismissal.pdf",
+        "tokenizer_secrets.json",
+        "chat_template.bak",
+    ]
     for name in (*own, *others):
         (source / name).parent.mkdir(exist_ok=True)
         (source / name).write_text(name)
@@ -40,6 +49,27 @@ def test_the_models_own_files_come_along_and_no_others(source_of, tmp_path):
     assert written == {*copied, "config.json", "model.safetensors", "README.md"}
     assert not (out / "LICENSE").is_symlink()
     assert (out / "model.safetensors").stat().st_mode == (out / "config.json").stat().st_mode
+
+
+def test_files_that_the_models_own_name_come_along(source_of, tmp_path):
+    source = source_of()
+    settings = json.loads((source / "tokenizer_config.json").read_text())
+    named = {
+        "tokenizer_config.json": json.dumps(settings | {"auto_map": {"AutoTokenizer": ["own.Tokenizer", None]}}),
+        "own.py": "from .helper import x\nVOCABULARY = './own.tiktoken'",
+        "helper.py": "x = 1",
+        "own.tiktoken": "",
+        "modules.json": '[{"path": ""}, {"path": "2_Dense"}, {"path": ".."}]',
+        "2_Dense/config.json": "{}",
+        "Acme Terms": "",
+    }
+    card = "---\nlicense: other\nlicense_name: acme\nlicense_link: https://example.org/Acme%20Terms\n---\n"
+    for name, text in (named | {"README.md": card, "deploy.py": "", "2_Dense/log.csv": "", "b.tiktoken": ""}).items():
+        (source / name).parent.mkdir(exist_ok=True)
+        (source / name).write_text(text)
+    line = next(line for line in invoke(source, tmp_path / "out").stdout.splitlines() if line.startswith("Copied "))
+    usual = {"chat_template.jinja", "generation_config.json", "tokenizer.json", "BASE_MODEL_CARD.md"}
+    assert set(line.removeprefix("Copied ").split(", ")) == usual | named.keys()
 
 
 def test_generation_settings_of_an_old_config_survive(float_folder, tmp_path):
@@ -129,3 +159,12 @@ def test_from_the_hub_and_onto_it(source_of, tmp_path, monkeypatch):
     assert "not a name" in misnamed["error"] and not (tmp_path / "never").exists()
     assert server.files == {path.as_posix(): data for path, data in contents(tmp_path / "pushed").items()}
     assert pushed["url"].startswith(server.url) and b"from_pretrained('team/model'" in server.files["README.md"]
+
+
+def test_a_token_that_cannot_write_is_found_out_at_once(monkeypatch):
+    with hub.serve() as server:
+        server.is_read_only = True
+        monkeypatch.setattr(pushing, "HfApi", lambda: HfApi(endpoint=server.url, token="stand-in"))
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
+        with pytest.raises(PermissionError, match="cannot write to team/model"):
+            pushing.reserve("team/model", private=False)

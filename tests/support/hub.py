@@ -50,6 +50,8 @@ class Handler(BaseHTTPRequestHandler):
             self.reply(files[wanted[1]], headers=[("ETag", f'"{hashlib.sha1(files[wanted[1]]).hexdigest()}"')])
         elif re.fullmatch(r"/api/models/team/model(/revision/\w+)?", path):
             self.reply({"id": "team/model", "sha": COMMIT, "siblings": [{"rfilename": name} for name in files]})
+        elif path.endswith("/auth-check/write"):
+            self.reply({}, 403 if self.server.is_read_only else 200)
         elif path.startswith("/api/models/team/model/tree/"):
             self.reply(
                 [{"type": "file", "path": name, "size": len(data), "oid": COMMIT} for name, data in files.items()]
@@ -65,6 +67,7 @@ def serve():
     """Holds the one repository team/model, whose contents are in `.files`."""
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.files, server.url = {}, f"http://127.0.0.1:{server.server_port}"
+        server.is_read_only = False
         threading.Thread(target=server.serve_forever, daemon=True).start()
         try:
             yield server

@@ -7,8 +7,9 @@ from transformers import CLIPVisionConfig, LlamaConfig, PreTrainedConfig
 
 from hf_w8a8.models.stand_in import classes_named
 
-_INTERNLM = {"InternLMConfig", "InternLMForCausalLM"}
-_INTERNLM2 = {"InternLM2Config", "InternLM2ForCausalLM"}
+_INTERNLM = {"InternLMConfig", "InternLMForCausalLM", "InternLMForSequenceClassification"}
+_TASKS = ("CausalLM", "SequenceClassification", "TokenClassification", "QuestionAnswering")
+_INTERNLM2 = {"InternLM2Config", *(f"InternLM2For{task}" for task in _TASKS)}
 _XCOMPOSER2 = {"InternLMXcomposer2Config", "InternLMXComposer2ForCausalLM", "InternLMXComposer2HDForCausalLM"}
 
 _CLIP_L_14_336 = {

@@ -6,12 +6,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
+from PIL import Image
 from transformers.image_utils import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
+
+from hf_w8a8.pictures import WHITE
 
 # The authors go up to 55. More than this would not fit into the model's 32768 positions.
 MAX_TILES = 200
-_WHITE = (255, 255, 255)
 
 
 def listed(image: Any) -> list[Any]:
@@ -34,27 +35,6 @@ def listed(image: Any) -> list[Any]:
     return images
 
 
-def opened(source: Any) -> Image.Image:
-    """The picture in RGB as a viewer shows it: upright, and on white where it is transparent."""
-    try:
-        if isinstance(source, Image.Image):
-            image = ImageOps.exif_transpose(source)
-        else:
-            with Image.open(source) as file:
-                image = ImageOps.exif_transpose(file)
-    except FileNotFoundError:
-        raise
-    except (OSError, SyntaxError, Image.DecompressionBombError) as error:
-        raise ValueError(f"Cannot read the image {getattr(source, 'filename', source)}: {error}") from error
-    if 0 in image.size:
-        raise ValueError(f"The image is empty: {image.width} x {image.height} pixels.")
-    if image.mode.startswith("I;16"):  # `convert` would clip these to 255
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, _WHITE), image.convert("RGBA"))
-    return image if image.mode == "RGB" else image.convert("RGB")
-
-
 def normalized(image: Image.Image, device: torch.device | None = None) -> torch.Tensor:
     """Float32 [3, height, width]. The bytes travel to the device first, since they are the smallest form."""
     pixels = torch.from_numpy(np.array(image)).to(device)
@@ -73,6 +53,6 @@ def tiled(image: Image.Image, tile: int, hd_num: int) -> Image.Image:
     ratio = image.width / image.height
     width = tile * max(across for across in range(1, hd_num + 1) if across * math.ceil(across / ratio) <= hd_num)
     height = max(int(width / ratio), 1)
-    canvas = Image.new("RGB", (width, height + -height % tile), _WHITE)
+    canvas = Image.new("RGB", (width, height + -height % tile), WHITE)
     canvas.paste(image.resize((width, height), Image.Resampling.BILINEAR), (0, -height % tile // 2))
     return canvas

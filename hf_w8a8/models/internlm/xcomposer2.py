@@ -10,10 +10,12 @@ from torch import nn
 
 from hf_w8a8.layers.partial_lora import IMAGE_TOKENS, ImageTokens
 from hf_w8a8.models.internlm import images
+from hf_w8a8.models.internlm.chat import refuse_what_needs_ids
 from hf_w8a8.models.internlm.configuration import InternLMXcomposer2Config
 from hf_w8a8.models.internlm.internlm2 import InternLM2ForCausalLM, InternLM2Model
 from hf_w8a8.models.internlm.tower import Tower
 from hf_w8a8.models.internlm.xcomposer2_chat import ImageChat
+from hf_w8a8.pictures import opened
 
 
 def _with_im_mask(method: Any) -> Any:
@@ -72,9 +74,15 @@ class InternLMXComposer2ForCausalLM(ImageChat, InternLM2ForCausalLM):
             inputs["im_mask"] = _checked(im_mask, kwargs["inputs_embeds"])[:, -unseen.shape[1] :]
         return inputs
 
+    @functools.wraps(InternLM2ForCausalLM.generate, assigned=())
+    def generate(self, *args: Any, **kwargs: Any) -> Any:
+        if kwargs.get("inputs_embeds") is not None:
+            refuse_what_needs_ids(kwargs, *args[1:2], kwargs.get("generation_config"), self.generation_config)
+        return super().generate(*args, **kwargs)
+
     def vis_processor(self, image: Any) -> torch.Tensor:
         """A picture to normalized pixels [3, size, size]."""
-        return images.normalized(images.squared(images.opened(image), self.config.vision_config.image_size))
+        return images.normalized(images.squared(opened(image), self.config.vision_config.image_size))
 
     def encode_text(self, text: str, add_special_tokens: bool = False) -> torch.Tensor:
         """[1, tokens, hidden]."""
@@ -102,7 +110,7 @@ class InternLMXComposer2ForCausalLM(ImageChat, InternLM2ForCausalLM):
         pixels = []
         for image in listed:
             if not torch.is_tensor(image):
-                image = images.normalized(images.squared(images.opened(image), size), device)
+                image = images.normalized(images.squared(opened(image), size), device)
             elif image.shape[1:] != (size, size):
                 raise ValueError(f"This model takes tensors of {size} x {size} pixels, not {tuple(image.shape[1:])}.")
             pixels.append(image.to(device, self.dtype))

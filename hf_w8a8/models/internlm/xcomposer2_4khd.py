@@ -14,6 +14,7 @@ from hf_w8a8.models.internlm.chat import sampling
 from hf_w8a8.models.internlm.configuration import InternLMXcomposer2HDConfig
 from hf_w8a8.models.internlm.prompts import XCOMPOSER2_SYSTEM, History
 from hf_w8a8.models.internlm.xcomposer2 import InternLMXComposer2ForCausalLM
+from hf_w8a8.pictures import opened
 
 
 class InternLMXComposer2HDForCausalLM(InternLMXComposer2ForCausalLM):
@@ -51,7 +52,7 @@ class InternLMXComposer2HDForCausalLM(InternLMXComposer2ForCausalLM):
 
     def vis_processor(self, image: Any) -> torch.Tensor:
         """A picture to normalized pixels. As the authors', it keeps the size."""
-        return images.normalized(images.opened(image))
+        return images.normalized(opened(image))
 
     def encode_img(self, image: Any, hd_num: int = 25) -> torch.Tensor | None:
         if image is None:
@@ -68,7 +69,7 @@ class InternLMXComposer2HDForCausalLM(InternLMXComposer2ForCausalLM):
         vision, device = self.config.vision_config, self._input_device
         size = vision.image_size
         if not torch.is_tensor(image):
-            image = images.normalized(images.tiled(images.opened(image), size, hd_num), device)
+            image = images.normalized(images.tiled(opened(image), size, hd_num), device)
         (down, spare_rows), (across, spare_columns) = (divmod(side, size) for side in image.shape[1:])
         if spare_rows or spare_columns or not 1 <= down * across <= images.MAX_TILES:
             raise ValueError(

@@ -74,6 +74,12 @@ class InternVLChatModel(TileChat, StandIn, PreTrainedModel):
     def set_output_embeddings(self, new_embeddings: nn.Module) -> None:
         self.language_model.set_output_embeddings(new_embeddings)
 
+    # PEFT's models for generation look these up. They must not make transformers think that this one generates.
+    def __getattr__(self, name: str) -> Any:
+        if name in ("prepare_inputs_for_generation", "_prepare_encoder_decoder_kwargs_for_generation"):
+            return getattr(self.language_model, name)
+        return super().__getattr__(name)
+
     def extract_feature(self, pixel_values: torch.Tensor) -> torch.Tensor:
         """[tiles, 3, size, size] to the language model's [tiles, tokens, hidden]."""
         tiles, tower = self._as_tiles(pixel_values), self.vision_model
@@ -101,7 +107,8 @@ class InternVLChatModel(TileChat, StandIn, PreTrainedModel):
         **kwargs: Any,
     ) -> Any:
         """`image_flags` [tiles, 1] is 1 for the tiles that have tokens in `input_ids`. The others are padding."""
-        input_ids = _required(input_ids)
+        if (embeds := kwargs.pop("inputs_embeds", None)) is not None and not (pixel_values is input_ids is None):
+            raise ValueError("`inputs_embeds` takes the place of both `input_ids` and `pixel_values`.")
         features = None if pixel_values is None else self.extract_feature(pixel_values)
         if features is not None and image_flags is not None:
             if image_flags.numel() != len(features):
@@ -117,8 +124,9 @@ class InternVLChatModel(TileChat, StandIn, PreTrainedModel):
             "output_hidden_states": output_hidden_states,
             "return_dict": return_dict,
         }
-        given = {name: value for name, value in options.items() if value is not None}
-        return self.language_model(inputs_embeds=self._embed(input_ids, features), **given, **kwargs)
+        given = {name: value for name, value in (options | kwargs).items() if value is not None}
+        embeds = self._embed(_required(input_ids), features) if embeds is None else embeds
+        return self.language_model(inputs_embeds=embeds, **given)
 
     @torch.no_grad()
     def generate(
@@ -133,6 +141,9 @@ class InternVLChatModel(TileChat, StandIn, PreTrainedModel):
     ) -> Any:
         """The new tokens, without the prompt. `visual_features`, from `extract_feature`, take the place of pixels."""
         input_ids = _required(input_ids)
+        adapter = getattr(vars(self).get("prepare_inputs_for_generation"), "__self__", None)
+        if getattr(getattr(adapter, "active_peft_config", None), "is_prompt_learning", False):
+            raise NotImplementedError("InternVL's `generate` would leave out PEFT's virtual tokens. Use LoRA.")
         refuse_what_needs_ids(generate_kwargs, generation_config, self.generation_config)
         if visual_features is None and pixel_values is not None:
             visual_features = self.extract_feature(pixel_values)

@@ -13,6 +13,7 @@ import torch
 from PIL import ExifTags, Image
 
 from hf_w8a8.models.internlm import images, streaming
+from hf_w8a8.pictures import opened
 from tests.support import internlm
 from tests.support.internlm import END, EOA, START, load, photo, question, tokenizer_of, traced_chat
 from tests.support.processes import python
@@ -122,7 +123,7 @@ def test_photos_are_read_as_a_viewer_shows_them():
         (picture.convert("CMYK"), picture),
     ]
     for given, expected in cases:
-        np.testing.assert_array_equal(images.opened(given), expected)
+        np.testing.assert_array_equal(opened(given), expected)
 
 
 def test_any_shape_fills_whole_tiles_within_the_budget():

@@ -83,7 +83,7 @@ RANK_256 = {"model.layers.0.attention.wqkv.Plora_A.weight": torch.zeros(256, 64)
     ("kind", "tensors", "fields", "cause"),
     [
         ("internlm2", {}, REWARD, "names InternLM2ForRewardModel"),
-        ("internlm2", {}, {"architectures": ["InternLM2ForSequenceClassification"]}, "ForSequenceClassification"),
+        ("internlm2", {}, {"architectures": ["InternLM2ForMaskedLM"]}, "ForMaskedLM"),
         ("internlm2", {"v_head.weight": torch.ones(1, 64)}, {}, "holds v_head.weight"),
         ("internlm2", {"output.weight": None}, {}, "lacks output.weight"),
         ("4khd", RANK_256, {}, "Plora_A.weight has shape .* XComposer 2.5"),

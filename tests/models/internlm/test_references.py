@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 from hf_w8a8.models.internlm import images
+from hf_w8a8.pictures import opened
 from tests.support import internlm, oracle
 
 ROOT = Path(__file__).parents[4] / "shared" / "reference"
@@ -91,7 +92,7 @@ def test_vl_images(case, name):
 @pytest.mark.parametrize("name", ["xcomposer2_4khd"])
 def test_4khd_images(case, name):
     model, expected, assert_close = case
-    pixels = model.vis_processor(images.tiled(images.opened(ROOT / name / "image.png"), 336, 6))[None]
+    pixels = model.vis_processor(images.tiled(opened(ROOT / name / "image.png"), 336, 6))[None]
     assert list(pixels.shape) == expected["image.pixel_shape"].tolist()
     torch.testing.assert_close(pixels[..., ::16, ::16], expected["image.pixel_values_every_16"].cpu())
     for image in (pixels, str(ROOT / name / "image.png")):
