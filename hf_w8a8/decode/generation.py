@@ -130,11 +130,11 @@ class FastGeneration(OwnsGraphs):
         if not is_enabled(self) or not _graphs_can_serve(self, kwargs.get(CACHE), generation_config):
             return sample()
         cache = kwargs[CACHE]
-        # A deferred check calls these once too often and a streamer too late, which a user's own might show.
+        # A deferred check calls these once too often, which a user's own might show.
         is_plain = all(map(_is_transformers_own, (*logits_processor, *stopping_criteria)))
         streamer = kwargs.get("streamer")
         cache.runs_user_code = not (is_plain and not args and (streamer is None or _is_transformers_own(streamer)))
-        cache.defers_stop_check = not cache.runs_user_code and input_ids.is_cuda and not generation_config.is_assistant
+        cache.defers_stop_check = is_plain and input_ids.is_cuda and not generation_config.is_assistant
         cache.uses_graphs = True
         try:
             if is_plain and not args and loop.can_serve(self, input_ids, generation_config, kwargs):

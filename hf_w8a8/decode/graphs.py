@@ -14,6 +14,7 @@ from hf_w8a8.decode.attention import Uncapturable, is_standard
 from hf_w8a8.decode.cache import GrowingCache, why_unsupported, windows_of
 from hf_w8a8.decode.layer import GrowingLayer
 from hf_w8a8.decode.pool import OFFLOADED, PLAIN, SPREAD, pool_of, report, turn
+from hf_w8a8.decode.snapshot import Snapshot
 from hf_w8a8.decode.step import CapturedStep
 from hf_w8a8.fallback import Fallback
 from hf_w8a8.known_code import why_unknown_attention
@@ -34,7 +35,8 @@ class Stepper:
 
     def __init__(self, model: PreTrainedModel, runs_user_code: bool, follows_up: bool = False) -> None:
         self._model, self._gave_up, self._ahead = model, False, _AHEAD if follows_up else 0
-        self._pause, self._next_look = 0.0 if runs_user_code else _SECONDS_BETWEEN_LOOKS, 0.0
+        self._runs_user_code, self._next_look = runs_user_code, 0.0
+        self._snapshot: Snapshot | None = None
         self._keys: set[Hashable] = set()
         self._held: list[torch.Tensor] = []  # a step may run before it is known that its weights were replaced
         self._room = self._changes = 0
@@ -67,10 +69,16 @@ class Stepper:
 
     def keeps_step(self) -> bool:
         """Whether the model is still the one that the last step was captured from. If not, that is taken back."""
-        if time.monotonic() < self._next_look:
+        pool, is_due = pool_of(self._model), time.monotonic() >= self._next_look
+        if not is_due and not self._runs_user_code:
             return True
-        pool, self._next_look = pool_of(self._model), time.monotonic() + self._pause
-        if not pool.look_over(self._model) and pool.steps is self._graphs:
+        if is_due or self._snapshot is None or not self._snapshot.holds():
+            self._next_look, obstacle = time.monotonic() + _SECONDS_BETWEEN_LOOKS, pool.look_over(self._model)
+            if self._runs_user_code and not (is_due and self._snapshot and self._snapshot.holds()):
+                self._snapshot = Snapshot(self._model)
+        else:
+            obstacle = pool.why_not() if pool.steps is self._graphs else None
+        if not obstacle and pool.steps is self._graphs:
             return True
         self.take_back()
         self._keys, self._changes = set(), self._changes + 1
@@ -88,7 +96,7 @@ class Stepper:
         if not self._keys:
             if self._changes > _MAX_CHANGES:
                 raise Uncapturable("the model keeps changing during the call")
-            self._held, self._next_look = [], time.monotonic() + self._pause
+            self._held, self._next_look = [], time.monotonic() + _SECONDS_BETWEEN_LOOKS
             if reason := why_not_now(model, self._held):
                 raise Uncapturable(reason)
             self._graphs = pool_of(model).steps  # a change of the model replaces them all

@@ -56,12 +56,16 @@ class GraphPool:
                 self.steps, self.refusals, self._failures, self._state = OrderedDict(), {}, {}, state
                 self._kinds, self._homes = tuple(dict.fromkeys(map(type, model.modules()))), _homes_of(model)
                 self._verdict = _why_not(model, self._homes)
-            if reason := why_missing(GLOBAL_FORWARD_HOOKS, GLOBAL_FORWARD_PRE_HOOKS, tree_map_only):
-                return reason
-            if has_global_hooks():
-                return "there is a hook on all modules"
-            patches = (why_patched(kind, self._homes) for kind in self._kinds)
-            return self._verdict or next(filter(None, patches), None) or why_unknown_attention(state[0])
+            return self.why_not()
+
+    def why_not(self) -> str | None:
+        """`look_over`, for a model whose modules are as they last were."""
+        if reason := why_missing(GLOBAL_FORWARD_HOOKS, GLOBAL_FORWARD_PRE_HOOKS, tree_map_only):
+            return reason
+        if has_global_hooks():
+            return "there is a hook on all modules"
+        patches = (why_patched(kind, self._homes) for kind in self._kinds)
+        return self._verdict or next(filter(None, patches), None) or why_unknown_attention(self._state[0])
 
     def replay(self, key: Hashable, capture: Callable[[], Callable[..., Any]], *arguments: Any) -> Any:
         """Runs the graph for `key`, which `capture` makes if need be. Raises `Uncapturable` where there is none."""
@@ -147,7 +151,7 @@ def state_of(model: PreTrainedModel, tensors: list[torch.Tensor] | None = None) 
         state += id(module), type(module), id(own.get("forward")), own.get("_compiled_call_impl") is None
         state += *own["_forward_hooks"], *own["_forward_pre_hooks"], own["training"]
         if not isinstance(module, LiftedRotary):
-            state += _settings(own)
+            state += _settings(own, with_functions=module is not model)  # libraries wrap its `generate` for a call
             for tensor in (*own["_parameters"].values(), *own["_buffers"].values()):
                 if tensor is not None:
                     state += tensor.data_ptr(), tensor.shape, tensor.dtype
@@ -156,9 +160,12 @@ def state_of(model: PreTrainedModel, tensors: list[torch.Tensor] | None = None) 
     return state
 
 
-def _settings(attributes: dict[str, Any]) -> list[Any]:
-    public = [value for name, value in attributes.items() if name[0] != "_"]
-    return [each if type(each) in _PLAIN_TYPES else callable(each) and id(each) for each in public]
+def _settings(attributes: dict[str, Any], with_functions: bool = False) -> list[Any]:
+    return [
+        value if type(value) in _PLAIN_TYPES else id(value)
+        for name, value in attributes.items()
+        if name[0] != "_" and (type(value) in _PLAIN_TYPES or (with_functions and callable(value)))
+    ]
 
 
 def _homes_of(model: PreTrainedModel) -> tuple[str, ...]:

@@ -106,14 +106,19 @@ class OnThirdCall:
         ("logits_processor", add_hook),
         ("logits_processor", swap_weights),
         ("prefix_allowed_tokens_fn", add_hook),
+        ("streamer", lambda model: setattr(model.model.layers[0].self_attn, "scaling", 3.0)),
+        ("streamer", lambda model: setattr(model.model.norm.weight, "data", -model.model.norm.weight.data)),
     ],
 )
-def test_a_change_during_the_call_counts_from_the_next_step(option, change, kernel_device):
+def test_a_change_during_the_call_counts_from_the_next_step(option, change, kernel_device, monkeypatch):
+    monkeypatch.setattr(graphs, "_SECONDS_BETWEEN_LOOKS", 1e9)
+
     def run(**options):
         model, _ = small_pair(kernel_device)
         callback = OnThirdCall(functools.partial(change, model))
+        callback.calls -= option == "streamer"  # its first call is for the prompt
         options[option] = [callback] if option == "logits_processor" else callback
-        return generate(model, prompt(model, 2), 4, **options)
+        return generate(model, prompt(model, 2), 5, **options)
 
     assert_identical(run(), run(disable_compile=True))
 
