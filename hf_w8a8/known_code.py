@@ -188,7 +188,7 @@ def why_overridden(module: nn.Module, homes: tuple[str, ...] = ()) -> str | None
 def why_unknown_attention(implementation: str | None) -> str | None:
     """Anyone may register a function, also under the name of one of transformers' own."""
     function, mask = ALL_ATTENTION_FUNCTIONS.get(implementation), _MASKS.get(implementation)
-    if function is None or str(implementation).startswith("w8a8_") or _home(function).startswith("hf_w8a8."):
+    if function is None or "w8a8_" in str(implementation) or _home(function).startswith("hf_w8a8."):
         return None
     if (survey := _clean.get((function, mask))) is None or not survey.holds():
         survey, layers = _Survey(()), list(_layers(function))

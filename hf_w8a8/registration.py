@@ -4,7 +4,11 @@ import functools
 import sys
 from typing import Any
 
-from torch.nn.modules.module import register_module_module_registration_hook
+from torch.nn.modules.module import (
+    register_module_buffer_registration_hook,
+    register_module_module_registration_hook,
+    register_module_parameter_registration_hook,
+)
 from transformers import (
     CONFIG_MAPPING,
     AutoConfig,
@@ -25,6 +29,7 @@ from hf_w8a8.compat import private
 from hf_w8a8.compat.patches import shorten_the_check_of_configs
 from hf_w8a8.config import METHOD, W8A8Config
 from hf_w8a8.decode.cache import GrowingCache
+from hf_w8a8.decode.snapshot import count_registration
 from hf_w8a8.fallback import import_or_log, log_once
 from hf_w8a8.importing import IMPORT_METHOD, ImportQuantizer
 from hf_w8a8.integrations.peft import guard_adapter
@@ -39,6 +44,9 @@ def register() -> None:
     register_quantizer(METHOD)(W8A8Quantizer)
     register_quantizer(IMPORT_METHOD)(ImportQuantizer)
     register_module_module_registration_hook(guard_adapter)
+    register_module_module_registration_hook(count_registration)
+    register_module_parameter_registration_hook(count_registration)
+    register_module_buffer_registration_hook(count_registration)
     _go_around_loading()
     _go_around_saving()
     _defer_stop_checks()

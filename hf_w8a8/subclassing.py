@@ -48,7 +48,7 @@ def _origin(module: nn.Module) -> tuple[type[nn.Module], tuple[type, ...]]:
 def _subclass(base: type, mixins: tuple[type, ...]) -> type[nn.Module]:
     # transformers finds a model's recorded outputs, split points and task by the name of its class.
     namespace: dict[str, Any] = {name: getattr(base, name) for name in ("__module__", "__qualname__", "__doc__")}
-    for mixin in mixins:
+    for mixin in reversed(mixins):  # the first one wins
         for name, method in vars(mixin).items():
             if isinstance(method, FunctionType) and hasattr(base, name):
                 namespace[name] = _overriding(getattr(base, name), method, mixin)

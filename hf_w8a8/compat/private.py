@@ -76,6 +76,7 @@ merge_quantization_configs = _find("transformers.quantizers.auto", "AutoHfQuanti
 
 # What else a call of a module does.
 active_collector = _find("transformers.utils.output_capturing", "_active_collector")
+RemovableHandle = _find("torch.utils.hooks", "RemovableHandle")
 GLOBAL_FORWARD_HOOKS = _find("torch.nn.modules.module", "_global_forward_hooks")
 GLOBAL_FORWARD_PRE_HOOKS = _find("torch.nn.modules.module", "_global_forward_pre_hooks")
 

@@ -32,7 +32,7 @@ class FastBatching:
         asked = kept.continuous_batching_config if kept else continuous_batching_config or inherited
         asked = asked or transformers.ContinuousBatchingConfig()
         reason = why_stock_attention(self, asked) or trial.why_refused(self, "batching", trial.batch_both_ways)
-        state = state_of(self)
+        state = _state_of(self)
         if reason := reason or _switch_to_our_attention(self):
             log_once(f"continuous batching runs on the attention of transformers: {reason}")
             pool_of(self).batching = f"the attention of transformers ({reason})"
@@ -88,10 +88,15 @@ def _switch_to_our_attention(model: PreTrainedModel) -> str | None:
     return None if is_reached else "not all layers call the attention function that we register"
 
 
+def _state_of(model: PreTrainedModel) -> list[Any]:
+    """A patch leaves the modules as they are, and shows only as an obstacle."""
+    return [*state_of(model), pool_of(model).look_over(model)]
+
+
 def _kept_manager(model: Any) -> Any:
     """The manager that an earlier call left. Its graphs and cached prompts end if the model has changed."""
     kept: Any = getattr(model, "_cached_continuous_batching_manager", None)
-    if hasattr(kept, "_w8a8_state") and kept._w8a8_state != state_of(model):
+    if hasattr(kept, "_w8a8_state") and kept._w8a8_state != _state_of(model):
         return model.destroy_cached_continuous_batching_manager()
     return kept
 

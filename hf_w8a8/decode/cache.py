@@ -14,7 +14,8 @@ class GrowingCache(DynamicCache):
 
     _int8 = False
     # Set by `generate`, for the length of one call.
-    uses_graphs = defers_stop_check = runs_user_code = False
+    uses_graphs = defers_stop_check = False
+    watch: Any = None
 
     def __init__(self, config: PreTrainedConfig | None = None) -> None:
         Cache.__init__(self, layer_class_to_replicate=functools.partial(GrowingLayer, self._int8))

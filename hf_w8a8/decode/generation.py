@@ -19,6 +19,7 @@ from hf_w8a8.decode.attention import has_its_own_update
 from hf_w8a8.decode.cache import GrowingCache, Int8Cache, why_unsupported
 from hf_w8a8.decode.pool import OwnsGraphs, pool_of, pools, report
 from hf_w8a8.decode.rotary import LiftedRotary, chooses_on_host
+from hf_w8a8.decode.snapshot import Outline, Snapshot
 from hf_w8a8.fallback import log_once
 from hf_w8a8.known_code import is_known
 from hf_w8a8.ops.dispatch import route_for
@@ -132,8 +133,11 @@ class FastGeneration(OwnsGraphs):
         cache = kwargs[CACHE]
         # A deferred check calls these once too often, which a user's own might show.
         is_plain = all(map(_is_transformers_own, (*logits_processor, *stopping_criteria)))
-        streamer = kwargs.get("streamer")
-        cache.runs_user_code = not (is_plain and not args and (streamer is None or _is_transformers_own(streamer)))
+        # A streamer is there to look on, and a small model has no time for a whole snapshot.
+        streamer = args[1] if len(args) > 1 else kwargs.get("streamer")
+        cache.watch = (
+            Snapshot if not is_plain else None if streamer is None or _is_transformers_own(streamer) else Outline
+        )
         cache.defers_stop_check = is_plain and input_ids.is_cuda and not generation_config.is_assistant
         cache.uses_graphs = True
         try:
@@ -142,7 +146,7 @@ class FastGeneration(OwnsGraphs):
             with late_stop.undoing(cache, input_ids, generation_config.do_sample) as finish:
                 finish(result := sample())
         finally:
-            cache.uses_graphs = cache.defers_stop_check = False
+            cache.uses_graphs, cache.defers_stop_check, cache.watch = False, False, None
         took_steps = getattr(result, "sequences", result).shape[-1] > input_ids.shape[-1] + 1
         if took_steps and (call := _call.get()) and "step" not in call.reached:
             report(self, "decoding", "this release of transformers does not ask for our step")
@@ -172,7 +176,7 @@ class FastGeneration(OwnsGraphs):
             if isinstance(cache := inputs.get(CACHE), GrowingCache) and cache.uses_graphs and not args:
                 _note(self, "step")
                 late_stop.note_step(cache)
-                return stepper(cache.runs_user_code)(inputs)
+                return stepper(cache.watch)(inputs)
             return compile_call(compile_config)(*args, **inputs)
 
         return step

@@ -14,14 +14,14 @@ from hf_w8a8.decode.attention import Uncapturable, is_standard
 from hf_w8a8.decode.cache import GrowingCache, why_unsupported, windows_of
 from hf_w8a8.decode.layer import GrowingLayer
 from hf_w8a8.decode.pool import OFFLOADED, PLAIN, SPREAD, pool_of, report, turn
-from hf_w8a8.decode.snapshot import Snapshot
+from hf_w8a8.decode.snapshot import Outline
 from hf_w8a8.decode.step import CapturedStep
 from hf_w8a8.fallback import Fallback
 from hf_w8a8.known_code import why_unknown_attention
 from hf_w8a8.ops.dispatch import route_for
 
 _AHEAD = 256  # the most follow-ups on one step
-_SECONDS_BETWEEN_LOOKS = 0.1  # a look takes half a millisecond
+_SECONDS_BETWEEN_LOOKS = 0.5  # a look takes a millisecond or two
 _MAX_CHANGES = 2  # each costs a capture
 
 
@@ -29,14 +29,15 @@ class Stepper:
     """The decoding steps of one call of `generate`: `model(**inputs)`, from a graph where one can serve.
 
     The model is looked over while the GPU works: on the prompt, and then on a step, which is taken back if the model
-    has changed. That happens at every step if the call `runs_user_code`. Else only another thread could change it.
+    has changed. A call that runs a user's code between its steps names a `watch`, which is asked at every step. Else
+    only another thread could change the model.
     With `follows_up`, a step's mask is made long enough for those that follow.
     """
 
-    def __init__(self, model: PreTrainedModel, runs_user_code: bool, follows_up: bool = False) -> None:
+    def __init__(self, model: PreTrainedModel, watch: type[Outline] | None, follows_up: bool = False) -> None:
         self._model, self._gave_up, self._ahead = model, False, _AHEAD if follows_up else 0
-        self._runs_user_code, self._next_look = runs_user_code, 0.0
-        self._snapshot: Snapshot | None = None
+        self._watch, self._next_look = watch, 0.0
+        self._snapshot: Outline | None = None
         self._keys: set[Hashable] = set()
         self._held: list[torch.Tensor] = []  # a step may run before it is known that its weights were replaced
         self._room = self._changes = 0
@@ -70,12 +71,12 @@ class Stepper:
     def keeps_step(self) -> bool:
         """Whether the model is still the one that the last step was captured from. If not, that is taken back."""
         pool, is_due = pool_of(self._model), time.monotonic() >= self._next_look
-        if not is_due and not self._runs_user_code:
+        if not is_due and self._watch is None:
             return True
         if is_due or self._snapshot is None or not self._snapshot.holds():
             self._next_look, obstacle = time.monotonic() + _SECONDS_BETWEEN_LOOKS, pool.look_over(self._model)
-            if self._runs_user_code and not (is_due and self._snapshot and self._snapshot.holds()):
-                self._snapshot = Snapshot(self._model)
+            if self._watch and not (is_due and self._snapshot and self._snapshot.holds()):
+                self._snapshot = self._watch(self._model)
         else:
             obstacle = pool.why_not() if pool.steps is self._graphs else None
         if not obstacle and pool.steps is self._graphs:

@@ -91,7 +91,7 @@ class _Steps:
 
     def __init__(self, model: PreTrainedModel, model_kwargs: dict[str, Any]) -> None:
         self.cache, self._model, self._kwargs = model_kwargs[CACHE], model, model_kwargs
-        self._stepper = Stepper(model, self.cache.runs_user_code, follows_up=True)
+        self._stepper = Stepper(model, self.cache.watch, follows_up=True)
         self._first: dict[str, Any] = {}
         self._early: torch.Tensor | None = None
         self.taken = 0

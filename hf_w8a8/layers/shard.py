@@ -96,10 +96,8 @@ class W8A8LinearShard(W8A8Linear):
             destination[f"{prefix}weight_scale"] = split.joined(self.weight_scale, (self.out_features, 1))
         destination[f"{prefix}weight"] = split.joined(codes, (self.out_features, width))
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
-        if f"{prefix}weight" in state_dict:
-            refuse_if_split(self, "load a state dict")
-        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+    def check_can_load(self) -> None:
+        refuse_if_split(self, "load a state dict")
 
 
 class ExpertsShard:

@@ -24,7 +24,10 @@ TABLE = {
 DOCUMENTED = {
     *("torch", "torch.nn.functional", "transformers", "transformers.generation", "transformers.modeling_outputs"),
     *("transformers.quantizers", "transformers.utils.logging", "transformers.utils.quantization_config"),
-    "torch.nn.modules.module.register_module_module_registration_hook",
+    *(
+        f"torch.nn.modules.module.register_module_{kind}_registration_hook"
+        for kind in ("module", "parameter", "buffer")
+    ),
     "transformers.modeling_utils.ALL_ATTENTION_FUNCTIONS",
 }
 # `import hf_w8a8` does without these, or does not load them.
@@ -119,7 +122,8 @@ table += [("transformers.models.llama.modeling_llama", "LlamaRMSNorm")]
 places = [(importlib.import_module(module), *name.rpartition(".")[::2]) for module, name in table]
 places = [(operator.attrgetter(owner)(module) if owner else module, name) for module, owner, name in places]
 import transformers.quantizers, transformers.generation.utils
-taken = [(owner, name, vars(owner)[name]) for owner, name in places if name != "merge_quantization_configs"]
+needed = "merge_quantization_configs", "RemovableHandle"  # by saved models, and by torch
+taken = [(owner, name, vars(owner)[name]) for owner, name in places if name not in needed]
 for owner, name, _ in taken:
     delattr(owner, name)
 import hf_w8a8

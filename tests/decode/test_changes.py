@@ -106,8 +106,9 @@ class OnThirdCall:
         ("logits_processor", add_hook),
         ("logits_processor", swap_weights),
         ("prefix_allowed_tokens_fn", add_hook),
-        ("streamer", lambda model: setattr(model.model.layers[0].self_attn, "scaling", 3.0)),
-        ("streamer", lambda model: setattr(model.model.norm.weight, "data", -model.model.norm.weight.data)),
+        ("streamer", lambda model: setattr(model.model.norm, "forward", torch.neg)),
+        ("logits_processor", lambda model: setattr(model.model.layers[0].self_attn, "scaling", 3.0)),
+        ("logits_processor", lambda model: setattr(model.model.norm.weight, "data", -model.model.norm.weight.data)),
     ],
 )
 def test_a_change_during_the_call_counts_from_the_next_step(option, change, kernel_device, monkeypatch):
