@@ -56,23 +56,30 @@ def described(model: PreTrainedModel, state_dict: Any = None) -> Iterator[None]:
     places = [(vars(config), "quantization_config") for config in saving.all_configs(model)]
     places.append((vars(model), "hf_quantizer"))
     before = [(table, key, table[key]) for table, key in places if key in table]
+    stale = [(table, key) for table, key, value in before if _is_ours(value)]
+    if not (is_int8 := bool(selection.int8_modules(model))) and not stale:
+        yield
+        return
     try:
-        if selection.int8_modules(model):
+        if is_int8:
             _check_can_save(model)
             model.hf_quantizer = saver = _Saver(_options_of(model))
             saver.state_dict = state_dict
             head.detach_int8_heads(model)
             saving.describe_in_configs(model, saver.quantization_config)
         else:
-            for table, key, value in before:
-                if isinstance(value, W8A8Config | W8A8Quantizer) or (isinstance(value, dict) and is_ours(value)):
-                    table.pop(key, None)
+            for table, key in stale:
+                table.pop(key, None)
         yield
     finally:
         for table, key in places:
             table.pop(key, None)
         for table, key, value in before:
             table[key] = value
+
+
+def _is_ours(value: object) -> bool:
+    return isinstance(value, W8A8Config | W8A8Quantizer) or (isinstance(value, dict) and is_ours(value))
 
 
 def _options_of(model: PreTrainedModel) -> W8A8Config:

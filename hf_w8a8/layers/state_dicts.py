@@ -65,7 +65,7 @@ def _before_loading(owner: nn.Module, state_dict: Mapping[str, Any], prefix: str
             _check_dtype(module._parameters[kind], path + kind, state_dict)
         if codes := [kind for kind in _codes(module) if kind in given]:
             if hasattr(module, "check_can_load"):
-                module.check_can_load()  # type: ignore[operator]
+                module.check_can_load()
             incomplete += _check_companions(module, codes, path, state_dict)[:1]
             _check_rotation(module, codes[0], path, state_dict, note and note["rotations"].get(name))
         if "weight" in given and not _same_folds(folds := _folds_for(module, name, given["weight"], note), module):

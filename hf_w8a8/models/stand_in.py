@@ -11,6 +11,8 @@ from hf_w8a8.fallback import log_once
 from hf_w8a8.layers.linear import is_linear
 from hf_w8a8.models.own_code import NoStandIn, own_class
 
+_DEPTHS = (1, 2, 3)  # of a tensor under its layer, as in bitsandbytes' `weight.quant_state.bitsandbytes__nf4`
+
 
 def refuse(cause: str) -> NoReturn:
     raise NoStandIn(
@@ -83,7 +85,7 @@ def _misfit(model: Any, stored: Mapping[str, Any]) -> str | None:
     if not str(getattr(model, "quantization_method", METHOD)).startswith(METHOD):
         # Another quantizer stores its layers under names and in shapes of its own.
         layers = (name for name, module in model.named_modules() if is_linear(module) or not module._modules)
-        present = {name.rsplit(".", depth)[0] for name in stored for depth in (1, 2, 3)}
+        present = {name.rsplit(".", depth)[0] for name in stored for depth in _DEPTHS}
         held = present.intersection(layers)
         stored, needed = (
             {name: each for name, each in table.items() if not _is_in(name, held)} for table in (stored, needed)
@@ -102,7 +104,5 @@ def _misfit(model: Any, stored: Mapping[str, Any]) -> str | None:
 
 def _is_in(name: str, layers: Collection[str]) -> bool:
     """A Partial LoRA under a layer that has none is no tensor of a quantizer's."""
-    return any(
-        name.rsplit(".", depth)[0] in layers and "lora" not in name[len(name.rsplit(".", depth)[0]) :]
-        for depth in (1, 2, 3)
-    )
+    owners = (name.rsplit(".", depth)[0] for depth in _DEPTHS)
+    return any(owner in layers and "lora" not in name.removeprefix(owner) for owner in owners)

@@ -98,6 +98,14 @@ def test_a_kept_manager_lasts_until_the_model_changes(kernel_device):
     assert hf_w8a8.summary(ours).batching.endswith("without CUDA graphs (model.layers.0.mlp has a hook)")
 
 
+def test_a_patch_ends_a_kept_manager(kernel_device, monkeypatch):
+    ours, plain = decoders.pair(device=kernel_device)
+    run(ours, persistent_manager=True)
+    monkeypatch.setattr(type(ours.model.layers[0].mlp), "forward", lambda self, x: x)
+    assert_follows(run(ours), plain)
+    assert hf_w8a8.summary(ours).batching.endswith("without CUDA graphs (LlamaMLP.forward was patched)")
+
+
 def test_a_direct_call_beside_a_manager_is_right_or_refused(kernel_device):
     ours, plain = decoders.pair(device=kernel_device)
     inputs = decoders.prompt(ours)
