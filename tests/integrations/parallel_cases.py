@@ -28,6 +28,7 @@ from tests.support.oracle import relative_error
 ROOT, DEVICE = Path(sys.argv[1]), sys.argv[2]
 HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2}
 # No split of WHOLE_BLOCKS cuts a block of the rotation. Those of CUT_BLOCKS do, and its MLP is padded and odd.
+FLOAT = {"use_kernels": False}  # on a GPU, a float model would download some
 WHOLE_BLOCKS = HEADS | {"hidden_size": 128, "intermediate_size": 256, "initializer_range": 0.06}
 CUT_BLOCKS = HEADS | {"hidden_size": 192, "intermediate_size": 301, "initializer_range": 0.05}
 # transformers 5.17 has no `ep_size`, and divides each expert unless it is asked for expert parallelism.
@@ -195,7 +196,7 @@ def steadily_routed(model):
     config = model.config
     count = getattr(config, "num_local_experts", None) or config.num_experts
     config.num_experts_per_tok = count
-    return type(model).from_pretrained(None, config=config, state_dict=model.state_dict())
+    return type(model).from_pretrained(None, config=config, state_dict=model.state_dict(), **FLOAT)
 
 
 def follows_the_forward_pass(model):
@@ -281,7 +282,7 @@ def image_towers():
 def stand_ins():
     for kind in ("internlm", "internlm2"):
         folder = written(kind, functools.partial(internlm.write, kind=kind))
-        compare(kind, t.AutoModelForCausalLM.from_pretrained(folder), share=0.7, folder=folder)
+        compare(kind, t.AutoModelForCausalLM.from_pretrained(folder, **FLOAT), share=0.7, folder=folder)
 
     @torch.no_grad()
     def run(model):
@@ -290,7 +291,7 @@ def stand_ins():
         return model(internvl.tiles().to(DEVICE), ids).logits
 
     folder = written("internvl", functools.partial(internvl.write, kind="internlm2"))
-    compare("internvl", t.AutoModel.from_pretrained(folder), run=run, share=0.75, folder=folder)
+    compare("internvl", t.AutoModel.from_pretrained(folder, **FLOAT), run=run, share=0.75, folder=folder)
 
 
 def refusals():
@@ -313,9 +314,9 @@ def refusals():
     with pytest.raises(ValueError, match=r"up_proj\.weight holds NaN"):
         split(kind, folder_of("damaged", damaged), W8A8Config())
     with pytest.raises(NotImplementedError, match="split across processes cannot be calibrated"):
-        hf_w8a8.calibrate(split(kind, folder), [models.ids(2, 9)])
+        hf_w8a8.calibrate(split(kind, folder, **FLOAT), [models.ids(2, 9)])
     with pytest.raises(ValueError, match="the model is sharded"):
-        hf_w8a8.quantize(split(kind, folder))
+        hf_w8a8.quantize(split(kind, folder, **FLOAT))
     with pytest.raises(NotImplementedError, match="Partial LoRA"):
         split(t.AutoModel, written("composer", functools.partial(internlm.write, kind="vl")), W8A8Config())
 
