@@ -13,7 +13,8 @@ import torch
 from hf_w8a8.checkpoint import scheme
 from hf_w8a8.checkpoint.contents import refuse_other_method
 from hf_w8a8.checkpoint.conversions import match_to_model
-from hf_w8a8.checkpoint.format import is_imported, is_ours
+from hf_w8a8.checkpoint.format import NEEDS_US, is_imported, is_ours
+from hf_w8a8.checkpoint.identity import entry_beside
 from hf_w8a8.config import METHOD, W8A8Config, checked_config
 from hf_w8a8.importing import ImportConfig
 from hf_w8a8.layers.state_dicts import is_codes
@@ -38,9 +39,25 @@ def choosing_the_quantizer(stock: Function) -> Function:
                 quantization_config = quantization_config or W8A8Config()
             elif PUBLISHED_OPT in (config.architectures or ()):
                 quantization_config = quantization_config or W8A8Config()
-        return stock(config, quantization_config, *args, **kwargs)
+        chosen = stock(config, quantization_config, *args, **kwargs)
+        if chosen[0] is not None and chosen[0].pre_quantized and not isinstance(chosen[0], W8A8Quantizer):
+            _check_files_first(chosen[0])
+        return chosen
 
     return choose
+
+
+def _check_files_first(quantizer: Any) -> None:
+    """Another quantizer believes a config that the caller may have taken from another checkpoint."""
+
+    def preprocess_model(*args: Any, **kwargs: Any) -> Any:
+        del quantizer.preprocess_model
+        entry = entry_beside(files[0]) if (files := kwargs.get("checkpoint_files")) else {}
+        if entry.get("quantization_status") == NEEDS_US or scheme.is_misread_by_transformers(entry):
+            raise ValueError("The config is of another checkpoint than these INT8 weights. Read it from their folder.")
+        return quantizer.preprocess_model(*args, **kwargs)
+
+    quantizer.preprocess_model = preprocess_model
 
 
 def reading_entries(stock: Function) -> Function:

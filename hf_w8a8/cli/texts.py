@@ -22,7 +22,10 @@ def read_text(path: Path, column: str | None = None, enough: int | None = None) 
         with path.open(encoding="utf-8-sig") as file:
             if kind == ".parquet" or kind in _READERS:
                 rows = _parquet_rows(path) if kind == ".parquet" else _READERS[kind](file)
-                text = _joined(_cells(rows, column, path), min(enough or MAX_CHARACTERS, MAX_CHARACTERS))
+                text = _joined(
+                    _cells(rows, (column or "text").strip().casefold(), path),
+                    min(enough or MAX_CHARACTERS, MAX_CHARACTERS),
+                )
             else:
                 text = file.read(MAX_CHARACTERS + 1)
     except FileNotFoundError:
@@ -49,27 +52,23 @@ def _joined(texts: Iterable[str], enough: int) -> str:
     return "\n".join(taken)
 
 
-def _cells(rows: Iterable[Any], column: str | None, path: Path) -> Iterator[str]:
+def _cells(rows: Iterable[Any], column: str, path: Path) -> Iterator[str]:
     for number, row in enumerate(rows, 1):
         cells = row if isinstance(row, Mapping) else {"text": row}
         cells = {str(name).strip().casefold(): value for name, value in cells.items() if name}
         if not any(value.strip() if isinstance(value, str) else value for value in cells.values()):
             continue
-        column = (column or _text_column(cells, path)).strip().casefold()
         if column not in cells:
-            raise ValueError(f"Row {number} of {path} has no column {column!r}, but {', '.join(map(repr, cells))}.")
+            raise ValueError(
+                f"Row {number} of {path} has no column {column!r}, but {', '.join(map(repr, cells))}. Name one with "
+                "--text-column. A table's first line must be its header."
+            )
         if not isinstance(text := cells[column] or "", str):
             raise ValueError(
                 f"The column {column!r} of {path} holds a {type(text).__name__} in row {number}, not text."
             )
         if text.strip():
             yield text
-
-
-def _text_column(cells: Mapping[str, Any], path: Path) -> str:
-    if "text" in cells or len(cells) == 1:
-        return "text" if "text" in cells else next(iter(cells))
-    raise ValueError(f"{path} has the columns {', '.join(map(repr, cells))}. Name one with --text-column.")
 
 
 def _json_lines(file: TextIO) -> Iterator[Any]:
@@ -81,7 +80,7 @@ def _json_lines(file: TextIO) -> Iterator[Any]:
 
 
 def _json(file: TextIO) -> Iterator[Any]:
-    """A list of rows. The `datasets` library writes JSON Lines under this extension."""
+    """A list of rows, or JSON Lines. The `datasets` library writes those under either extension."""
     is_list = file.read(4096).lstrip().startswith("[")
     file.seek(0)
     if is_list and len(whole := file.read(MAX_CHARACTERS + 1)) > MAX_CHARACTERS:
@@ -110,4 +109,4 @@ def _parquet_rows(path: Path) -> Iterator[Any]:
         yield from batch.to_pylist()
 
 
-_READERS = {".jsonl": _json_lines, ".ndjson": _json_lines, ".json": _json, ".csv": _table, ".tsv": _table}
+_READERS = {".jsonl": _json, ".ndjson": _json, ".json": _json, ".csv": _table, ".tsv": _table}

@@ -139,6 +139,15 @@ def test_the_files_win_over_a_config_that_is_passed(released, tmp_path):
         LM.from_pretrained(folder, config=in_float)
 
 
+def test_another_tools_config_does_not_hand_rotated_files_to_its_loader(tmp_path):
+    pytest.importorskip("compressed_tensors")
+    quantize(llama()).save_pretrained(tmp_path)
+    config = quantize(llama(), PLAIN).config
+    config.quantization_config = {name: value for name, value in config.quantization_config if name != "hf_w8a8"}
+    with pytest.raises(ValueError, match="of another checkpoint"):
+        LM.from_pretrained(tmp_path, config=config)
+
+
 def test_codes_in_a_state_dict_do_not_fill_a_float_model():
     state, model = quantize(llama(1)).state_dict(), llama()
     with pytest.raises(ValueError, match="holds INT8 codes"):

@@ -51,7 +51,9 @@ def test_a_named_column_is_read_as_far_as_needed(tmp_path):
     ("name", "content", "column", "message"),
     [
         ("a.jsonl", '{"text": "a"}\n{"text": ', None, "Line 2 of .* is no JSON"),
-        ("a.jsonl", '{"messages": [{"role": "user"}]}', None, "holds a list in row 1"),
+        ("a.jsonl", '{"messages": [{"role": "user"}]}', None, "no column 'text', but 'messages'"),
+        ("a.jsonl", '{"messages": [{"role": "user"}]}', "messages", "holds a list in row 1"),
+        ("a.csv", "Export\nid,text\n1,a", None, "first line must be its header"),
         ("a.csv", "id,text\n1,a", "body", "no column 'body', but 'id', 'text'"),
         ("a.csv", "id,text\n1,a,b", None, "more cells than its header"),
         ("a.csv", "", None, "holds no text"),

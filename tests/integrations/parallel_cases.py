@@ -355,6 +355,11 @@ def gather_through_the_host():
         torch.library.impl(f"_c10d_functional::{name}", "CUDA", functools.partial(on_host, getattr(collectives, name)))
 
 
+def refuse_hub_kernels(model, use_kernels, *unused, **more):
+    """On any device, so that a load which would need the network on a GPU shows without one."""
+    assert not use_kernels, f"{type(model).__name__} asks for kernels from the Hub"
+
+
 if __name__ == "__main__":
     faulthandler.enable()
     t.logging.disable_progress_bar()
@@ -363,6 +368,7 @@ if __name__ == "__main__":
         torch._C._get_accelerator = lambda: torch.device("cpu")
     else:
         gather_through_the_host()
+    t.PreTrainedModel.set_use_kernels = refuse_hub_kernels
     os.environ["LOCAL_RANK"] = "0"  # both processes use the first GPU, which gloo allows
     dist.init_process_group(
         "cpu:gloo,cuda:gloo" if DEVICE == "cuda" else "gloo", timeout=datetime.timedelta(seconds=180)
