@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from common import graph_timer, header, in_turns, row, start
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from hf_w8a8.decode.attention import attend
-from hf_w8a8.decode.layer import Form, GrowingLayer
+from hf_w8a8.attention.decode import attend
+from hf_w8a8.kv_cache.layer import Form, GrowingLayer
 
 CASES = [(32, 4096), (1, 32768), (32, 2048), (1, 512)]
 BACKENDS = {"cuDNN": SDPBackend.CUDNN_ATTENTION, "flash": SDPBackend.FLASH_ATTENTION}

@@ -15,9 +15,9 @@ from transformers import ContinuousBatchingConfig, GenerationConfig
 from transformers.models.llama import modeling_llama
 
 import hf_w8a8
-from hf_w8a8.decode import generation
-from hf_w8a8.decode.batching import FastBatching
-from hf_w8a8.subclassing import mix_in
+from hf_w8a8.compat.class_swap import mix_in
+from hf_w8a8.generation import mixin
+from hf_w8a8.generation.batching import FastBatching
 
 GREEDY = GenerationConfig(do_sample=False, eos_token_id=-1, pad_token_id=0, max_new_tokens=256)
 SEEDED = torch.Generator().manual_seed(0)
@@ -56,7 +56,7 @@ def measure(name, model, settings, rounds=2):
 
 def with_our_attention(model):
     """Stands in for flash attention, which gives the engine the same page table and graphs."""
-    generation.enable(model, None)
+    mixin.enable(model, None)
     mix_in(model, FastBatching)
     return model
 

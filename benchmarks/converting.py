@@ -81,7 +81,7 @@ def write(folder, fields, kind):
 
 def peak_of(*arguments):
     """The kernel's own count for the whole process, with its imports and the pages of the files that it maps."""
-    command = [sys.executable, "-c", "from hf_w8a8.cli.app import app; app()", "quantize", *map(str, arguments)]
+    command = [sys.executable, "-c", "from hf_w8a8_cli.app import app; app()", "quantize", *map(str, arguments)]
     quiet = os.environ | {"HF_HUB_DISABLE_PROGRESS_BARS": "1"}
     _, status, usage = os.wait4(subprocess.Popen(command, stdout=subprocess.DEVNULL, env=quiet).pid, 0)
     if status:

@@ -5,7 +5,7 @@ from statistics import geometric_mean
 import torch
 from common import LLAMA_SHAPES, graph_timer, header, in_turns, row, start
 
-from hf_w8a8_kernels.gemm import matmul
+from hf_w8a8_kernels.gemm.plan import matmul
 
 TOWER_SHAPES = [shape for w in (1024, 3200) for shape in ((w, 3 * w), (w, w), (w, 4 * w), (4 * w, w))]
 

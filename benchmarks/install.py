@@ -10,8 +10,8 @@ import torch
 from common import generator, graph_timer, header, in_turns, random_llama, row, start, streamed_rate, wall_timer
 
 import hf_w8a8
-from hf_w8a8_kernels.gemm import project
-from hf_w8a8_kernels.quantize import quantize_rows
+from hf_w8a8_kernels.gemm.plan import project
+from hf_w8a8_kernels.quantize.rows import quantize_rows
 
 
 def gate_and_up(model, rows):

@@ -9,9 +9,9 @@ from common import LLAMA_SHAPES, graph_timer, header, in_turns, row, start
 from torch import nn
 
 import hf_w8a8
-from hf_w8a8_kernels.gemm import matmul
-from hf_w8a8_kernels.program import describe_gpu
-from hf_w8a8_kernels.quantize import quantize_rows
+from hf_w8a8_kernels.gemm.plan import matmul
+from hf_w8a8_kernels.launch.program import describe_gpu
+from hf_w8a8_kernels.quantize.rows import quantize_rows
 from hf_w8a8_kernels.tiles import choose_tile
 
 LONGEST = 16384

@@ -8,7 +8,7 @@ from common import header, qwen_2_5_small, random_model, row, start
 
 import hf_w8a8
 from hf_w8a8.compat.cache import CACHE
-from hf_w8a8.decode.pool import pool_of
+from hf_w8a8.graphs.cache import pool_of
 
 
 def call(model, pick):

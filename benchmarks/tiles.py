@@ -3,9 +3,9 @@
 import torch
 from common import LLAMA_SHAPES, graph_timer, header, in_turns, row, start
 
-from hf_w8a8_kernels import gemm
-from hf_w8a8_kernels.gemm_portable import Operands
-from hf_w8a8_kernels.program import describe_gpu
+from hf_w8a8_kernels.gemm import plan as gemm
+from hf_w8a8_kernels.gemm.portable import Operands
+from hf_w8a8_kernels.launch.program import describe_gpu
 from hf_w8a8_kernels.tiles import DECODE_ROWS, STREAMED_ROWS, choose_tile
 
 LENGTHS = [1, 32, 64, 65, 128, 256, 512, 513, 641, 1024, 1025, 4096]

@@ -16,7 +16,7 @@ from transformers.models.idefics3.modeling_idefics3 import Idefics3VisionTransfo
 from transformers.models.qwen2_5_vl.modeling_qwen2_5_vl import Qwen2_5_VisionTransformerPretrainedModel as QwenTower
 
 import hf_w8a8
-from hf_w8a8.decode import tower as graphs
+from hf_w8a8.graphs import encoder as graphs
 
 
 def shape(width, mlp, layers, heads, **more):

@@ -15,7 +15,7 @@ from transformers import AutoConfig, AutoModel, AutoTokenizer, StaticCache
 
 import hf_w8a8
 from hf_w8a8.compat.cache import CACHE
-from hf_w8a8.decode.pool import pool_of, pools
+from hf_w8a8.graphs.cache import pool_of, pools
 
 OURS, EAGER, COMPILED = "hf_w8a8, INT8 cache", "bf16", "bf16, compiled"
 QUERY = "<ImageHere>Please describe this image in detail."

@@ -3,18 +3,18 @@
 from typing import TYPE_CHECKING
 
 from hf_w8a8 import registration as _registration
-from hf_w8a8.calibration.run import calibrate
-from hf_w8a8.checkpoint.calibration import Calibration
+from hf_w8a8.calibration.calibrate import calibrate
+from hf_w8a8.checkpoint.calibration_file import Calibration
 from hf_w8a8.config import W8A8Config
-from hf_w8a8.decode.cache import Int8Cache
-from hf_w8a8.exporting import export
-from hf_w8a8.in_memory import quantize
+from hf_w8a8.kv_cache.cache import Int8Cache
+from hf_w8a8.quantizer.in_memory import quantize
+from hf_w8a8.quantizer.summary import summary
+from hf_w8a8.quantizer.to_compressed_tensors import export
 from hf_w8a8.registration import set_stand_ins
-from hf_w8a8.report import summary
 from hf_w8a8_cli import __version__
 
 if TYPE_CHECKING:
-    from hf_w8a8.towers.loader import load_vision_tower
+    from hf_w8a8.vision_tower.loader import load_vision_tower
 else:
     load_vision_tower = _registration.tower_loader()
 

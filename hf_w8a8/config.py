@@ -9,7 +9,7 @@ from typing import Any
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from hf_w8a8.checkpoint import format as checkpoint_format
-from hf_w8a8.checkpoint.calibration import Calibration
+from hf_w8a8.checkpoint.calibration_file import Calibration
 
 METHOD = "w8a8"
 # These leave the weights alone, so a saved model can be loaded with other values.

@@ -12,6 +12,14 @@ class Fallback(Exception):
     """A fast path cannot serve. The message says why, as the end of a sentence."""
 
 
+class Unfusable(Fallback):
+    """The layer, or this call of it, is not what the fused layer computes."""
+
+
+class Uncapturable(Fallback):
+    """The call does something that a replay of a CUDA graph would not repeat."""
+
+
 @functools.cache
 def log_once(message: str) -> None:
     logger.warning("hf_w8a8: %s.", message)

@@ -1,7 +1,6 @@
 """Everything that importing the package changes outside it, besides defining its `torch.library` operators."""
 
 import functools
-import sys
 from typing import Any
 
 from torch.nn.modules.module import (
@@ -24,18 +23,17 @@ from transformers.quantizers import (
     register_quantizer,
 )
 
-from hf_w8a8 import on_load, on_save
 from hf_w8a8.compat import private
-from hf_w8a8.compat.patches import shorten_the_check_of_configs
 from hf_w8a8.config import METHOD, W8A8Config
-from hf_w8a8.decode.cache import GrowingCache
-from hf_w8a8.decode.snapshot import count_registration
 from hf_w8a8.fallback import import_or_log, log_once
-from hf_w8a8.importing import IMPORT_METHOD, ImportQuantizer
-from hf_w8a8.integrations.peft import guard_adapter
+from hf_w8a8.graphs.snapshot import count_registration
+from hf_w8a8.integrations.peft.hook import guard_adapter
+from hf_w8a8.kv_cache.cache import GrowingCache
 from hf_w8a8.layers import state_dicts
-from hf_w8a8.models import own_code
-from hf_w8a8.quantizer import W8A8Quantizer
+from hf_w8a8.quantizer import on_load, on_save
+from hf_w8a8.quantizer.from_compressed_tensors import IMPORT_METHOD, ImportQuantizer
+from hf_w8a8.quantizer.hf_quantizer import W8A8Quantizer
+from hf_w8a8.remote_code import own_code
 
 
 @functools.cache  # the package may be reloaded
@@ -50,14 +48,13 @@ def register() -> None:
     _go_around_loading()
     _go_around_saving()
     _defer_stop_checks()
-    shorten_the_check_of_configs()
     _let_own_code_run()
     set_stand_ins(True)
 
 
 def tower_loader() -> Any:
     """`load_vision_tower`, or in its place a name that raises when it is called."""
-    module = import_or_log("hf_w8a8.towers.loader", "load_vision_tower is not supported")
+    module = import_or_log("hf_w8a8.vision_tower.loader", "load_vision_tower is not supported")
     return module.load_vision_tower if module else private.absent("transformers.models' parts for load_vision_tower")
 
 
@@ -68,8 +65,10 @@ def set_stand_ins(enabled: bool) -> None:
     """
     if not isinstance(enabled, bool):
         raise TypeError(f"set_stand_ins() takes True or False, not {enabled!r}.")
-    # `hf_w8a8.models` has imported those that this release of transformers allows.
-    internlm, internvl = (sys.modules.get(f"hf_w8a8.models.{name}") for name in ("internlm", "internvl"))
+    internlm, internvl = (
+        import_or_log(f"hf_w8a8.remote_code.{name}", f"the family {name} is not supported")
+        for name in ("internlm", "internvl")
+    )
     for model, autos in (getattr(internlm, "MODELS", {}) | getattr(internvl, "MODELS", {})).items():
         config = model.config_class
         if enabled:

@@ -1,4 +1,4 @@
-"""What the `hf-w8a8` command takes. `hf_w8a8.cli` does the work.
+"""The `hf-w8a8` command.
 
 This stands outside `hf_w8a8`, whose import loads torch and transformers, so that help and usage errors come at once.
 """

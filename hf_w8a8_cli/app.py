@@ -2,6 +2,7 @@
 
 import inspect
 import json
+from collections.abc import Callable
 from typing import Annotated, Any
 
 import typer
@@ -48,17 +49,47 @@ def main(
     """INT8 weights and activations for Hugging Face transformers."""
 
 
-def _add(command: Any, **settings: Any) -> None:
-    """Help lists a command's own options ahead of those that it inherits."""
-    signature, own = inspect.signature(command), inspect.get_annotations(command)
-    ordered = sorted(
-        signature.parameters.values(), key=lambda p: (p.kind, p.kind is p.KEYWORD_ONLY and p.name not in own)
-    )
-    command.__signature__ = signature.replace(parameters=ordered)
-    app.command(**settings)(command)
+def _command(options: type, **settings: Any) -> Callable[[Callable[[Any], None]], None]:
+    """The fields of `options` are the command's. Help lists its own ahead of those that it inherits."""
+    own = inspect.get_annotations(options)
+    fields = inspect.signature(options).parameters.values()
+    ordered = sorted(fields, key=lambda p: (p.kind, p.kind is p.KEYWORD_ONLY and p.name not in own))
+
+    def add(run: Callable[[Any], None]) -> None:
+        def parse(**given: Any) -> None:
+            run(options(**given))
+
+        vars(parse)["__signature__"] = inspect.Signature(ordered)
+        parse.__annotations__ = {field.name: field.annotation for field in ordered}
+        app.command(run.__name__, help=inspect.getdoc(options), **settings)(parse)
+
+    return add
 
 
-_add(Quantize, cls=_JsonCommand, short_help="Write an INT8 copy of a checkpoint.")
-_add(Check, cls=_JsonCommand, short_help="Compare float and INT8 on your text and this machine.")
-_add(Chat, cls=_JsonCommand)
-_add(Serve, context_settings=_PASS_THROUGH, options_metavar="[MODEL] [OPTIONS]")
+# Each imports its work, and with it torch, only once its arguments were found valid.
+@_command(Quantize, cls=_JsonCommand, short_help="Write an INT8 copy of a checkpoint.")
+def quantize(given: Quantize) -> None:
+    from hf_w8a8_cli.quantize import run
+
+    run(given)
+
+
+@_command(Check, cls=_JsonCommand, short_help="Compare float and INT8 on your text and this machine.")
+def check(given: Check) -> None:
+    from hf_w8a8_cli.check.command import run
+
+    run(given)
+
+
+@_command(Chat, cls=_JsonCommand)
+def chat(given: Chat) -> None:
+    from hf_w8a8_cli.chat.command import run
+
+    run(given)
+
+
+@_command(Serve, context_settings=_PASS_THROUGH, options_metavar="[MODEL] [OPTIONS]")
+def serve(given: Serve) -> None:
+    from hf_w8a8_cli.serve.command import run
+
+    run(given)

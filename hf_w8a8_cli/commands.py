@@ -9,7 +9,7 @@ from typer import Argument, Context, Option
 
 from hf_w8a8_cli.options import Command, Int8KvCache, ModelCommand
 
-LEAST_TOKENS, MOST_TOKENS = 40, 2**18  # the least is what `comparison.cost` needs to time decoding
+LEAST_TOKENS, MOST_TOKENS = 40, 2**18  # the least is what `check.cost` needs to time decoding
 
 TextColumn = Annotated[
     str | None,

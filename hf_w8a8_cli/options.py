@@ -1,7 +1,6 @@
 """The options that several commands take."""
 
 import enum
-import importlib
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import Annotated
@@ -26,7 +25,7 @@ Int8KvCache = Annotated[bool, Option("--int8-kv-cache", help="Keep keys and valu
 
 @dataclass(kw_only=True)
 class Command:
-    """Typer makes one from the command line. It then calls `run` in its namesake in `hf_w8a8.cli`."""
+    """Typer makes one from the command line."""
 
     keep_float: Annotated[
         list[str] | None,
@@ -42,9 +41,6 @@ class Command:
     calibration: Annotated[
         Path | None, Option(metavar="FILE", help="A saved Calibration, or a SmoothQuant act_scales file.")
     ] = None
-
-    def __post_init__(self) -> None:
-        importlib.import_module(f"hf_w8a8.cli.{type(self).__name__.lower()}").run(self)
 
 
 @dataclass

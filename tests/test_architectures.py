@@ -9,9 +9,10 @@ from benchmarks.architectures import page, tiny, workers
 from benchmarks.architectures.catalog import cases
 from benchmarks.architectures.result import MATCHES, REFUSED, UNTESTED, WRONG, Result, append, read
 from benchmarks.architectures.trial import TOLERANCE, try_case
-from hf_w8a8 import loading, selection
-from hf_w8a8.decode.layer import GrowingLayer
+from hf_w8a8.kv_cache.layer import GrowingLayer
 from hf_w8a8.layers.linear import W8A8Linear
+from hf_w8a8.quantizer import loading
+from hf_w8a8.selection import rules
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -59,7 +60,7 @@ def test_a_wrong_layer_is_caught(outputs, monkeypatch):
 
 
 def test_a_weight_that_is_read_directly_is_caught_however_little_it_matters(monkeypatch):
-    monkeypatch.setattr(selection, "directly_read_layers", lambda model: {})
+    monkeypatch.setattr(rules, "directly_read_layers", lambda model: {})
     monkeypatch.setattr(loading, "directly_read_layers", lambda model: {})
     forward = Olmo2MLP.forward
     monkeypatch.setattr(Olmo2MLP, "forward", lambda self, x: forward(self, x) + 1e-5 * self.up_proj.weight[0, 0])
@@ -78,7 +79,7 @@ def test_a_checkpoint_with_int8_in_a_layer_that_is_read_loads_right(tmp_path, mo
     model, inputs, *_ = tiny.build(cases()["vision/swinv2"])
     expected, buffers = tiny.run(model, inputs), dict(model.named_buffers())
     with monkeypatch.context() as patch:
-        patch.setattr(selection, "directly_read_layers", lambda model: {})
+        patch.setattr(rules, "directly_read_layers", lambda model: {})
         hf_w8a8.quantize(model).save_pretrained(tmp_path)
     loaded = type(model).from_pretrained(tmp_path)
     assert all(torch.equal(loaded.get_buffer(name), buffer) for name, buffer in buffers.items())

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from hf_w8a8 import pictures
+from hf_w8a8.compat import pictures
 
 RAMP = np.tile(np.arange(256), (2, 1))
 

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from hf_w8a8.selection import linear_layers, stacked_experts
+from hf_w8a8.selection.rules import linear_layers, stacked_experts
 
 
 def matrices(model: nn.Module) -> dict[str, torch.Tensor]:

@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from hf_w8a8.compat.class_swap import original_class
+from hf_w8a8.compat.known_code import why_patched
 from hf_w8a8.fusion.family import DecoderFamily, Family, MixtureFamily
-from hf_w8a8.known_code import why_patched
 from hf_w8a8.layers.linear import features, is_linear
 from hf_w8a8.layers.partial_lora import PartialLora
 from hf_w8a8.models import description_of
-from hf_w8a8.selection import is_plain
-from hf_w8a8.subclassing import original_class
+from hf_w8a8.selection.rules import is_plain
 
 
 class Source(NamedTuple):

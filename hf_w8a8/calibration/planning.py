@@ -5,14 +5,14 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 import torch
 from torch import nn
 
+from hf_w8a8.attention.int8 import SCALES
 from hf_w8a8.calibration import search
 from hf_w8a8.calibration.groups import Group, groups_of, with_branch
 from hf_w8a8.calibration.observer import Observer
-from hf_w8a8.checkpoint.calibration import FINGERPRINTS, Calibration, scheme_name
-from hf_w8a8.fusion.int8_attention import SCALES
+from hf_w8a8.checkpoint.calibration_file import FINGERPRINTS, Calibration, scheme_name
 from hf_w8a8.layers.linear import as_rows, features
 from hf_w8a8.models import opt
-from hf_w8a8.selection import linear_layers
+from hf_w8a8.selection.rules import linear_layers
 
 ParameterReader = Callable[[str], torch.Tensor]
 

@@ -6,10 +6,10 @@ from typing import NoReturn
 import torch
 from torch import nn
 
+from hf_w8a8.attention.int8 import SCALES
 from hf_w8a8.calibration import planning
-from hf_w8a8.checkpoint.calibration import FINGERPRINTS, Calibration, is_ranges_file, read_ranges, scheme_name
+from hf_w8a8.checkpoint.calibration_file import FINGERPRINTS, Calibration, is_ranges_file, read_ranges, scheme_name
 from hf_w8a8.config import W8A8Config
-from hf_w8a8.fusion.int8_attention import SCALES
 from hf_w8a8.layers.folds import KINDS, Folds, set_folds
 from hf_w8a8.layers.linear import CALIBRATED, W8A8Linear, as_rows, convert, features, is_linear
 from hf_w8a8.models import opt

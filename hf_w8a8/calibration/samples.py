@@ -13,7 +13,7 @@ import transformers
 from PIL import Image
 from torch import nn
 
-from hf_w8a8.pictures import opened
+from hf_w8a8.compat.pictures import opened
 
 WINDOW = 512  # tokens
 _RANDOM_WINDOWS = 4

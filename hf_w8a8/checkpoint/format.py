@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from hf_w8a8.checkpoint.scheme import METHOD
+from hf_w8a8.checkpoint.compressed_tensors import METHOD
 
 # A model is saved as the lowest version that describes it, so that earlier releases go on reading what they can.
 FORMAT_VERSION = 3

@@ -90,8 +90,6 @@ sample = _find("transformers", "GenerationMixin._sample")
 prefill = _find("transformers", "GenerationMixin._prefill")
 update_model_kwargs = _find("transformers", "GenerationMixin._update_model_kwargs_for_generation")
 wants_compiled_call = _find("transformers", "GenerationMixin._valid_auto_compile_criteria")
-get_generation_parameters = _find("transformers", "PreTrainedConfig._get_generation_parameters")
-default_generation_parameters = _find("transformers", "GenerationConfig._get_default_generation_params")
 
 # The layout of Qwen2.5-VL's patches.
 get_vision_cu_seqlens = _find("transformers.vision_utils", "get_vision_cu_seqlens")

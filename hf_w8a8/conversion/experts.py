@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 
 from hf_w8a8.layers import experts
-from hf_w8a8.loading import is_finite
+from hf_w8a8.quantizer.loading import is_finite
 
 
 class Expert(NamedTuple):

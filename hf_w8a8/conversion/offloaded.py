@@ -11,10 +11,10 @@ from accelerate.hooks import attach_align_device_hook
 from accelerate.utils import set_module_tensor_to_device
 from transformers import PreTrainedModel
 
+from hf_w8a8.calibration.calibrate import calibrate_with
 from hf_w8a8.calibration.observer import Observer
-from hf_w8a8.calibration.run import calibrate_with
-from hf_w8a8.checkpoint.calibration import Calibration
-from hf_w8a8.checkpoint.contents import read_contents
+from hf_w8a8.checkpoint.calibration_file import Calibration
+from hf_w8a8.checkpoint.headers import read_contents
 from hf_w8a8.conversion.skeleton import Loader, release
 from hf_w8a8.conversion.source import Source
 from hf_w8a8.conversion.ties import Ties

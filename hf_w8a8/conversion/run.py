@@ -8,7 +8,6 @@ from pathlib import Path
 from transformers import CONFIG_NAME, GenerationConfig, PreTrainedConfig, PreTrainedModel
 from transformers.utils import GENERATION_CONFIG_NAME
 
-from hf_w8a8 import exporting, saving
 from hf_w8a8.checkpoint.staging import staged_folder
 from hf_w8a8.config import W8A8Config
 from hf_w8a8.conversion import pushing
@@ -20,8 +19,9 @@ from hf_w8a8.conversion.shards import ShardWriter, check_space
 from hf_w8a8.conversion.skeleton import empty_model
 from hf_w8a8.conversion.source import Source
 from hf_w8a8.conversion.weights import WeightStream
-from hf_w8a8.quantizer import W8A8Quantizer
-from hf_w8a8.report import summary
+from hf_w8a8.quantizer import saving, to_compressed_tensors
+from hf_w8a8.quantizer.hf_quantizer import W8A8Quantizer
+from hf_w8a8.quantizer.summary import summary
 
 LARGEST_DEFAULT_SHARD = 2 * 10**9
 
@@ -70,7 +70,7 @@ def convert(
             )
         quantizer.preprocess_model(model, device_map=None, checkpoint_files=source.files)
         if export:
-            exporting.check_plan(model, quantizer)
+            to_compressed_tensors.check_plan(model, quantizer)
         quantizer.recipe.mark_folds(model)
         like_the_source = min(max(map(os.path.getsize, source.files)), LARGEST_DEFAULT_SHARD)
         writer = ShardWriter(
@@ -109,7 +109,7 @@ def _check_export_without_calibration(model: PreTrainedModel, config: W8A8Config
     plain = W8A8Config(config.modules_to_not_convert, rotate=config.rotate, quantize_lm_head=config.quantize_lm_head)
     quantizer, twin = W8A8Quantizer(plain, pre_quantized=False), copy.deepcopy(model)
     quantizer.preprocess_model(twin, device_map=None, checkpoint_files=None)
-    exporting.check_plan(twin, quantizer)
+    to_compressed_tensors.check_plan(twin, quantizer)
 
 
 def _write_configs(folder: Path, source: Source, model: PreTrainedModel, export: bool) -> None:
@@ -120,6 +120,6 @@ def _write_configs(folder: Path, source: Source, model: PreTrainedModel, export:
         settings.to_json_file(folder / GENERATION_CONFIG_NAME)
     model.config.architectures = [type(model).__name__]
     if export:
-        exporting.write_config(model, folder)
+        to_compressed_tensors.write_config(model, folder)
     else:
         model.config.save_pretrained(folder)

@@ -17,9 +17,9 @@ from transformers.modeling_utils import LoadStateDictConfig
 from transformers.quantizers import HfQuantizer
 from transformers.utils.logging import set_tqdm_hook
 
-from hf_w8a8.checkpoint.contents import check_float_checkpoint, read_contents
+from hf_w8a8.checkpoint.headers import check_float_checkpoint, read_contents
 from hf_w8a8.conversion.source import Source
-from hf_w8a8.selection import linear_layers, stacked_experts
+from hf_w8a8.selection.rules import linear_layers, stacked_experts
 
 _IS_GLIBC = platform.libc_ver()[0] == "glibc"
 

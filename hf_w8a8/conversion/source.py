@@ -12,11 +12,11 @@ from huggingface_hub import snapshot_download
 from transformers import CONFIG_NAME
 from transformers.utils import ADAPTER_CONFIG_NAME
 
-from hf_w8a8.checkpoint.contents import read_headers, read_tensors
 from hf_w8a8.checkpoint.format import is_ours
+from hf_w8a8.checkpoint.headers import read_headers, read_tensors
+from hf_w8a8.checkpoint.hub import Checkpoint
 from hf_w8a8.conversion import companions
-from hf_w8a8.selection import PUBLISHED_OPT
-from hf_w8a8.towers.files import Checkpoint
+from hf_w8a8.selection.rules import PUBLISHED_OPT
 
 CARD_NAME = "README.md"
 

@@ -7,14 +7,14 @@ from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.utils.logging import tqdm
 
-from hf_w8a8 import loading
-from hf_w8a8.checkpoint.conversions import conversions_for_saving
+from hf_w8a8.checkpoint.key_mapping import conversions_for_saving
 from hf_w8a8.conversion.experts import Expert, take_apart
 from hf_w8a8.conversion.shards import ShardWriter
 from hf_w8a8.conversion.skeleton import Loader, held_by, release
 from hf_w8a8.conversion.source import Source
 from hf_w8a8.conversion.ties import Ties
-from hf_w8a8.quantizer import W8A8Quantizer
+from hf_w8a8.quantizer import loading
+from hf_w8a8.quantizer.hf_quantizer import W8A8Quantizer
 
 # Each call of the loader walks the whole model, so small tensors share one.
 _BATCH_BYTES = 2**26

@@ -8,11 +8,11 @@ from torch import nn
 from transformers import Cache
 
 from hf_w8a8.compat.cache import CACHE
-from hf_w8a8.fallback import Fallback, log_once
+from hf_w8a8.compat.hooks import recorded_outputs
+from hf_w8a8.fallback import Fallback, Unfusable, log_once
 from hf_w8a8.fusion import trial
 from hf_w8a8.fusion.family import FAMILY
-from hf_w8a8.fusion.parts import TRAINING, Projection, Unfusable
-from hf_w8a8.interception import recorded_outputs
+from hf_w8a8.fusion.parts import TRAINING, Projection
 
 ODD_CALL = "it was not called as its model calls it"
 

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
+from hf_w8a8.attention.decode import attend, can_read_mask, is_standard, kernel_layer
+from hf_w8a8.attention.prefill import attend_causally, attend_without_planning, can_attend_causally
 from hf_w8a8.compat.cache import CACHE, update_cache
-from hf_w8a8.decode.attention import attend, can_read_mask, is_standard, kernel_layer
-from hf_w8a8.decode.layer import Form, GrowingLayer
 from hf_w8a8.fusion.family import DecoderFamily
 from hf_w8a8.fusion.guard import Block
-from hf_w8a8.fusion.prompt_attention import attend_causally, attend_without_planning, can_attend_causally
+from hf_w8a8.kv_cache.layer import Form, GrowingLayer
 from hf_w8a8.ops.blocks import BlockOps, dense, values_of
 
 

@@ -8,13 +8,14 @@ import torch
 from torch import nn
 
 from hf_w8a8.compat.cache import CACHE
-from hf_w8a8.decode import last_token
+from hf_w8a8.fallback import Unfusable
+from hf_w8a8.fusion import last_token
 from hf_w8a8.fusion.admission import ODD_CALL, check_untracked, fused_or_own, is_decoder_call
 from hf_w8a8.fusion.attention import attention
 from hf_w8a8.fusion.family import FAMILY, DecoderFamily
 from hf_w8a8.fusion.guard import Block, gather
-from hf_w8a8.fusion.mixture import Mixture, add_mixture
-from hf_w8a8.fusion.parts import Projection, Unfusable, check_input
+from hf_w8a8.fusion.moe import Mixture, add_mixture
+from hf_w8a8.fusion.parts import Projection, check_input
 from hf_w8a8.layers.partial_lora import IMAGE_TOKENS
 from hf_w8a8.ops.blocks import Norm, Rows, dense
 from hf_w8a8.ops.dispatch import route_for

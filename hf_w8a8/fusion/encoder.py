@@ -7,11 +7,12 @@ from typing import Any
 import torch
 from torch import nn
 
+from hf_w8a8.fallback import Unfusable
 from hf_w8a8.fusion.admission import ODD_CALL, check_call, fused_or_own
 from hf_w8a8.fusion.encoder_attention import attention
 from hf_w8a8.fusion.encoder_guard import EncoderBlock, gather
 from hf_w8a8.fusion.family import FAMILY, EncoderFamily
-from hf_w8a8.fusion.parts import Unfusable, check_input
+from hf_w8a8.fusion.parts import check_input
 from hf_w8a8.ops.blocks import dense
 from hf_w8a8.ops.dispatch import route_for
 from hf_w8a8.ops.linear import FLOAT_TYPES

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from hf_w8a8.decode.attention import is_standard
+from hf_w8a8.attention.decode import is_standard
 from hf_w8a8.fallback import log_once
 from hf_w8a8.fusion.encoder_guard import EncoderBlock
 from hf_w8a8.fusion.family import EncoderFamily

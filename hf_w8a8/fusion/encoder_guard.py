@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from hf_w8a8.fallback import Unfusable
 from hf_w8a8.fusion.family import EncoderFamily
 from hf_w8a8.fusion.mlp import Mlp, gather_mlp
-from hf_w8a8.fusion.parts import MISFIT, Parts, Projection, Unfusable
+from hf_w8a8.fusion.parts import MISFIT, Parts, Projection
 from hf_w8a8.ops.blocks import Norm
 
 

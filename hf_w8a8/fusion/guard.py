@@ -5,10 +5,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from hf_w8a8.fallback import Unfusable
 from hf_w8a8.fusion.family import DecoderFamily, MixtureFamily
-from hf_w8a8.fusion.mixture import Mixture, gather_mixture
 from hf_w8a8.fusion.mlp import Mlp, gather_mlp
-from hf_w8a8.fusion.parts import MISFIT, Parts, Projection, Unfusable
+from hf_w8a8.fusion.moe import Mixture, gather_mixture
+from hf_w8a8.fusion.parts import MISFIT, Parts, Projection
 from hf_w8a8.ops.blocks import Norm
 
 

@@ -8,12 +8,13 @@ import torch
 from torch import nn
 from transformers import Cache
 
+from hf_w8a8.attention.int8 import SCALES, Int8Attention
 from hf_w8a8.compat.cache import CACHE
+from hf_w8a8.fallback import Unfusable
 from hf_w8a8.fusion.admission import ODD_CALL, check_call, check_untracked, fused_or_own, is_decoder_call
 from hf_w8a8.fusion.family import FAMILY, Int8DecoderFamily
-from hf_w8a8.fusion.int8_attention import SCALES, Int8Attention
 from hf_w8a8.fusion.mlp import Mlp, gather_mlp
-from hf_w8a8.fusion.parts import MISFIT, Parts, Projection, Unfusable, check_input
+from hf_w8a8.fusion.parts import MISFIT, Parts, Projection, check_input
 from hf_w8a8.ops.blocks import ACTIVATION_OF_CLASS, Norm, dense, normalize
 from hf_w8a8.ops.dispatch import route_for
 

@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 import torch
 
+from hf_w8a8.fallback import Unfusable
 from hf_w8a8.fusion.family import Family
-from hf_w8a8.fusion.parts import MISFIT, Parts, Projection, Unfusable
+from hf_w8a8.fusion.parts import MISFIT, Parts, Projection
 from hf_w8a8.ops.blocks import ACTIVATION_OF_CLASS, BlockOps, Rows
 
 

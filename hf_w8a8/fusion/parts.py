@@ -10,25 +10,21 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from hf_w8a8.fallback import Fallback
+from hf_w8a8.compat.class_swap import original_class
+from hf_w8a8.compat.hooks import has_global_hooks, intercepted, is_replica
+from hf_w8a8.compat.known_code import why_overridden, why_patched
+from hf_w8a8.fallback import Unfusable
 from hf_w8a8.fusion.family import Family
-from hf_w8a8.interception import has_global_hooks, intercepted, is_replica
-from hf_w8a8.known_code import why_overridden, why_patched
 from hf_w8a8.layers.linear import W8A8Linear, calibrated_buffers
 from hf_w8a8.layers.partial_lora import W8A8PartialLoraLinear
 from hf_w8a8.ops.blocks import BlockOps, Branch, Norm, Part, Rows
 from hf_w8a8.ops.linear import FLOAT_TYPES
 from hf_w8a8.ops.reference import stored_width
-from hf_w8a8.subclassing import original_class
 
 _PLAIN_HOMES = ("torch.nn.", "transformers.activations", "transformers.integrations.", "kernels.", "hf_w8a8.")
 _INT8_CLASSES = (W8A8Linear, W8A8PartialLoraLinear)
 MISFIT = "the widths of its layers do not fit together"
 TRAINING = "the model is in training mode"
-
-
-class Unfusable(Fallback):
-    """The layer, or this call of it, is not what the fused steps compute."""
 
 
 class Projection(NamedTuple):

@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from torch import nn
 
+from hf_w8a8.compat.class_swap import mix_in
+from hf_w8a8.compat.hooks import recorded_outputs
 from hf_w8a8.fallback import Fallback, log_once
 from hf_w8a8.fusion import encoder_guard, guard, int8_decoder, trial
 from hf_w8a8.fusion.decoder import FusedDecoderLayer
 from hf_w8a8.fusion.encoder import FusedEncoderLayer
 from hf_w8a8.fusion.family import FAMILY, DecoderFamily, EncoderFamily, Family, Int8DecoderFamily, MixtureFamily
-from hf_w8a8.interception import recorded_outputs
 from hf_w8a8.layers.linear import CALIBRATED
-from hf_w8a8.subclassing import mix_in
 
 _BLOCKS: dict[type, tuple[type, Callable[..., Any]]] = {
     DecoderFamily: (FusedDecoderLayer, guard.gather),

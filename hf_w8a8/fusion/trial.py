@@ -11,10 +11,9 @@ from torch import nn
 from transformers import Cache
 
 from hf_w8a8.compat.cache import CACHE
+from hf_w8a8.compat.class_swap import original_class
 from hf_w8a8.compat.releases import is_tested, on_this_release
-from hf_w8a8.fallback import Fallback, describe_error, log_once
-from hf_w8a8.fusion.parts import Unfusable
-from hf_w8a8.subclassing import original_class
+from hf_w8a8.fallback import Fallback, Unfusable, describe_error, log_once
 
 Admit = Callable[[nn.Module, tuple[Any, ...], dict[str, Any]], Callable[[], torch.Tensor]]
 

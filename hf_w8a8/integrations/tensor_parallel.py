@@ -8,13 +8,13 @@ import torch
 from torch import nn
 from transformers import ConversionOps, PreTrainedModel
 
-from hf_w8a8.checkpoint.contents import read_contents
+from hf_w8a8.checkpoint.headers import read_contents
 from hf_w8a8.integrations.parallel_plans import check_heads, complete_plan
 from hf_w8a8.layers import experts, shard
 from hf_w8a8.layers.linear import W8A8Linear
 from hf_w8a8.layers.partial_lora import PartialLora
 from hf_w8a8.layers.shard import Split, is_dtensor
-from hf_w8a8.selection import linear_layers
+from hf_w8a8.selection.rules import linear_layers
 
 _REARRANGED = "_w8a8_rearranged"
 

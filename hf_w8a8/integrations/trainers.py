@@ -8,10 +8,10 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from hf_w8a8.compat.callers import reader
+from hf_w8a8.compat.class_swap import mix_in
 from hf_w8a8.fallback import log_once
-from hf_w8a8.integrations.float_weights import float_rows
+from hf_w8a8.integrations.peft.float_weights import float_rows
 from hf_w8a8.layers.linear import W8A8Linear
-from hf_w8a8.subclassing import mix_in
 
 # They compute their losses from `lm_head.weight`, so that the logits are never in memory at once.
 _MULTIPLY_BY_THE_HEAD = ("trl", "liger_kernel", "cut_cross_entropy", "unsloth", "unsloth_zoo")

@@ -6,10 +6,11 @@ from typing import Any, cast
 import torch
 from torch import nn
 
+from hf_w8a8.compat.class_swap import mix_in, remove_mixins
+from hf_w8a8.compat.hooks import intercepted
+from hf_w8a8.compat.known_code import why_patched
 from hf_w8a8.compat.private import EXPERTS_FILE, default_apply_gate, why_missing
 from hf_w8a8.fallback import log_once
-from hf_w8a8.interception import intercepted
-from hf_w8a8.known_code import why_patched
 from hf_w8a8.layers.linear import KeepsScales
 from hf_w8a8.layers.state_dicts import check_for_class
 from hf_w8a8.ops import mixture, reference
@@ -17,7 +18,6 @@ from hf_w8a8.ops.blocks import ACTIVATION_OF_CLASS, Part, dense
 from hf_w8a8.ops.dispatch import route_for
 from hf_w8a8.ops.experts import weighted_sum
 from hf_w8a8.ops.linear import FLOAT_TYPES
-from hf_w8a8.subclassing import mix_in, remove_mixins
 
 # By a stack's name, what an adapter adds to its outputs: a function of the stack's inputs and the index.
 Branches = Mapping[str, Callable[[torch.Tensor, torch.Tensor], torch.Tensor]]

@@ -7,10 +7,10 @@ import torch
 from torch import nn
 from transformers import Conv1D
 
+from hf_w8a8.compat.class_swap import change_class
 from hf_w8a8.layers.state_dicts import check_for_class
 from hf_w8a8.ops import reference
 from hf_w8a8.ops.linear import linear
-from hf_w8a8.subclassing import change_class
 
 # The buffers that calibration may add to a layer, in the order in which the operations take them.
 CALIBRATED = ("input_divisor", "input_scale")

@@ -3,9 +3,9 @@
 import torch
 from torch import nn
 
+from hf_w8a8.compat.class_swap import change_class
 from hf_w8a8.layers.linear import W8A8Linear
 from hf_w8a8.ops.reference import ROTATION_BLOCK, hadamard_matrix
-from hf_w8a8.subclassing import change_class
 
 
 class W8A8RotatedLinear(W8A8Linear):

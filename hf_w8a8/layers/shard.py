@@ -13,12 +13,12 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from hf_w8a8.compat.class_swap import change_class, mix_in
 from hf_w8a8.compat.private import DtensorShardOperation
 from hf_w8a8.layers.experts import W8A8Experts
 from hf_w8a8.layers.linear import W8A8Linear, calibrated_buffers
 from hf_w8a8.ops.linear import linear
 from hf_w8a8.ops.reference import ROTATION_BLOCK, stored_width
-from hf_w8a8.subclassing import change_class, mix_in
 
 # The attribute in which a module keeps the `Split` of each of its tensors of codes, by name.
 SPLITS = "_w8a8_splits"

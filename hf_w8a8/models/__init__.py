@@ -6,10 +6,10 @@ from typing import Any
 
 from torch import nn
 
+from hf_w8a8.attention.int8 import Int8Attention
+from hf_w8a8.compat.class_swap import class_path
 from hf_w8a8.fallback import import_or_log
 from hf_w8a8.fusion.family import Family, Int8DecoderFamily
-from hf_w8a8.fusion.int8_attention import Int8Attention
-from hf_w8a8.subclassing import class_path
 
 _FAMILIES: dict[str, list[Family]] = defaultdict(list)
 _UNFUSED: set[Family] = set()

@@ -1,7 +1,7 @@
 """CLIP, SigLIP, and the copies of SigLIP in Idefics 3 and SmolVLM. The text encoders have the same layer."""
 
-from hf_w8a8.decode.tower import GraphedTower
 from hf_w8a8.fusion.family import EncoderFamily, in_transformers
+from hf_w8a8.graphs import GraphedTower
 
 ENCODERS = [
     EncoderFamily(in_transformers("clip", "CLIPEncoderLayer"), passes_options=True),

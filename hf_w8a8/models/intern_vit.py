@@ -1,9 +1,9 @@
 """InternViT: as transformers' InternVL and Intern-S1 have it, and under its authors' names."""
 
-from hf_w8a8.decode.tower import GraphedTower
 from hf_w8a8.fusion.family import EncoderFamily, in_transformers
+from hf_w8a8.graphs import GraphedTower
 
-_STAND_INS = "hf_w8a8.models.internvl"
+_STAND_INS = "hf_w8a8.remote_code.internvl"
 
 ENCODERS = [
     EncoderFamily(

@@ -5,9 +5,9 @@ from collections.abc import Container, Sequence
 import torch
 from torch import nn
 
+from hf_w8a8.attention.int8 import SCALES, Int8Attention
+from hf_w8a8.compat.class_swap import class_path, mix_in, remove_mixins
 from hf_w8a8.fusion.family import Int8DecoderFamily, in_transformers
-from hf_w8a8.fusion.int8_attention import SCALES, Int8Attention
-from hf_w8a8.subclassing import class_path, mix_in, remove_mixins
 
 PROJECTIONS = ("q_proj", "k_proj", "v_proj")
 _ATTENTION = in_transformers("opt", "OPTAttention")

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 
 from hf_w8a8.compat.private import get_vision_cu_seqlens, get_vision_position_ids, get_vision_window_index, why_missing
-from hf_w8a8.decode.call import is_on_the_kernels
-from hf_w8a8.decode.tower import GraphedTower
 from hf_w8a8.fallback import log_once
 from hf_w8a8.fusion.family import EncoderFamily, in_transformers
+from hf_w8a8.graphs import GraphedTower
+from hf_w8a8.graphs.call import is_on_the_kernels
 
 Grid = tuple[tuple[int, int, int], ...]
 

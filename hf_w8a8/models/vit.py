@@ -2,8 +2,8 @@
 
 import functools
 
-from hf_w8a8.decode.tower import GraphedTower
 from hf_w8a8.fusion.family import EncoderFamily, in_transformers
+from hf_w8a8.graphs import GraphedTower
 
 _vit = functools.partial(
     EncoderFamily,

@@ -76,21 +76,25 @@ def in_two_steps(quantize_rows: Callable[..., Any], matmul: Callable[..., torch.
 
 
 def kernel_route(name: str, why_slower: str | None = None, attend_causally: Callable[..., Any] | None = None) -> Route:
-    from hf_w8a8_kernels import activation, attention, gemm, kv_cache, linear, low_rank, norm, quantize, rotary
-    from hf_w8a8_kernels.gemm_grouped import project_pairs
-    from hf_w8a8_kernels.int8_attention import attend_codes
-    from hf_w8a8_kernels.packed_attention import attend_packed
-    from hf_w8a8_kernels.paged_attention import attend_paged
-    from hf_w8a8_kernels.program import steady_weights
-    from hf_w8a8_kernels.queries_keys import norm_in_place, turn_in_place
-    from hf_w8a8_kernels.routing import choose_experts, group_pairs, weighted_sum
-    from hf_w8a8_kernels.segment_attention import attend_in_segments
+    from hf_w8a8_kernels.attention import decode, kv_cache, rope
+    from hf_w8a8_kernels.attention.encoder_qk import norm_in_place, turn_in_place
+    from hf_w8a8_kernels.attention.int8 import attend_codes
+    from hf_w8a8_kernels.attention.paged import attend_paged
+    from hf_w8a8_kernels.attention.varlen_causal import attend_packed
+    from hf_w8a8_kernels.attention.varlen_encoder import attend_in_segments
+    from hf_w8a8_kernels.gemm import linear, low_rank
+    from hf_w8a8_kernels.gemm import plan as gemm
+    from hf_w8a8_kernels.launch.program import steady_weights
+    from hf_w8a8_kernels.moe.grouped_gemm import project_pairs
+    from hf_w8a8_kernels.moe.routing import choose_experts, group_pairs, weighted_sum
+    from hf_w8a8_kernels.quantize import activation, norm
+    from hf_w8a8_kernels.quantize import rows as quantize
 
     producers = quantize.quantize_rows, norm.norm_quantize, activation.activate_quantize
-    of_decoders = low_rank.add_low_rank, norm.norm_add, rotary.rotary
+    of_decoders = low_rank.add_low_rank, norm.norm_add, rope.rotary
     of_encoders = norm_in_place, turn_in_place, attend_in_segments
     operations = blocks.BlockOps(*producers, gemm.project, gemm.project_to_codes, *of_decoders, *of_encoders)
-    attentions = attention.attend, attend_codes, attend_packed, attend_paged
+    attentions = decode.attend, attend_codes, attend_packed, attend_paged
     of_caches = CacheKernels(kv_cache.center_of, kv_cache.write, *attentions, steady_weights, attend_causally)
     of_experts = ExpertOps(group_pairs, project_pairs, weighted_sum, choose_experts)
     return Route(name, linear.linear, operations, of_experts, why_slower, of_caches)
@@ -125,7 +129,8 @@ def _cuda_route(device: torch.device) -> Route:
 
 
 def _checked_kernel_route(device: torch.device, major: int, name: str) -> Route:
-    from hf_w8a8_kernels import self_test, tiles
+    from hf_w8a8_kernels import tiles
+    from hf_w8a8_kernels.launch import self_test
 
     self_test.check_kernels(device)
     if major != 9:
@@ -133,7 +138,7 @@ def _checked_kernel_route(device: torch.device, major: int, name: str) -> Route:
     if not tiles.has_nvrtc():
         return kernel_route(name, "Hopper's own kernels need NVRTC and the package cuda-bindings")
 
-    from hf_w8a8_kernels.causal_attention import attend_causally
+    from hf_w8a8_kernels.attention.causal import attend_causally
 
     return kernel_route(name, None, attend_causally)
 

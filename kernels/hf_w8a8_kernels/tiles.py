@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import triton
 
-from hf_w8a8_kernels.program import Gpu
+from hf_w8a8_kernels.launch.program import Gpu
 
 STREAMED_ROWS, DECODE_ROWS = 8, 64
 

@@ -8,9 +8,10 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
-from hf_w8a8 import W8A8Config, calibrate, export, exporting, quantize
+from hf_w8a8 import W8A8Config, calibrate, export, quantize
 from hf_w8a8.checkpoint.format import NEEDS_US
-from hf_w8a8.quantizer import W8A8Quantizer
+from hf_w8a8.quantizer import to_compressed_tensors
+from hf_w8a8.quantizer.hf_quantizer import W8A8Quantizer
 from tests.support import decoders, foreign, internlm, internvl, models, opt
 from tests.support.oracle import relative_error
 from tests.support.stock import load_elsewhere
@@ -153,7 +154,7 @@ def test_what_vllm_cannot_run_is_refused_with_the_remedy(build, options, cause, 
     quantizer = W8A8Quantizer(W8A8Config(**options), pre_quantized=False)
     quantizer.preprocess_model(empty, device_map=None)
     with pytest.raises(ValueError, match=cause):
-        exporting.check_plan(empty, quantizer)
+        to_compressed_tensors.check_plan(empty, quantizer)
     assert not models.int8_layers(empty)
 
     with pytest.raises(ValueError, match=cause):

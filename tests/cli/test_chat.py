@@ -7,7 +7,7 @@ import transformers as t
 from safetensors.torch import load_file
 
 from hf_w8a8 import W8A8Config
-from hf_w8a8.cli import chat as chat_command
+from hf_w8a8_cli.chat import command as chat_command
 from tests.support import commands, internlm, internvl, models
 from tests.support.commands import answer, error_of, invoke, results
 

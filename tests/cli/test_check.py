@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 
 from hf_w8a8 import W8A8Config, quantize
-from hf_w8a8.comparison.layers import layer_errors
+from hf_w8a8_cli.check.layers import layer_errors
 from tests.support import commands, internlm, models
 from tests.support.commands import error_of, invoke, results
 
@@ -22,7 +22,7 @@ MIXTRAL = {"num_local_experts": 3, "intermediate_size": 64}
 @pytest.fixture(autouse=True)
 def text(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("hf_w8a8.comparison.cost._RUNS", 1)
+    monkeypatch.setattr("hf_w8a8_cli.check.cost._RUNS", 1)
     (tmp_path / "text.txt").write_bytes(b"\xef\xbb\xbf" + TEXT.replace("\n", "\r\n").encode() + b"\r\n\r\n")
 
 

@@ -5,7 +5,7 @@ import re
 import pytest
 
 import hf_w8a8
-from hf_w8a8.comparison.cost import NEW_TOKENS, SHORT_PROMPT
+from hf_w8a8_cli.check.cost import NEW_TOKENS, SHORT_PROMPT
 from hf_w8a8_cli.commands import LEAST_TOKENS
 from tests.support.processes import python, without
 

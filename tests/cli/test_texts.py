@@ -8,7 +8,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from hf_w8a8.cli.texts import read_text
+from hf_w8a8_cli.texts import read_text
 
 TEXTS = ['He said, "é; {x}"', "two\nlines", "tab\there | 12"]
 ROWS = [{"id": number, "Text": text} for number, text in enumerate(TEXTS)]

@@ -11,8 +11,8 @@ import torch
 pytest.importorskip("triton")
 cuda = pytest.importorskip("cuda.bindings.driver")
 
-from hf_w8a8_kernels import driver
-from hf_w8a8_kernels.program import Gpu, Program
+from hf_w8a8_kernels.launch import driver
+from hf_w8a8_kernels.launch.program import Gpu, Program
 
 
 class MockDriver:

@@ -13,16 +13,19 @@ triton = pytest.importorskip("triton")
 pytestmark = pytest.mark.compile
 
 import hf_w8a8_kernels
-from hf_w8a8_kernels import activation, attention, kv_cache, low_rank, norm, queries_keys, rotary, routing
-from hf_w8a8_kernels.gemm import plan_gemm
-from hf_w8a8_kernels.gemm_grouped import grouped_program
-from hf_w8a8_kernels.int8_attention import int8_attention_program
-from hf_w8a8_kernels.int8_attention_operands import pack_program, transpose_program
-from hf_w8a8_kernels.packed_attention import packed_attention_program
-from hf_w8a8_kernels.paged_attention import paged_attention_program
-from hf_w8a8_kernels.program import Gpu, Program
-from hf_w8a8_kernels.quantize import Calibrated, quantize_program
-from hf_w8a8_kernels.segment_attention import segment_attention_program
+from hf_w8a8_kernels.attention import decode, encoder_qk, kv_cache, rope
+from hf_w8a8_kernels.attention.int8 import int8_attention_program
+from hf_w8a8_kernels.attention.int8_operands import pack_program, transpose_program
+from hf_w8a8_kernels.attention.paged import paged_attention_program
+from hf_w8a8_kernels.attention.varlen_causal import packed_attention_program
+from hf_w8a8_kernels.attention.varlen_encoder import segment_attention_program
+from hf_w8a8_kernels.gemm import low_rank
+from hf_w8a8_kernels.gemm.plan import plan_gemm
+from hf_w8a8_kernels.launch.program import Gpu, Program
+from hf_w8a8_kernels.moe import routing
+from hf_w8a8_kernels.moe.grouped_gemm import grouped_program
+from hf_w8a8_kernels.quantize import activation, norm
+from hf_w8a8_kernels.quantize.rows import Calibrated, quantize_program
 from hf_w8a8_kernels.tiles import (
     choose_attention_tile,
     choose_grouped_tile,
@@ -173,7 +176,7 @@ def test_hoppers_own_gemms_take_every_epilogue(M, name, N, dtype, epilogue):
 @pytest.mark.nvrtc
 @pytest.mark.parametrize(("size", "dtype"), [(64, torch.float16), (128, torch.bfloat16)], ids=str)
 def test_hoppers_causal_attention_compiles(size, dtype):
-    from hf_w8a8_kernels.causal_attention import causal_program
+    from hf_w8a8_kernels.attention.causal import causal_program
 
     assert_compiles_well(causal_program(Gpu(0, 90, 132), size, dtype))
 
@@ -213,8 +216,8 @@ def test_the_fused_producers_compile(sm):
     programs = [
         norm.norm_quantize_program(gpu, 8192, dtype, "layer", True, True, False),
         activation.activation_program(gpu, 28672, dtype, "gelu_tanh", True, True, False),
-        rotary.rotary_program(gpu, kv_cache.Heads(8, 256, dtype, True), 16, 256, dtype, "rms"),
-        rotary.rotary_program(gpu, kv_cache.Heads(8, 128, dtype, True), 32, 128, dtype, None, interleaved=True),
+        rope.rotary_program(gpu, kv_cache.Heads(8, 256, dtype, True), 16, 256, dtype, "rms"),
+        rope.rotary_program(gpu, kv_cache.Heads(8, 128, dtype, True), 32, 128, dtype, None, interleaved=True),
     ]
     assert all("mma" in assembly(program) for program in programs)
 
@@ -226,7 +229,7 @@ def test_the_fused_producers_compile(sm):
 )
 def test_attention_fits_and_multiplies_keys_as_int8(sm, size, group, dtype, int8):
     gpu, heads = Gpu(0, sm, 132), kv_cache.Heads(2, size, dtype, int8)
-    ptx = assembly(attention.attention_program(gpu, heads, group, True, True, torch.bool))
+    ptx = assembly(decode.attention_program(gpu, heads, group, True, True, torch.bool))
     assert multiplies_int8(ptx) == int8
 
 
@@ -245,8 +248,8 @@ def test_the_encoders_kernels_compile(sm, size, dtype):
     for tile in {choose_attention_tile(gpu, length, size, dtype.itemsize) for length in (64, 1024, 6400)}:
         assert "mma" in assembly(segment_attention_program(gpu, tile, 16, size, dtype, True))
     for program in (
-        queries_keys.norm_program(gpu, 3200, dtype),
-        queries_keys.turn_program(gpu, 16, size, dtype, dtype),
+        encoder_qk.norm_program(gpu, 3200, dtype),
+        encoder_qk.turn_program(gpu, 16, size, dtype, dtype),
     ):
         assert "ld.global.v4" in assembly(program)
 

@@ -9,7 +9,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import hf_w8a8
-from hf_w8a8.checkpoint import conversions
+from hf_w8a8.checkpoint import key_mapping
 from hf_w8a8.compat import private, releases
 from hf_w8a8.fallback import log_once
 from tests.support import decoders, models
@@ -56,7 +56,7 @@ def hide(monkeypatch):
         forget()
 
     def forget():
-        for cached in (releases.is_tested, conversions._why_opaque, log_once):
+        for cached in (releases.is_tested, key_mapping._why_opaque, log_once):
             cached.cache_clear()
 
     yield without

@@ -10,7 +10,6 @@ from transformers import (
     ContinuousBatchingConfig,
     DynamicCache,
     GenerationMixin,
-    LlamaConfig,
     OPTConfig,
     PreTrainedModel,
     conversion_mapping,
@@ -19,11 +18,11 @@ from transformers import (
 from transformers.generation import utils
 from transformers.quantizers import AutoHfQuantizer
 
+from hf_w8a8.attention.int8 import _with_cached
 from hf_w8a8.compat import private
 from hf_w8a8.compat.cache import CACHE
-from hf_w8a8.decode.cache import GrowingCache
-from hf_w8a8.fusion.int8_attention import _with_cached
-from hf_w8a8.interception import recorded_outputs
+from hf_w8a8.compat.hooks import recorded_outputs
+from hf_w8a8.kv_cache.cache import GrowingCache
 from tests.support import models, towers
 
 
@@ -80,13 +79,6 @@ def test_transformers_loop_reaches_our_step_and_asks_about_the_stop_check():
     arguments = is_supported.call_args
     for cache.defers_stop_check in (False, True):
         assert utils.DeferredStopCheck.is_supported(*arguments.args, **arguments.kwargs) is cache.defers_stop_check
-
-
-def test_generation_options_in_a_models_config_are_still_found():
-    config = LlamaConfig()
-    assert config._get_generation_parameters() == {}
-    config.temperature = 0.5
-    assert config._get_generation_parameters() == {"temperature": 0.5}
 
 
 def test_a_layer_can_see_which_outputs_are_being_recorded():

@@ -163,7 +163,7 @@ def test_a_write_that_fails_halfway(source_of, tmp_path):
 KILLED = """
 import itertools, os, shutil, signal, sys
 import torch
-from hf_w8a8.cli.app import app
+from hf_w8a8_cli.app import app
 from transformers import LlamaForCausalLM
 
 torch.set_num_threads(1)

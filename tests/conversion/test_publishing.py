@@ -114,7 +114,7 @@ def test_an_unreadable_card_is_reported(source_of, tmp_path):
 
 RUNS = """
 import json, sys
-from hf_w8a8.cli.app import app
+from hf_w8a8_cli.app import app
 for arguments in json.loads(sys.argv[1]):
     app(["quantize", *arguments, "--json"], standalone_mode=False)
 """

@@ -8,8 +8,8 @@ import transformers as t
 
 from hf_w8a8 import Int8Cache
 from hf_w8a8.compat.cache import CACHE
-from hf_w8a8.decode.cache import GrowingCache
-from hf_w8a8.decode.layer import GrowingLayer
+from hf_w8a8.kv_cache.cache import GrowingCache
+from hf_w8a8.kv_cache.layer import GrowingLayer
 from tests.support import decoders, models, oracle
 
 

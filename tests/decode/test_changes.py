@@ -11,7 +11,8 @@ from transformers.models.llama import modeling_llama
 
 import hf_w8a8
 from hf_w8a8.compat.cache import CACHE
-from hf_w8a8.decode import capture, graphs
+from hf_w8a8.generation import stepper
+from hf_w8a8.graphs import capture
 from tests.decode.test_graphs import assert_identical, prompt, small_pair
 from tests.support import decoders
 from tests.support.decoders import generate
@@ -112,7 +113,7 @@ class OnThirdCall:
     ],
 )
 def test_a_change_during_the_call_counts_from_the_next_step(option, change, kernel_device, monkeypatch):
-    monkeypatch.setattr(graphs, "_SECONDS_BETWEEN_LOOKS", 1e9)
+    monkeypatch.setattr(stepper, "_SECONDS_BETWEEN_LOOKS", 1e9)
 
     def run(**options):
         model, _ = small_pair(kernel_device)
@@ -125,12 +126,12 @@ def test_a_change_during_the_call_counts_from_the_next_step(option, change, kern
 
 
 def test_a_change_by_another_thread_is_noticed(kernel_device, monkeypatch):
-    monkeypatch.setattr(graphs, "_SECONDS_BETWEEN_LOOKS", 0)
-    (ours, _), follow_up = small_pair(kernel_device), graphs.Stepper.follow_up
+    monkeypatch.setattr(stepper, "_SECONDS_BETWEEN_LOOKS", 0)
+    (ours, _), follow_up = small_pair(kernel_device), stepper.Stepper.follow_up
     change = OnThirdCall(functools.partial(add_hook, ours))
-    monkeypatch.setattr(graphs.Stepper, "follow_up", lambda *arguments: change.put(None) or follow_up(*arguments))
+    monkeypatch.setattr(stepper.Stepper, "follow_up", lambda *arguments: change.put(None) or follow_up(*arguments))
     assert generate(ours, prompt(ours, 2), 4)[CACHE].get_seq_length() == 5
-    assert "has a hook" in hf_w8a8.summary(ours).graphs and graphs.pool_of(ours).last_obstacle
+    assert "has a hook" in hf_w8a8.summary(ours).graphs and stepper.pool_of(ours).last_obstacle
 
 
 @pytest.mark.parametrize("family", ["llama", "phi3"])  # in our loop, and in transformers'

@@ -10,10 +10,10 @@ import torch
 
 import hf_w8a8
 from hf_w8a8.compat.cache import CACHE
-from hf_w8a8.decode.attention import Uncapturable
-from hf_w8a8.decode.capture import Rehearsal
-from hf_w8a8.decode.pool import pool_of
+from hf_w8a8.fallback import Uncapturable
 from hf_w8a8.fusion import attention
+from hf_w8a8.graphs.cache import pool_of
+from hf_w8a8.graphs.capture import Rehearsal
 from tests.support import decoders, models
 from tests.support.decoders import assert_same, generate
 
@@ -58,7 +58,7 @@ def test_a_cache_with_its_own_update_sees_every_token(kernel_device):
 
 
 def test_the_pool_is_bounded(kernel_device, monkeypatch):
-    monkeypatch.setattr("hf_w8a8.decode.pool.MAX_GRAPHS", 1)
+    monkeypatch.setattr("hf_w8a8.graphs.cache.MAX_GRAPHS", 1)
     ours, _ = small_pair(kernel_device)
     for batch in (1, 2):
         generate(ours, prompt(ours, 2, batch), tokens=2)
@@ -151,7 +151,7 @@ def test_deleting_the_model_frees_its_gpu_memory():
 
 @pytest.mark.gpu
 def test_graphs_that_replace_each_other_give_their_memory_back(monkeypatch):
-    monkeypatch.setattr("hf_w8a8.decode.pool.MAX_GRAPHS", 1)
+    monkeypatch.setattr("hf_w8a8.graphs.cache.MAX_GRAPHS", 1)
     (ours, _), reserved = small_pair("cuda"), []
     for batch in (1, 2) * 6:
         generate(ours, prompt(ours, 3, batch), 2)

@@ -5,8 +5,8 @@ import random
 import pytest
 import torch
 
-from hf_w8a8.decode import attention
-from hf_w8a8.decode.layer import Form, GrowingLayer
+from hf_w8a8.attention import decode
+from hf_w8a8.kv_cache.layer import Form, GrowingLayer
 from hf_w8a8.ops import dispatch, kv
 from tests.support import oracle
 from tests.support.routes import each_dtype
@@ -50,7 +50,7 @@ def check(device, dtype, int8, batch=2, heads=2, group=3, size=64, tokens=150, w
         bias = torch.where(shown, 0 if mask == "bool" else torch.randn(batch, length), torch.finfo(dtype).min).to(dtype)
         passed = (shown if mask == "bool" else bias)[:, None, None].to(device)
     options = {"scaling": 0.9 * size**-0.5, "softcap": softcap}
-    out = attention.attend(queries, layer, place, Form.of(keys), passed, "eager", options)
+    out = decode.attend(queries, layer, place, Form.of(keys), passed, "eager", options)
     expected = exact_attention(queries, *seen, bias.double(), **options)
     assert oracle.relative_error(out, expected) < max(torch.finfo(dtype).eps, 5e-4 if int8 else 1e-5) * (1 + int8)
 
@@ -119,7 +119,7 @@ def test_a_nan_reaches_its_own_sequence_and_no_other(kernel_device, poisoned, in
     layer.update(keys[:, :, :-1], values[:, :, :-1])
     place = layer.make_room(1)
     layer.update(keys[:, :, -1:], values[:, :, -1:])
-    out = attention.attend(queries[:, :, 0] / 9, layer, place, Form.of(keys), None, "sdpa", {})
+    out = decode.attend(queries[:, :, 0] / 9, layer, place, Form.of(keys), None, "sdpa", {})
     assert out.isnan().any(-1).flatten().tolist() == [False, True]
 
 

@@ -5,8 +5,8 @@ import torch
 from transformers import GenerationMixin
 
 from hf_w8a8.compat.cache import CACHE
-from hf_w8a8.decode import graphs
-from hf_w8a8.decode.step import CapturedStep
+from hf_w8a8.generation import stepper
+from hf_w8a8.graphs.decode_step import CapturedStep
 from tests.decode.test_graphs import assert_identical, prompt, small_pair
 from tests.support.decoders import generate
 
@@ -48,7 +48,7 @@ def test_a_padded_batch_gets_the_same_tokens_scores_and_stream(kernel_device, lo
 
 
 def test_it_outlasts_its_mask(kernel_device, loads, monkeypatch):
-    monkeypatch.setattr(graphs, "_AHEAD", 1)
+    monkeypatch.setattr(stepper, "_AHEAD", 1)
     ours, _ = small_pair(kernel_device)
     assert_identical(generate(ours, tokens=5), generate(ours, tokens=5, disable_compile=True))
     assert len(loads) == 2

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import hf_w8a8
-from hf_w8a8.decode import tower as tower_graphs
-from hf_w8a8.decode.pool import pool_of
+from hf_w8a8.graphs import encoder as tower_graphs
+from hf_w8a8.graphs.cache import pool_of
 from tests.support import decoders, towers
 from tests.support.towers import inputs, pair, tensors_of
 
@@ -45,7 +45,7 @@ def test_hidden_states_and_tuples_come_from_their_own_graphs(family, kernel_devi
 
 @pytest.mark.parametrize("family", ["llava", "qwen2_5_vl"])
 def test_generate_reaches_the_towers_graph(family, kernel_device, monkeypatch):
-    monkeypatch.setattr("hf_w8a8.decode.pool.log_once", pytest.fail)
+    monkeypatch.setattr("hf_w8a8.graphs.cache.log_once", pytest.fail)
     ours, _ = decoders.pair(family, kernel_device)
     plain, replayed = (decoders.generate(ours, tokens=1).logits[0] for _ in range(2))
     assert torch.equal(plain, replayed) and state(ours) == "1 captured"

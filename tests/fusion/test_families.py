@@ -8,8 +8,8 @@ import transformers
 
 import hf_w8a8
 from hf_w8a8 import models
-from hf_w8a8.decode.cache import GrowingCache
-from hf_w8a8.decode.pool import pool_of
+from hf_w8a8.graphs.cache import pool_of
+from hf_w8a8.kv_cache.cache import GrowingCache
 from tests.support import decoders, interpreter, oracle
 from tests.support.interpreter import INTERPRETED
 from tests.support.processes import ROOT

@@ -9,9 +9,9 @@ import transformers as t
 from torch import nn
 
 import hf_w8a8
+from hf_w8a8.compat.class_swap import mix_in
 from hf_w8a8.fallback import log_once
-from hf_w8a8.layers.patches import PatchProduct, cuts_patches
-from hf_w8a8.subclassing import mix_in
+from hf_w8a8.layers.patch_embedding import PatchProduct, cuts_patches
 from tests.support import decoders, interpreter, models, towers
 from tests.support.interpreter import INTERPRETED
 from tests.support.oracle import relative_error

@@ -38,7 +38,7 @@ def test_layers_run_on_the_kernels():
 
 @pytest.mark.parametrize(("N", "K"), [(4096, 4096), (11008, 3456), (3420, 1168), (1000, 3420), (4096, 11008)])
 def test_every_tile_equals_the_definition_at_real_sizes(N, K):
-    from hf_w8a8_kernels.gemm import matmul
+    from hf_w8a8_kernels.gemm.plan import matmul
 
     for M in (1, 7, 17, 64, 65, 129, 250, 511, 513, 1000, 1100, 1500, 4097):
         arguments = operands(M, N, K, "cuda", torch.bfloat16)
@@ -50,7 +50,7 @@ def test_every_tile_equals_the_definition_at_real_sizes(N, K):
 
 @pytest.mark.parametrize("seed", range(24))
 def test_odd_merged_products_equal_the_definition(seed):
-    from hf_w8a8_kernels.gemm import project
+    from hf_w8a8_kernels.gemm.plan import project
 
     pick = random.Random(seed).choice
     dtype, has_addend = [torch.bfloat16, torch.float16, torch.float32][seed % 3], seed % 2 == 0
@@ -69,7 +69,7 @@ def test_odd_merged_products_equal_the_definition(seed):
 @pytest.mark.parametrize("M", [2049, 2300, 3400])
 @pytest.mark.parametrize("one_scale", [False, True])
 def test_a_product_that_ends_in_smaller_tiles_equals_the_definition(M, one_scale):
-    from hf_w8a8_kernels import gemm
+    from hf_w8a8_kernels.gemm import plan as gemm
 
     codes, scales, *part = operands(M, 4096, 4096, "cuda", torch.bfloat16)
     addend, scales = rows(M, 4096), scales[:1].expand(M, 1) if one_scale else scales

@@ -10,7 +10,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 import hf_w8a8
-from hf_w8a8.calibration import folds
+from hf_w8a8.calibration import fold_metadata
 from tests.support import models, opt
 from tests.support.lora import adapt, assert_follows, config, gradient_error, logits, peft, snapshot, twins
 
@@ -69,8 +69,8 @@ def test_the_divisors_follow_into_a_class_without_the_head(tmp_path):
 def rewritten(folder, change):
     twins(calibrated=True)[0].save_pretrained(folder)
     with safe_open(file := folder / "model.safetensors", "pt") as opened:
-        record = json.loads(opened.metadata()[folds.KEY])
-    metadata = {} if change is None else {folds.KEY: json.dumps(record | change(record))}
+        record = json.loads(opened.metadata()[fold_metadata.KEY])
+    metadata = {} if change is None else {fold_metadata.KEY: json.dumps(record | change(record))}
     save_file({key: tensor.clone() for key, tensor in load_file(file).items()}, file, metadata)
     return folder
 
@@ -100,7 +100,7 @@ def test_a_damaged_record_is_named(vectors, tmp_path):
 
 
 def test_a_record_too_large_for_the_header_is_left_out(tmp_path, monkeypatch):
-    monkeypatch.setattr(folds, "MAX_BYTES", 100)
+    monkeypatch.setattr(fold_metadata, "MAX_BYTES", 100)
     with pytest.warns(UserWarning, match="takes no adapters"):
         twins(calibrated=True)[0].save_pretrained(tmp_path)
     with pytest.raises(NotImplementedError, match=UNKNOWN):

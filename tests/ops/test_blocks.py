@@ -116,7 +116,7 @@ def test_merged_products_equal_separate_ones_bit_for_bit(ops, any_device, M, wid
     ],
 )
 def test_hoppers_gemms_apply_a_gate(function, M, widths, has_bias):
-    from hf_w8a8_kernels.gemm import project
+    from hf_w8a8_kernels.gemm.plan import project
 
     if torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs a Hopper GPU")

@@ -34,7 +34,8 @@ def test_a_device_without_kernels_runs_through_torch_and_says_so_once(device, ca
 
 def test_hopper_without_nvrtc_gets_the_portable_gemm_and_says_so(monkeypatch):
     pytest.importorskip("triton")
-    from hf_w8a8_kernels import program, self_test, tiles
+    from hf_w8a8_kernels import tiles
+    from hf_w8a8_kernels.launch import program, self_test
 
     monkeypatch.setattr(self_test, "check_kernels", lambda device: None)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
@@ -45,7 +46,7 @@ def test_hopper_without_nvrtc_gets_the_portable_gemm_and_says_so(monkeypatch):
 
 def test_a_gpu_on_which_no_kernel_can_be_built_runs_through_torch_and_says_why(monkeypatch, caplog):
     pytest.importorskip("triton")
-    from hf_w8a8_kernels import self_test
+    from hf_w8a8_kernels.launch import self_test
 
     def fail(device):
         raise PermissionError("the cache\nis read-only")

@@ -47,7 +47,9 @@ def route(request, monkeypatch):
             pytest.skip("needs AVX2 and the built C extension")
         return on("cpu", cpu.quantize_rows, cpu.matmul_avx2)
 
-    from hf_w8a8_kernels import gemm, linear, quantize
+    from hf_w8a8_kernels.gemm import linear
+    from hf_w8a8_kernels.gemm import plan as gemm
+    from hf_w8a8_kernels.quantize import rows as quantize
     from tests.support import interpreter
 
     if INTERPRETED:

@@ -7,7 +7,7 @@ import transformers as t
 from tokenizers import Tokenizer, models, pre_tokenizers
 from typer.testing import CliRunner
 
-from hf_w8a8.cli.app import app
+from hf_w8a8_cli.app import app
 from tests.support.models import DECODER
 
 WORDS = ["<pad>", "<s>", "</s>", "system", "user", "assistant", *(f"w{number}" for number in range(89)), "<image>"]

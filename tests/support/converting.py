@@ -7,7 +7,7 @@ import transformers
 from safetensors.torch import load_file
 from typer.testing import CliRunner
 
-from hf_w8a8.cli.app import app
+from hf_w8a8_cli.app import app
 
 
 def invoke(*arguments):

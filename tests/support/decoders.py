@@ -6,8 +6,8 @@ import torch
 import transformers as t
 
 from hf_w8a8 import W8A8Config, quantize
-from hf_w8a8.acceleration import switch_off
 from hf_w8a8.compat.cache import CACHE
+from hf_w8a8.quantizer.fast_paths import switch_off
 from tests.support import models, oracle
 
 SMALL = models.TOKENS | {

@@ -18,7 +18,7 @@ def install(monkeypatch, everything=False):
     """From now on the CPU's route has the kernels that attend or touch a cache or, much slower, all of them."""
     from triton.runtime import interpreter
 
-    from hf_w8a8_kernels import program
+    from hf_w8a8_kernels.launch import program
 
     route, gpu = dispatch.kernel_route("interpreted"), program.Gpu(device_index=-1, capability=80, multiprocessors=4)
     if not everything:

@@ -2,15 +2,19 @@
 
 import torch
 
-from hf_w8a8_kernels import activation, attention, kv_cache, low_rank, norm, queries_keys, rotary, routing, tiles
-from hf_w8a8_kernels.gemm import plan_gemm
-from hf_w8a8_kernels.gemm_grouped import grouped_program
-from hf_w8a8_kernels.int8_attention import int8_attention_program
-from hf_w8a8_kernels.int8_attention_operands import pack_program, transpose_program
-from hf_w8a8_kernels.packed_attention import packed_attention_program
-from hf_w8a8_kernels.paged_attention import paged_attention_program
-from hf_w8a8_kernels.quantize import quantize_program
-from hf_w8a8_kernels.segment_attention import segment_attention_program
+from hf_w8a8_kernels import tiles
+from hf_w8a8_kernels.attention import decode, encoder_qk, kv_cache, rope
+from hf_w8a8_kernels.attention.int8 import int8_attention_program
+from hf_w8a8_kernels.attention.int8_operands import pack_program, transpose_program
+from hf_w8a8_kernels.attention.paged import paged_attention_program
+from hf_w8a8_kernels.attention.varlen_causal import packed_attention_program
+from hf_w8a8_kernels.attention.varlen_encoder import segment_attention_program
+from hf_w8a8_kernels.gemm import low_rank
+from hf_w8a8_kernels.gemm.plan import plan_gemm
+from hf_w8a8_kernels.moe import routing
+from hf_w8a8_kernels.moe.grouped_gemm import grouped_program
+from hf_w8a8_kernels.quantize import activation, norm
+from hf_w8a8_kernels.quantize.rows import quantize_program
 
 BF16 = torch.bfloat16
 FLOAT_CACHE, INT8_CACHE = kv_cache.Heads(8, 128, BF16, False), kv_cache.Heads(8, 128, BF16, True)
@@ -53,13 +57,13 @@ PROGRAMS = {
     "sum of experts": lambda gpu: routing.weighted_sum_program(gpu, 2048, 8, BF16, torch.float32, True),
     "low rank, in": lambda gpu: low_rank_half(gpu, 0),
     "low rank, out": lambda gpu: low_rank_half(gpu, 1),
-    "RoPE into a float cache": lambda gpu: rotary.rotary_program(gpu, FLOAT_CACHE, 32, 128, BF16, None),
-    "RoPE into an INT8 cache": lambda gpu: rotary.rotary_program(gpu, INT8_CACHE, 32, 128, BF16, "rms"),
+    "RoPE into a float cache": lambda gpu: rope.rotary_program(gpu, FLOAT_CACHE, 32, 128, BF16, None),
+    "RoPE into an INT8 cache": lambda gpu: rope.rotary_program(gpu, INT8_CACHE, 32, 128, BF16, "rms"),
     "cache write": lambda gpu: kv_cache.write_program(gpu, INT8_CACHE),
     "cache center": lambda gpu: kv_cache.center_program(gpu, 8, 128, BF16),
-    "step on a float cache": lambda gpu: attention.attention_program(gpu, FLOAT_CACHE, 4, True, False, torch.bool),
-    "step on an INT8 cache": lambda gpu: attention.attention_program(gpu, INT8_CACHE, 4, True, False, torch.bool),
-    "join of a step": lambda gpu: attention.join_program(gpu, 128, BF16, 16),
+    "step on a float cache": lambda gpu: decode.attention_program(gpu, FLOAT_CACHE, 4, True, False, torch.bool),
+    "step on an INT8 cache": lambda gpu: decode.attention_program(gpu, INT8_CACHE, 4, True, False, torch.bool),
+    "join of a step": lambda gpu: decode.join_program(gpu, 128, BF16, 16),
     "prompt on codes": lambda gpu: on_codes(gpu, 512),
     "step on codes": lambda gpu: on_codes(gpu, 1),
     "transposed codes": lambda gpu: transpose_program(gpu, 40, 128, 64),
@@ -73,6 +77,6 @@ PROGRAMS = {
     "encoder attention": lambda gpu: segment_attention_program(
         gpu, tiles.choose_attention_tile(gpu, 1024, 80, 2), 16, 80, BF16, True
     ),
-    "encoder q/k norms": lambda gpu: queries_keys.norm_program(gpu, 3200, BF16),
-    "encoder RoPE": lambda gpu: queries_keys.turn_program(gpu, 16, 80, BF16, BF16),
+    "encoder q/k norms": lambda gpu: encoder_qk.norm_program(gpu, 3200, BF16),
+    "encoder RoPE": lambda gpu: encoder_qk.turn_program(gpu, 16, 80, BF16, BF16),
 }

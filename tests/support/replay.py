@@ -6,7 +6,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from hf_w8a8.decode import capture
+from hf_w8a8.graphs import capture
 from hf_w8a8.ops.reference import hadamard_matrix
 
 

@@ -12,8 +12,8 @@ import pytest
 import torch
 from PIL import ExifTags, Image
 
-from hf_w8a8.models.internlm import images, streaming
-from hf_w8a8.pictures import opened
+from hf_w8a8.compat.pictures import opened
+from hf_w8a8.remote_code import images, streaming
 from tests.support import internlm
 from tests.support.internlm import END, EOA, START, load, photo, question, tokenizer_of, traced_chat
 from tests.support.processes import python

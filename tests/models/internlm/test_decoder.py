@@ -7,9 +7,9 @@ import torch
 import transformers
 
 import hf_w8a8
-from hf_w8a8.acceleration import switch_off
 from hf_w8a8.compat.cache import CACHE
 from hf_w8a8.layers.partial_lora import ImageTokens
+from hf_w8a8.quantizer.fast_paths import switch_off
 from tests.support import decoders, internlm, models, oracle
 from tests.support.internlm import edited, load
 from tests.support.routes import each_dtype
@@ -61,7 +61,7 @@ def test_rotary_settings_as_transformers_5_saves_them(folder_of, tmp_path):
 
 def test_going_past_the_first_internlms_length_is_logged(folder_of, monkeypatch):
     messages = []
-    monkeypatch.setattr("hf_w8a8.models.internlm.internlm.log_once", messages.append)
+    monkeypatch.setattr("hf_w8a8.remote_code.internlm.internlm.log_once", messages.append)
     model = load(folder_of("internlm"), max_position_embeddings=10)
     decoders.generate(model, tokens=2)
     assert not messages

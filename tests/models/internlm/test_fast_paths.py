@@ -8,7 +8,7 @@ import torch
 
 import hf_w8a8
 from hf_w8a8.compat.cache import CACHE
-from hf_w8a8.decode.pool import pool_of
+from hf_w8a8.graphs.cache import pool_of
 from tests.support import decoders, interpreter, oracle
 from tests.support.internlm import load, photo, question, tokenizer_of, traced_chat
 from tests.support.interpreter import INTERPRETED
@@ -103,14 +103,14 @@ def test_where_the_tower_has_no_graph(pair, monkeypatch):
     with torch.enable_grad():
         assert ours.encode_img(photo()).requires_grad
     assert hf_w8a8.summary(ours).tower_graphs.startswith("none in the last call (gradients are on")
-    monkeypatch.setattr("hf_w8a8.decode.tower.MAX_WORK", 0)
+    monkeypatch.setattr("hf_w8a8.graphs.encoder.MAX_WORK", 0)
     assert_encode_alike(ours, plain, count=2)
     assert not pool_of(ours.vit.vision_tower.vision_model).steps
 
 
 @pytest.fixture
 def small_steps(monkeypatch):
-    monkeypatch.setattr("hf_w8a8.decode.prompt.ROWS", 8)
+    monkeypatch.setattr("hf_w8a8.graphs.prefill.ROWS", 8)
 
 
 def image_prompt(model, mask):
@@ -158,7 +158,7 @@ def test_a_prompts_graph_follows_changes_and_keeps_nothing_of_a_call(pair, small
 
 def test_where_a_prompt_has_no_graph(pair, small_steps, monkeypatch):
     ours, plain = pair
-    monkeypatch.setattr("hf_w8a8.decode.prompt.MAX_GRAPHS", 1)
+    monkeypatch.setattr("hf_w8a8.graphs.prefill.MAX_GRAPHS", 1)
     for mask in ("tit", "tit", "tiiiiiiiit", "tiiiiiiiit"):
         assert_prompt_alike(ours, plain, mask)
     assert hf_w8a8.summary(ours).prompt_graphs == "none in the last call (1 other sizes have one)"

@@ -7,8 +7,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from hf_w8a8.models.internlm import images
-from hf_w8a8.pictures import opened
+from hf_w8a8.compat.pictures import opened
+from hf_w8a8.remote_code import images
 from tests.support import internlm, oracle
 
 ROOT = Path(__file__).parents[4] / "shared" / "reference"

@@ -8,9 +8,9 @@ from transformers import AutoModel, AutoModelForCausalLM, DynamicCache, StaticCa
 
 import hf_w8a8
 from hf_w8a8 import Int8Cache, W8A8Config
-from hf_w8a8.acceleration import switch_off
+from hf_w8a8.attention.int8 import Int8Attention
 from hf_w8a8.compat.cache import CACHE
-from hf_w8a8.fusion.int8_attention import Int8Attention
+from hf_w8a8.quantizer.fast_paths import switch_off
 from tests.support import decoders, models, opt
 from tests.support.oracle import relative_error
 

@@ -1,0 +1,1 @@
+"""One way to attend, over a table of backends."""

@@ -1,1 +1,0 @@
-"""Measures of an INT8 language model against its float original."""

@@ -1,1 +1,0 @@
-"""Fast `generate`: KV caches that grow in place, CUDA graphs for the decoding step, and their hooks."""

@@ -1,0 +1,1 @@
+"""All that hooks into `generate` and continuous batching."""

@@ -1,0 +1,266 @@
+"""The methods of `generate` through which our cache, our graphs and our loop come in."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import Cache, DynamicCache, GenerationConfig, PreTrainedModel
+
+from hf_w8a8.attention.decode import has_its_own_update
+from hf_w8a8.compat import private
+from hf_w8a8.compat.cache import CACHE
+from hf_w8a8.compat.class_swap import mix_in
+from hf_w8a8.compat.known_code import is_known
+from hf_w8a8.compat.releases import is_tested
+from hf_w8a8.fallback import log_once
+from hf_w8a8.fusion import last_token
+from hf_w8a8.generation import late_stop, loop, trial
+from hf_w8a8.generation import stepper as graphs
+from hf_w8a8.graphs.cache import OwnsGraphs, pool_of, pools, report
+from hf_w8a8.graphs.dynamic_rope import LiftedRotary, chooses_on_host
+from hf_w8a8.graphs.snapshot import Outline, Snapshot
+from hf_w8a8.kv_cache.cache import GrowingCache, Int8Cache, why_unsupported
+from hf_w8a8.ops.dispatch import route_for
+
+GENERATE = "generate"  # the name of this path's trial
+
+
+@dataclass
+class _Call:
+    """One call of `generate`. A release may stop calling a method that we override, so it notes those that ran."""
+
+    model: nn.Module
+    is_stock: bool
+    reached: set[str] = field(default_factory=set)
+    was_handed_on: bool = False  # to a model inside this one
+
+
+_call: ContextVar[_Call | None] = ContextVar("call", default=None)
+
+
+@contextlib.contextmanager
+def _calling(model: nn.Module, is_stock: bool) -> Iterator[_Call]:
+    if (outer := _call.get()) and not outer.reached:
+        outer.was_handed_on = True
+    token = _call.set(call := _Call(model, is_stock))
+    try:
+        yield call
+    finally:
+        _call.reset(token)
+
+
+def _note(model: nn.Module, event: str) -> bool:
+    """Whether the running call is left to transformers."""
+    if (call := _call.get()) is None or call.model is not model:
+        return False
+    call.reached.add(event)
+    return call.is_stock
+
+
+def _entry(method: Callable[..., Any]) -> Callable[..., Any]:
+    """In a call that is left to transformers the method is passed over, whatever its arguments have become."""
+
+    @functools.wraps(method)
+    def enter(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_compiling() and _note(self, method.__name__):
+            return getattr(super(FastGeneration, self), method.__name__)(*args, **kwargs)
+        return method(self, *args, **kwargs)
+
+    return enter
+
+
+class FastGeneration(OwnsGraphs):
+    """A mixin for models that generate. A float model of such a class behaves as its original class does."""
+
+    _w8a8_kv_cache: str | None
+
+    def generate(self: Any, *args: Any, **kwargs: Any) -> Any:
+        generate = super().generate  # type: ignore[misc]
+        if not is_enabled(self) or torch.compiler.is_compiling():
+            return generate(*args, **kwargs)
+        # Without our cache nothing here serves the model, so it is not worth a trial.
+        if _note(self, "generate") or (not is_tested() and why_no_cache(self)):
+            with _calling(self, is_stock=True):
+                return generate(*args, **kwargs)
+        both_ways = functools.partial(trial.generate_both_ways, without_ours=lambda model: _calling(model, True))
+        refusal = trial.why_refused(self, GENERATE, both_ways)
+        pool_of(self).cache_obstacle = None
+        with _calling(self, is_stock=bool(refusal)) as call:
+            result = generate(*args, **kwargs)
+        if not call.was_handed_on:
+            _report_what_did_not_run(self, call.reached, refusal)
+        return result
+
+    @_entry
+    def _prepare_cache_for_generation(
+        self: Any, generation_config: GenerationConfig, model_kwargs: dict[str, Any], *args: Any, **kwargs: Any
+    ) -> None:
+        passed = model_kwargs.get(CACHE)
+        super()._prepare_cache_for_generation(generation_config, model_kwargs, *args, **kwargs)  # type: ignore[misc]
+        if isinstance(passed, GrowingCache) and not passed.layers:
+            passed._fit_to(self.config)
+        elif passed is None and (ours := _cache_in_place_of(self, model_kwargs.get(CACHE))) is not None:
+            model_kwargs[CACHE] = ours
+            if generation_config.is_assistant:
+                ours.activate_past_recording()
+
+    @_entry
+    def prepare_inputs_for_generation(self: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        inputs = super().prepare_inputs_for_generation(*args, **kwargs)  # type: ignore[misc]
+        # Phi-3 drops the cache when its rotary embedding changes, and would go on with a float one of transformers'.
+        if isinstance(cache := kwargs.get(CACHE), GrowingCache) and not any(map(_is_cache, inputs.values())):
+            cache.reset()
+            inputs[CACHE] = cache
+        return inputs
+
+    @_entry
+    def _sample(
+        self: Any,
+        input_ids: torch.Tensor,
+        logits_processor: list[Any],
+        stopping_criteria: list[Any],
+        generation_config: GenerationConfig,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        arguments = input_ids, logits_processor, stopping_criteria, generation_config, *args
+        sample = functools.partial(super()._sample, *arguments, **kwargs)  # type: ignore[misc]
+        if not is_enabled(self) or not _graphs_can_serve(self, kwargs.get(CACHE), generation_config):
+            return sample()
+        cache = kwargs[CACHE]
+        # A deferred check calls these once too often, which a user's own might show.
+        is_plain = all(map(_is_transformers_own, (*logits_processor, *stopping_criteria)))
+        # A streamer is there to look on, and a small model has no time for a whole snapshot.
+        streamer = args[1] if len(args) > 1 else kwargs.get("streamer")
+        cache.watch = (
+            Snapshot if not is_plain else None if streamer is None or _is_transformers_own(streamer) else Outline
+        )
+        cache.defers_stop_check = is_plain and input_ids.is_cuda and not generation_config.is_assistant
+        cache.uses_graphs = True
+        try:
+            if is_plain and not args and loop.can_serve(self, input_ids, generation_config, kwargs):
+                return loop.decode(self, input_ids, logits_processor, stopping_criteria, generation_config, **kwargs)
+            with late_stop.undoing(cache, input_ids, generation_config.do_sample) as finish:
+                finish(result := sample())
+        finally:
+            cache.uses_graphs, cache.defers_stop_check, cache.watch = False, False, None
+        took_steps = getattr(result, "sequences", result).shape[-1] > input_ids.shape[-1] + 1
+        if took_steps and (call := _call.get()) and "step" not in call.reached:
+            report(self, "decoding", "this release of transformers does not ask for our step")
+        return result
+
+    @_entry
+    def _prefill(
+        self: Any, input_ids: Any, generation_config: Any, model_kwargs: dict[str, Any], *args: Any, **kwargs: Any
+    ) -> Any:
+        with last_token.alone_is_wanted(self, model_kwargs):
+            return super()._prefill(input_ids, generation_config, model_kwargs, *args, **kwargs)  # type: ignore[misc]
+
+    @_entry
+    def _valid_auto_compile_criteria(
+        self: Any, model_kwargs: dict[str, Any], generation_config: GenerationConfig
+    ) -> bool:
+        if isinstance(cache := model_kwargs.get(CACHE), GrowingCache):
+            return cache.uses_graphs
+        return super()._valid_auto_compile_criteria(model_kwargs, generation_config)  # type: ignore[misc]
+
+    @_entry
+    def get_compiled_call(self: Any, compile_config: Any) -> Callable[..., Any]:
+        compile_call = super().get_compiled_call  # type: ignore[misc]
+        stepper = functools.cache(functools.partial(graphs.Stepper, self))
+
+        def step(*args: Any, **inputs: Any) -> Any:
+            if isinstance(cache := inputs.get(CACHE), GrowingCache) and cache.uses_graphs and not args:
+                _note(self, "step")
+                late_stop.note_step(cache)
+                return stepper(cache.watch)(inputs)
+            return compile_call(compile_config)(*args, **inputs)
+
+        return step
+
+
+def enable(model: PreTrainedModel, kv_cache: str | None) -> None:
+    mix_in(model, FastGeneration)
+    model._w8a8_kv_cache = kv_cache
+    for module in model.modules():
+        if chooses_on_host(module):
+            mix_in(module, LiftedRotary)
+
+
+def disable(model: nn.Module) -> None:
+    vars(model).pop("_w8a8_kv_cache", None)
+    pools.pop(model, None)
+
+
+def is_enabled(model: nn.Module) -> bool:
+    return "_w8a8_kv_cache" in vars(model)
+
+
+def why_no_cache(model: PreTrainedModel) -> str | None:
+    """Why our caches cannot serve the model."""
+    if reason := private.why_missing(private.supports_dynamic_cache, private.DynamicSlidingWindowLayer):
+        return reason
+    return why_unsupported(model.config) if model._supports_default_dynamic_cache() else "it has a cache of its own"
+
+
+def _report_what_did_not_run(model: PreTrainedModel, reached: set[str], refusal: str | None) -> None:
+    if model._w8a8_kv_cache == "int8" and (refusal or "_prepare_cache_for_generation" not in reached):
+        _report_float_cache(model, refusal or "the call did not ask for our cache")
+    if route_for(model.device).cache and (refusal or "_sample" not in reached):
+        missing = private.why_missing(private.sample)
+        report(model, "decoding", refusal or missing or "it is neither greedy search nor plain sampling")
+
+
+def _report_float_cache(model: PreTrainedModel, reason: str) -> None:
+    pool_of(model).cache_obstacle = reason
+    log_once(f"the KV cache of {type(model).__name__} is not INT8: {reason}")
+
+
+def _is_transformers_own(callback: object) -> bool:
+    """`prefix_allowed_tokens_fn` comes inside one of its classes. Our own streamers only pass tokens on."""
+    is_own = type(callback).__module__.startswith(("transformers.", "hf_w8a8."))
+    return is_own and all(is_known(value) for value in vars(callback).values() if callable(value))
+
+
+def _is_cache(value: object) -> bool:
+    return isinstance(value, Cache)
+
+
+def _cache_in_place_of(model: PreTrainedModel, stock: Any) -> GrowingCache | None:
+    if not is_enabled(model) or stock is None:
+        return None
+    is_default = type(stock) is DynamicCache and not stock.offloading
+    if model._w8a8_kv_cache == "int8":
+        if reason := why_no_cache(model) or (None if is_default else "another kind of cache was asked for"):
+            _report_float_cache(model, reason)
+            return None
+        return Int8Cache(model.config)
+    # The compiler knows transformers' cache, and not ours.
+    is_compiled = model._compiled_call_impl is not None or hasattr(model.forward, "_torchdynamo_orig_callable")
+    return GrowingCache(model.config) if is_default and not is_compiled and not graphs.why_never(model) else None
+
+
+def _graphs_can_serve(model: PreTrainedModel, cache: Any, options: GenerationConfig) -> bool:
+    if route_for(model.device).cache is None:
+        return False
+    if options.disable_compile or not options.use_cache or getattr(cache, "is_compileable", False):
+        pool_of(model).last_obstacle = "it set disable_compile, or used a static cache or none"
+        return False
+    if obstacle := _why_not_this_call(model, cache, options):  # only a replay takes it back: a call may have no step
+        report(model, "decoding", obstacle)
+    return obstacle is None
+
+
+def _why_not_this_call(model: PreTrainedModel, cache: Any, options: GenerationConfig) -> str | None:
+    if options.output_attentions or model.config.output_attentions:
+        return "output_attentions is set"
+    if torch.is_autocast_enabled(model.device.type):
+        return "autocast is on"
+    if not isinstance(cache, GrowingCache) or has_its_own_update(cache):
+        return graphs.why_never(model) or f"the cache is a {type(cache).__name__}"
+    return None

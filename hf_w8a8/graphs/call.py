@@ -1,0 +1,66 @@
+"""CUDA graphs for a part of a model that runs ahead of the first token: tensors in, tensors out."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import nn
+
+from hf_w8a8.fallback import Fallback, Uncapturable
+from hf_w8a8.graphs import capture
+from hf_w8a8.graphs.cache import report
+from hf_w8a8.ops.dispatch import route_for
+
+
+class CapturedCall:
+    """`function(*inputs)`. Each call overwrites the results of the one before, so calls must take turns."""
+
+    def __init__(self, module: nn.Module, function: Callable[..., Any], inputs: Sequence[torch.Tensor]) -> None:
+        device = inputs[0].device
+        # A replay may start before the module is found to have changed, so its addresses must stay valid.
+        self._held = [tensor.data for tensor in chain(module.parameters(), module.buffers())]
+        self._streams = capture.StreamOrder(device)
+        self._streams.follow()
+        # Tensors made in inference mode could not be refilled outside it.
+        with torch.inference_mode(False), torch.no_grad():
+            self._inputs = fixed = [tensor.clone(memory_format=torch.contiguous_format) for tensor in inputs]
+
+            def rehearse() -> None:
+                with capture.Rehearsal(chain(fixed, self._held), device):
+                    function(*fixed)
+
+            self._replay, self._outputs = capture.capture(rehearse, lambda: function(*fixed), device)
+
+    def __call__(self, *inputs: torch.Tensor) -> Any:
+        self._streams.follow()
+        for fixed, tensor in zip(self._inputs, inputs, strict=True):
+            fixed.copy_(tensor)
+        self._replay()
+        return self._outputs
+
+
+def is_on_the_kernels(tensor: Any) -> bool:
+    """False also while someone else traces or captures the call."""
+    if torch.compiler.is_compiling() or torch.jit.is_tracing() or type(tensor) is not torch.Tensor or tensor.is_meta:
+        return False
+    is_captured = tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+    return not is_captured and route_for(tensor.device).cache is not None
+
+
+def check_mode(device: torch.device) -> None:
+    if torch.is_grad_enabled():
+        raise Uncapturable("gradients are on (use torch.no_grad)")
+    if torch.is_autocast_enabled(device.type):
+        raise Uncapturable("autocast is on")
+
+
+@contextlib.contextmanager
+def attempt(module: nn.Module, title: str) -> Iterator[None]:
+    """Turns a `Fallback` into a line in the log and in `summary`. The plain call follows the block."""
+    report(module, title, None)
+    try:
+        yield
+    except Fallback as obstacle:
+        report(module, title, str(obstacle))

@@ -1,0 +1,132 @@
+"""Captures a call in a CUDA graph, after a rehearsal that shows whether a replay would do the same."""
+
+import contextlib
+import functools
+import gc
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+import torch
+
+from hf_w8a8.compat.private import TorchDispatchMode, tree_leaves
+from hf_w8a8.fallback import Uncapturable
+
+Result = TypeVar("Result")
+aten = torch.ops.aten
+_dropped: set[torch.device] = set()  # where graphs have ended since the last capture
+
+
+class Rehearsal(TorchDispatchMode):
+    """Stops at an operation whose result reaches Python, or that reads a tensor which may be gone at the next call."""
+
+    def __init__(self, lasting: Iterable[torch.Tensor], device: torch.device) -> None:
+        super().__init__()
+        self._known, self._device = set(map(_storage, lasting)), device
+
+    def admit(self, tensors: Iterable[torch.Tensor]) -> None:
+        self._known.update(map(_storage, tensors))
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        inputs = [leaf for leaf in tree_leaves((args, kwargs)) if torch.is_tensor(leaf) and leaf.numel()]
+        if _reads_values(func, inputs):
+            raise Uncapturable(f"the step reads values on the host ({func.overloadpacket})")
+        if torch.Tag.nondeterministic_seeded in func.tags and "attention" not in str(func):
+            raise Uncapturable(f"the step draws random numbers ({func.overloadpacket})")
+        if func is not aten.lift_fresh.default and not self._known.issuperset(map(_storage, inputs)):
+            raise Uncapturable("the step reads a tensor that is no parameter, buffer or input")
+
+        result = func(*args, **(kwargs or {}))
+        outputs = [leaf for leaf in tree_leaves(result) if torch.is_tensor(leaf)]
+        # Kernels take a scalar from the host by value. Anything larger would be copied from memory that is then freed.
+        on_host = [tensor for tensor in inputs + outputs if tensor.device != self._device]
+        if len(on_host) < len(inputs + outputs) and self._device.type != "cpu":
+            is_copy = func.overloadpacket in (aten._to_copy, aten.copy_)
+            if func is aten.lift_fresh.default or any(is_copy or tensor.ndim for tensor in on_host):
+                raise Uncapturable("the step copies between the host and the GPU")
+        self.admit(outputs)
+        return result
+
+
+def overlap(one: torch.Tensor, other: torch.Tensor) -> bool:
+    return _storage(one) == _storage(other)
+
+
+def _storage(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
+
+
+def _reads_values(func: Any, inputs: list[torch.Tensor]) -> bool:
+    if func.overloadpacket in (aten.index, aten.index_put, aten.index_put_):
+        return any(tensor.dtype == torch.bool for tensor in inputs[1:])
+    return torch.Tag.data_dependent_output in func.tags or torch.Tag.dynamic_output_shape in func.tags
+
+
+class StreamOrder:
+    """Replays share their buffers, so one on another stream must wait for the one before."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._stream: torch.cuda.Stream | None = None
+
+    def follow(self) -> None:
+        if self._device.type == "cuda":
+            previous, self._stream = self._stream, torch.cuda.current_stream(self._device)
+            if previous is not None and previous != self._stream:
+                self._stream.wait_stream(previous)
+
+
+@functools.cache
+def _capture_stream(device: torch.device) -> torch.cuda.Stream:
+    """One for all graphs, since the allocator keeps freed memory for each stream that it has seen."""
+    return torch.cuda.Stream(device)
+
+
+def capture(
+    rehearse: Callable[[], object], call: Callable[[], Result], device: torch.device
+) -> tuple[Callable[[], None], Result]:
+    """Runs `rehearse`, and records `call`. Gives the replay, and the result that each replay overwrites."""
+    if _dropped:
+        # torch never reuses a dropped graph's memory, and would keep it until the GPU is full.
+        _dropped.clear()
+        torch.cuda.empty_cache()
+    graph, stream, outer = torch.cuda.CUDAGraph(), _capture_stream(device), torch.cuda.current_stream(device)
+    weakref.finalize(graph, _dropped.add, device)
+    generator = torch.cuda.default_generators[device.index]
+    stream.wait_stream(outer)
+    collects = gc.isenabled()
+    try:
+        with torch.cuda.stream(stream):
+            rehearse()
+            gc.disable()  # freeing an old graph would break the capture
+            # The graph must get a cuBLAS workspace in its own pool. torch frees the shared ones when it compiles.
+            torch._C._cuda_clearCublasWorkspaces()
+            # A capture bars all threads from the random state that it finds, so it gets a spare one.
+            state = generator.graphsafe_get_state()
+            generator.graphsafe_set_state(generator.clone_state())
+            pool = torch.cuda.graph_pool_handle()
+            try:
+                graph.capture_begin(pool, capture_error_mode="thread_local")
+            finally:
+                generator.graphsafe_set_state(state)
+            try:
+                result = call()
+            finally:
+                _end(graph, pool, device)
+    finally:
+        if collects:
+            gc.enable()
+        outer.wait_stream(stream)
+        torch._C._cuda_clearCublasWorkspaces()
+    return graph.replay, result
+
+
+def _end(graph: torch.cuda.CUDAGraph, pool: Any, device: torch.device) -> None:
+    try:
+        graph.capture_end()
+    except RuntimeError:
+        # torch may leave its allocator believing in the broken capture, and then never frees cached memory again.
+        with contextlib.suppress(RuntimeError):
+            torch._C._cuda_endAllocateToPool(device.index, pool)
+            torch._C._cuda_releasePool(device.index, pool)
+        raise

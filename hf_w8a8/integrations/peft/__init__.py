@@ -1,0 +1,1 @@
+"""PEFT adapters on INT8 layers."""

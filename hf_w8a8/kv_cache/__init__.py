@@ -1,0 +1,1 @@
+"""The KV caches, float and INT8."""

@@ -1,0 +1,1 @@
+"""The main job: quantizing, loading, saving and describing a model."""

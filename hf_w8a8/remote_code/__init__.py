@@ -1,0 +1,1 @@
+"""Replacements for remote code that no longer runs on transformers 5."""

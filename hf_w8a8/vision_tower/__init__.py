@@ -1,0 +1,1 @@
+"""`load_vision_tower`: the image side of a checkpoint, without its language model."""

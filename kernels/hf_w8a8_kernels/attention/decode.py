@@ -1,0 +1,322 @@
+"""Attention of one new token to a float or INT8 cache.
+
+A block takes all the query heads of one KV head, over one share of the tokens. The grid depends on the batch alone, and
+the shares are worked out on the GPU, so a captured launch serves every length. A second kernel joins the shares.
+"""
+
+import functools
+
+import torch
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+from hf_w8a8_kernels.attention.kv_cache import (
+    PLACE_TYPES,
+    Heads,
+    from_table,
+    locate_head,
+    rotate_channels,
+    with_aligned_rows,
+)
+from hf_w8a8_kernels.gemm.portable import prefetch
+from hf_w8a8_kernels.launch.program import Gpu, Program, describe_gpu, element_type, multiple_of_16, pointer_to
+from hf_w8a8_kernels.quantize.rows import float_product, magnitude_bits, scale_of
+
+_MAX_SPLITS = 64
+_LOG2_E = tl.constexpr(1.4426950408889634)
+
+# A code's bits are set into a mantissa. In float16: (1152 + code) - 1152.
+_TO_FLOAT16 = tl.constexpr("mov.b32 b, 0x64806480; lop3.b32 a, a, 0x00FF00FF, b, 0x6A; sub.f16x2 $0, a, b;}")
+# In bfloat16: (128 + the low seven bits) - (128 or 256, by the sign).
+_TO_BFLOAT16 = tl.constexpr(
+    "lop3.b32 b, a, 0x00800080, 0x43004300, 0xEA; lop3.b32 a, a, 0x007F007F, 0x43004300, 0xEA; sub.bf16x2 $0, a, b;}"
+)
+
+
+@triton.jit
+def _once(twice: tl.tensor) -> tl.tensor:
+    return tl.split(tl.trans(tl.reshape(twice, (2, twice.shape[0] // 2))))[0][:, None]
+
+
+@triton.jit
+def _in_two_digits(twice: tl.tensor) -> tl.tuple:
+    """Queries as (128 * high + low) * unit, so that tensor cores multiply the cached codes as they are.
+
+    `twice` holds all queries and then all of them again. The digits take their places, high then low.
+    """
+    unit = scale_of(magnitude_bits(twice, twice.shape[0])) / 128
+    whole = (twice * (1.0 / unit)[:, None] + 12582912.0).to(tl.int32, bitcast=True) - 0x4B400000
+    high = (whole + 64) >> 7
+    is_high = tl.arange(0, twice.shape[0])[:, None] < twice.shape[0] // 2
+    return tl.where(is_high, high, whole - 128 * high).to(tl.int8), _once(unit)
+
+
+@triton.jit
+def _digits_times_codes(digits: tl.tensor, codes: tl.tensor) -> tl.tensor:
+    products = tl.reshape(tl.dot(digits, codes, out_dtype=tl.int32), (2, digits.shape[0] // 2, codes.shape[1]))
+    high, low = tl.split(tl.permute(products, (1, 2, 0)))
+    return (128 * high + low).to(tl.float32)
+
+
+@triton.jit
+def _one_of_pair(pairs: tl.tensor, DTYPE: tl.constexpr, PACKED: tl.constexpr, HIGH: tl.constexpr) -> tl.tensor:
+    """The low or high code of each int16, as DTYPE. PACKED converts two at a time."""
+    SHIFT: tl.constexpr = "{.reg .b32 a, b; shr.b32 a, $1, 8;" if HIGH else "{.reg .b32 a, b; mov.b32 a, $1;"
+    if PACKED and DTYPE == tl.bfloat16:
+        return tl.inline_asm_elementwise(SHIFT + _TO_BFLOAT16, "=r,r", [pairs], tl.bfloat16, True, 2)
+    elif PACKED and DTYPE == tl.float16:
+        return tl.inline_asm_elementwise(SHIFT + _TO_FLOAT16, "=r,r", [pairs], tl.float16, True, 2)
+    else:
+        return (pairs >> 8 if HIGH else pairs).to(tl.int8).to(DTYPE)
+
+
+@triton.jit
+def _attention_kernel(
+    queries: tl.tensor,
+    query_stride: tl.tensor,
+    out: tl.tensor,
+    shares: tl.tensor,
+    splits: tl.tensor,
+    scaling: tl.tensor,
+    softcap: tl.tensor,
+    window: tl.tensor,
+    table: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    scales: tl.tensor,
+    center: tl.tensor,
+    capacity: tl.tensor,
+    slot: tl.tensor,
+    mask: tl.tensor,
+    mask_stride: tl.tensor,
+    KV_HEADS: tl.constexpr,
+    SIZE: tl.constexpr,
+    PADDED: tl.constexpr,
+    ROTATION: tl.constexpr,
+    OVERLAP: tl.constexpr,
+    GROUP: tl.constexpr,
+    ROWS: tl.constexpr,
+    MASK: tl.constexpr,
+    TOKENS: tl.constexpr,
+    STAGES: tl.constexpr,
+    PACKED: tl.constexpr,
+) -> None:
+    DTYPE: tl.constexpr = queries.dtype.element_ty
+    split, head = tl.program_id(0) % splits, (tl.program_id(0) // splits).to(tl.int64)
+    batch = head // KV_HEADS
+    place = (table, keys, values, scales, center, capacity, slot)
+    key_rows, value_rows, key_scales, value_scales, centers, newest = locate_head(place, head, DTYPE, SIZE, ROTATION)
+    mask_address = from_table(table, 6, mask)
+    mask_row = mask_address.to(tl.pointer_type(MASK)) + batch * from_table(table, 7, mask_stride)
+
+    oldest = tl.maximum(newest - window + 1, 0)
+    first_tile = oldest // TOKENS
+    share = tl.cdiv(newest // TOKENS + 1 - first_tile, splits)
+    begin = (first_tile + split * share) * TOKENS
+    end = tl.minimum(begin + share * TOKENS, newest + 1)
+    mask_end = tl.where(mask_address == 0, 0, end)
+    group, channels = tl.arange(0, ROWS), tl.arange(0, PADDED)[None, :]
+    if OVERLAP:
+        # Memory is kept busy while the kernel before ends and the queries are prepared.
+        LINE: tl.constexpr = 1024 // key_rows.dtype.element_ty.primitive_bitwidth
+        if begin < end:
+            ahead = tl.arange(0, 2 * TOKENS * PADDED // LINE) * LINE
+            ahead = begin.to(tl.int64) * SIZE + tl.minimum(ahead, (end - begin) * SIZE - 1)
+            prefetch(key_rows + ahead)
+            prefetch(value_rows + ahead)
+        gdc_launch_dependents()
+        gdc_wait()
+
+    inside = (group[:, None] < GROUP) & (channels < SIZE)
+    query_heads = head * GROUP + group
+    # Each share is its mean of the values, then the base-2 logarithm of its weight.
+    if shares is not None:
+        records = shares + (query_heads * splits + split) * (SIZE + 16)
+        if begin >= end:
+            tl.store(records + SIZE, float("-inf"), group < GROUP)
+            return
+
+    queries += batch * query_stride + head % KV_HEADS * (GROUP * SIZE)
+    loaded = tl.arange(0, 2 * ROWS if ROTATION else ROWS)[:, None] % ROWS
+    query = tl.load(queries + loaded * SIZE + channels, (loaded < GROUP) & (channels < SIZE), 0.0)
+    if ROTATION:
+        # Softmax does not see the keys' shift, but the soft cap does.
+        of_shift = _once(tl.sum(query * tl.load(centers + channels, channels < SIZE, 0.0), 1)) * scaling
+        # A quarter of the divisor is at most 1, so float16 cannot overflow.
+        query = (query * (0.25 * tl.load(centers + SIZE + channels, channels < SIZE, 0.0))).to(DTYPE)
+        digits, unit = _in_two_digits(rotate_channels(query, ROTATION))
+        unit *= scaling * (4 * 64 / ROTATION)
+
+    largest = tl.full((ROWS,), -3e38, tl.float32)
+    weights = tl.zeros((ROWS, TOKENS), tl.float32)
+    total = tl.zeros((ROWS, PADDED), tl.float32)
+    even, odd = tl.zeros((ROWS, PADDED // 2), tl.float32), tl.zeros((ROWS, PADDED // 2), tl.float32)
+    tile = tl.arange(0, TOKENS)
+    # Triton does not pipeline the mask's narrow loads, so each is asked for one tile early.
+    ABSENT: tl.constexpr = 1 if MASK == tl.uint8 else 0
+    next_mask = tl.load(mask_row + begin + tile, (begin + tile >= oldest) & (begin + tile < mask_end), ABSENT)
+    for start in tl.range(begin, end, TOKENS, num_stages=STAGES):
+        slots = start + tile
+        offsets = tl.cast(start, tl.int64) * SIZE + (tile[:, None] * SIZE + channels)
+        held = (slots[:, None] < end) & (channels < SIZE)
+        visible = (slots >= oldest) & (slots < end)
+        this_mask, next_mask = next_mask, tl.load(mask_row + slots + TOKENS, slots + TOKENS < mask_end, ABSENT)
+        if ROTATION:
+            # An INT8 cache holds whole tiles, and any code is harmless beside a scale of 0.
+            key_tile = tl.trans(tl.load(key_rows + offsets, channels < SIZE, 0))
+            scores = (
+                _digits_times_codes(digits, key_tile) * unit * tl.load(key_scales + slots, slots < end, 0.0)[None, :]
+            )
+        else:
+            scores = float_product(query, tl.trans(tl.load(key_rows + offsets, held, 0)), None) * scaling
+        if softcap is not None:
+            if ROTATION:
+                scores += of_shift
+            scores = softcap - 2 * softcap / (1 + tl.exp(2 * scores / softcap))
+        if MASK == tl.uint8:
+            visible &= this_mask != 0
+        else:
+            scores += this_mask.to(tl.float32)[None, :]
+        scores = tl.where(visible[None, :], scores * _LOG2_E, float("-inf"))
+
+        new_largest = tl.maximum(largest, tl.max(scores, 1))
+        fade, weight = tl.exp2(largest - new_largest)[:, None], tl.exp2(scores - new_largest[:, None])
+        largest, weights = new_largest, weights * fade + weight
+        if ROTATION:
+            # Times 127, a scale is in the range of the model's dtype.
+            weight = (weight * (127 * tl.load(value_scales + slots, slots < end, 0.0))[None, :]).to(DTYPE)
+            # Codes are loaded in pairs, because the hardware transposes 16-bit elements and not bytes.
+            pair = tl.arange(0, PADDED // 2)[None, :]
+            first_pair = (value_rows + tl.cast(start, tl.int64) * SIZE).to(tl.pointer_type(tl.int16))
+            pairs = tl.load(first_pair + (tile[:, None] * (SIZE // 2) + pair), pair < SIZE // 2)
+            even = float_product(weight, _one_of_pair(pairs, DTYPE, PACKED, HIGH=False), even * fade)
+            odd = float_product(weight, _one_of_pair(pairs, DTYPE, PACKED, HIGH=True), odd * fade)
+        else:
+            total = float_product(weight.to(DTYPE), tl.load(value_rows + offsets, held, 0), total * fade)
+
+    if ROTATION:
+        total = tl.interleave(even, odd)
+    weight_sum = tl.sum(weights, 1)
+    mean = total / (tl.where(weight_sum == 0, 1.0, weight_sum)[:, None] * (127 if ROTATION else 1))
+    if shares is None:
+        tl.store(out + query_heads[:, None] * SIZE + channels, mean, inside)
+    else:
+        tl.store(records[:, None] + channels, mean, inside)
+        tl.store(records + SIZE, largest + tl.log2(weight_sum), group < GROUP)
+
+
+@triton.jit
+def _join_kernel(
+    shares: tl.tensor,
+    out: tl.tensor,
+    splits: tl.tensor,
+    SIZE: tl.constexpr,
+    PADDED: tl.constexpr,
+    MAX_SPLITS: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    if OVERLAP:
+        gdc_launch_dependents()
+        gdc_wait()
+    head, split, channels = tl.program_id(0), tl.arange(0, MAX_SPLITS)[:, None], tl.arange(0, PADDED)
+    records = shares + (head * splits + split) * (SIZE + 16)
+    logarithms = tl.load(records + SIZE, split < splits, float("-inf"))
+    means = tl.load(records + channels[None, :], (split < splits) & (channels[None, :] < SIZE))
+    weights = tl.exp2(logarithms - tl.maximum(tl.max(logarithms), -3e38))
+    total = tl.sum(tl.where(weights == 0, 0.0, means * weights), 0)  # an empty share wrote no mean
+    weight_sum = tl.sum(weights)
+    tl.store(out + head * SIZE + channels, total / tl.where(weight_sum == 0, 1.0, weight_sum), channels < SIZE)
+
+
+@functools.cache
+def attention_program(
+    gpu: Gpu, heads: Heads, group: int, is_split: bool, is_capped: bool, mask_dtype: torch.dtype
+) -> Program:
+    row_bytes = triton.next_power_of_2(heads.size) * (1 if heads.int8 else heads.dtype.itemsize)
+    tokens = min(16384 // row_bytes, 32 if heads.dtype.itemsize == 4 else 128)
+    stages = 3 if gpu.capability in (90, 100) else 2  # the others have less shared memory
+    tensor = multiple_of_16(pointer_to(heads.dtype))
+    types = {
+        "queries": tensor,
+        "query_stride": multiple_of_16("i64"),
+        "out": tensor,
+        "shares": multiple_of_16(pointer_to(torch.float32)) if is_split else None,
+        "splits": "i32",
+        "scaling": "fp32",
+        "softcap": "fp32" if is_capped else None,
+        "window": "i32",
+    }
+    constants = heads.constants(gpu) | {
+        "GROUP": group,
+        "ROWS": max(triton.next_power_of_2(group), 8),
+        "MASK": element_type(mask_dtype),
+        "TOKENS": tokens,
+        "STAGES": stages,
+        "PACKED": gpu.capability >= 90,
+    }
+    types |= PLACE_TYPES | {"mask": "i64", "mask_stride": "i64"}
+    return Program(_attention_kernel, gpu, types, constants, warps=4, stages=stages)
+
+
+@functools.cache
+def join_program(gpu: Gpu, size: int, dtype: torch.dtype, max_splits: int) -> Program:
+    types: dict[str, str | None] = {
+        "shares": multiple_of_16(pointer_to(torch.float32)),
+        "out": multiple_of_16(pointer_to(dtype)),
+        "splits": "i32",
+    }
+    padded = triton.next_power_of_2(size)
+    constants = {"SIZE": size, "PADDED": padded, "MAX_SPLITS": max_splits, "OVERLAP": gpu.overlaps_launches}
+    return Program(_join_kernel, gpu, types, constants, warps=4)
+
+
+def join_shares(gpu: Gpu, shares: torch.Tensor, out: torch.Tensor, splits: int) -> None:
+    join = join_program(gpu, shares.shape[1] - 16, out.dtype, 16 if splits <= 16 else _MAX_SPLITS)
+    join.launch(len(shares) // splits, shares.data_ptr(), out.data_ptr(), splits)
+
+
+def count_splits(gpu: Gpu, all_heads: int) -> int:
+    """One block on each multiprocessor is fastest, unless that leaves many idle. Two fit."""
+    splits = gpu.multiprocessors // all_heads
+    if splits * all_heads < 0.9 * gpu.multiprocessors:
+        splits = 2 * gpu.multiprocessors // all_heads
+    return min(max(splits, 1), _MAX_SPLITS)
+
+
+@functools.lru_cache(maxsize=1024)
+def _plan(
+    gpu: Gpu, heads: Heads, batch: int, group: int, is_capped: bool, mask_dtype: torch.dtype
+) -> tuple[Program, int]:
+    splits = count_splits(gpu, batch * heads.kv_heads)
+    return attention_program(gpu, heads, group, splits > 1, is_capped, mask_dtype), splits
+
+
+def attend(
+    queries: torch.Tensor,
+    kv_heads: int,
+    place: tuple[int, ...],
+    int8: bool,
+    mask: tuple[torch.dtype, int, int],
+    scaling: float,
+    softcap: float | None,
+    window: int | None,
+) -> torch.Tensor:
+    """`queries` [batch, heads, size] attend to the slots up to `place`'s own, or to the last `window` of them.
+
+    `mask` is a dtype, the address of the first sequence's entry for slot 0, and the stride between sequences. A bool
+    mask hides slots and a float one is added; address 0, with bool, hides none. A table holds the two numbers after the
+    place's. The result is [batch, 1, heads * size].
+    """
+    batch, query_heads, size = queries.shape
+    queries, located = with_aligned_rows(queries if queries.stride(1) == size else queries.contiguous())
+    gpu, heads = describe_gpu(queries.get_device()), Heads(kv_heads, size, queries.dtype, int8)
+    program, splits = _plan(gpu, heads, batch, query_heads // kv_heads, softcap is not None, mask[0])
+    out = queries.new_empty((batch, 1, query_heads * size))
+    shares = queries.new_empty((batch * query_heads * splits, size + 16), dtype=torch.float32) if splits > 1 else out
+    tensors = *located[:2], out.data_ptr(), shares.data_ptr()
+    options = splits, scaling, softcap, min(window or 2**30, 2**30)
+    program.launch(batch * kv_heads * splits, *tensors, *options, *place, *mask[1:])
+    if splits > 1:
+        join_shares(gpu, shares, out, splits)
+    return out

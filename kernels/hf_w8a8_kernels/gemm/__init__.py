@@ -1,0 +1,1 @@
+"""The INT8 GEMMs, and the low-rank branch beside them."""

@@ -1,0 +1,182 @@
+"""Sends tokens to their experts and back, without the host ever reading where they go.
+
+A pair is one token with one of its experts: pair `token * top_k + j` belongs to `index[token, j]`. One whose index
+names no expert is left out, which is how transformers marks the experts of other ranks.
+"""
+
+import functools
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from hf_w8a8_kernels.launch.program import Gpu, Program, address_of, describe_gpu, multiple_of_16, pointer_to
+from hf_w8a8_kernels.quantize.rows import first_row
+from hf_w8a8_kernels.tiles import choose_group_height
+
+_INDEX = pointer_to(torch.int64)
+
+
+@triton.jit
+def _choose_kernel(
+    logits: tl.tensor,
+    index: tl.tensor,
+    weights: tl.tensor,
+    EXPERTS: tl.constexpr,
+    PADDED: tl.constexpr,
+    TOP_K: tl.constexpr,
+    PADDED_K: tl.constexpr,
+    NORMALIZE: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    token, experts, places = first_row(1, OVERLAP), tl.arange(0, PADDED), tl.arange(0, PADDED_K)
+    scores = tl.load(logits + token * EXPERTS + experts, experts < EXPERTS, float("-inf")).to(tl.float32)
+    shares = tl.exp(scores - tl.max(scores))
+    # As integers, so that a row of NaN still chooses experts that exist. Of equal shares the first wins.
+    left = tl.where(experts < EXPERTS, shares.to(tl.int32, bitcast=True) & 0x7FFFFFFF, -1)
+    chosen, bits = tl.zeros((PADDED_K,), tl.int32), tl.zeros((PADDED_K,), tl.int32)
+    for place in tl.static_range(TOP_K):
+        largest = tl.max(left)
+        expert = tl.min(tl.where(left == largest, experts, PADDED))
+        chosen, bits = tl.where(places == place, expert, chosen), tl.where(places == place, largest, bits)
+        left = tl.where(experts == expert, -1, left)
+    kept = bits.to(tl.float32, bitcast=True)
+    tl.store(index + token * TOP_K + places, chosen, places < TOP_K)
+    tl.store(weights + token * TOP_K + places, kept / (tl.sum(kept) if NORMALIZE else tl.sum(shares)), places < TOP_K)
+
+
+@functools.cache
+def choose_program(gpu: Gpu, experts: int, top_k: int, normalize: bool, dtype: torch.dtype) -> Program:
+    types: dict[str, str | None] = {"logits": pointer_to(dtype), "index": _INDEX, "weights": pointer_to(torch.float32)}
+    constants = {"EXPERTS": experts, "PADDED": triton.next_power_of_2(experts), "TOP_K": top_k}
+    constants |= {"PADDED_K": triton.next_power_of_2(top_k), "NORMALIZE": normalize, "OVERLAP": gpu.overlaps_launches}
+    return Program(_choose_kernel, gpu, types, constants, warps=1)
+
+
+def choose_experts(logits: torch.Tensor, top_k: int, normalize: bool) -> tuple[torch.Tensor, torch.Tensor]:
+    """[tokens, experts] to the int64 index and the float32 weights [tokens, top_k] of the largest softmax shares."""
+    tokens, experts = logits.shape
+    index = logits.new_empty((tokens, top_k), dtype=torch.int64)
+    weights = logits.new_empty((tokens, top_k), dtype=torch.float32)
+    program = choose_program(describe_gpu(logits.get_device()), experts, top_k, normalize, logits.dtype)
+    program.launch(tokens, logits.data_ptr(), index.data_ptr(), weights.data_ptr())
+    return index, weights
+
+
+class Groups(NamedTuple):
+    """Pairs in slots of up to `height` that share an expert. With a height of 1 the index is all there is to know.
+
+    Otherwise `table` holds each slot's expert and its first and last place in the order, and then that order of pairs.
+    """
+
+    experts: torch.Tensor  # the index
+    height: int
+    slots: int
+    table: torch.Tensor | None
+
+
+@triton.jit
+def _group_kernel(
+    index: tl.tensor,
+    table: tl.tensor,
+    pairs: tl.tensor,
+    slots: tl.tensor,
+    EXPERTS: tl.constexpr,
+    HEIGHT: tl.constexpr,
+    SPAN: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    """One block for each expert. It counts the pairs of the earlier experts itself, so no block waits for another."""
+    expert, span = first_row(1, OVERLAP).to(tl.int32), tl.arange(0, SPAN)
+    earlier = tl.zeros((SPAN,), tl.int32)
+    for at in range(0, pairs, SPAN):
+        others = tl.load(index + at + span, at + span < pairs, -1)
+        earlier += ((others >= 0) & (others < expert)).to(tl.int32)
+    start = tl.sum(earlier)
+
+    end = start
+    for at in range(0, pairs, SPAN):
+        is_mine = (tl.load(index + at + span, at + span < pairs, -1) == expert).to(tl.int32)
+        tl.store(table + 3 * slots + (end - 1) + tl.cumsum(is_mine, 0), at + span, is_mine != 0)
+        end += tl.sum(is_mine)
+
+    # One spare slot for each expert leaves room for its last pairs, with no sum over the slots before it.
+    first_slot, next_slot = start // HEIGHT + expert, tl.where(expert == EXPERTS - 1, slots, end // HEIGHT + expert + 1)
+    for at in range(first_slot, next_slot, SPAN):
+        slot = at + span
+        tl.store(table + 3 * slot, expert, slot < next_slot)
+        tl.store(table + 3 * slot + 1, start + (slot - first_slot) * HEIGHT, slot < next_slot)
+        tl.store(table + 3 * slot + 2, end - 1, slot < next_slot)
+
+
+@functools.cache
+def group_program(gpu: Gpu, experts: int, height: int) -> Program:
+    types: dict[str, str | None] = {"index": _INDEX, "table": pointer_to(torch.int32), "pairs": "i32", "slots": "i32"}
+    span = 1024 if height <= 16 else 8192
+    constants = {"EXPERTS": experts, "HEIGHT": height, "SPAN": span, "OVERLAP": gpu.overlaps_launches}
+    return Program(_group_kernel, gpu, types | {"index": multiple_of_16(_INDEX)}, constants, warps=max(span // 512, 4))
+
+
+def group_pairs(index: torch.Tensor, experts: int) -> Groups:
+    """`index` is int64 [tokens, top_k], contiguous and on a 16-byte boundary."""
+    gpu, pairs = describe_gpu(index.get_device()), index.numel()
+    height = choose_group_height(len(index), pairs, experts)
+    if height == 1:
+        return Groups(index, 1, pairs, None)
+    slots = pairs // height + experts
+    table = index.new_empty(3 * slots + pairs, dtype=torch.int32)
+    group_program(gpu, experts, height).launch(experts, index.data_ptr(), table.data_ptr(), pairs, slots)
+    return Groups(index, height, slots, table)
+
+
+@triton.jit
+def _weighted_sum_kernel(
+    outputs: tl.tensor,
+    index: tl.tensor,
+    weights: tl.tensor,
+    addend: tl.tensor,
+    out: tl.tensor,
+    experts: tl.tensor,
+    N: tl.constexpr,
+    TOP_K: tl.constexpr,
+    SPAN: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    SPANS: tl.constexpr = (N + SPAN - 1) // SPAN
+    block = first_row(1, OVERLAP)
+    token, columns = block // SPANS, (block % SPANS).to(tl.int32) * SPAN + tl.arange(0, SPAN)
+    total = tl.zeros((SPAN,), tl.float32)
+    for place in tl.static_range(TOP_K):
+        pair = token * TOP_K + place
+        expert, weight = tl.load(index + pair), tl.load(weights + pair).to(tl.float32)
+        values = tl.load(outputs + pair * N + columns, columns < N).to(tl.float32)
+        total += tl.where((expert >= 0) & (expert < experts), values * weight, 0.0)
+    if addend is not None:
+        added = tl.load(addend + token * N + columns, columns < N)
+        total = total.to(out.dtype.element_ty).to(tl.float32) + added.to(tl.float32)
+    tl.store(out + token * N + columns, total, columns < N)
+
+
+@functools.cache
+def weighted_sum_program(
+    gpu: Gpu, N: int, top_k: int, dtype: torch.dtype, weights_dtype: torch.dtype, has_addend: bool
+) -> Program:
+    rows = multiple_of_16(pointer_to(dtype))
+    types = {"outputs": rows, "index": _INDEX, "weights": pointer_to(weights_dtype)}
+    constants = {"N": N, "TOP_K": top_k, "SPAN": 512, "OVERLAP": gpu.overlaps_launches}
+    rest = {"addend": rows if has_addend else None, "out": rows, "experts": "i32"}
+    return Program(_weighted_sum_kernel, gpu, types | rest, constants, warps=2)
+
+
+def weighted_sum(
+    outputs: torch.Tensor, index: torch.Tensor, weights: torch.Tensor, experts: int, addend: torch.Tensor | None = None
+) -> torch.Tensor:
+    """[tokens, top_k, N] to [tokens, N], summed in float32 in the order of the index."""
+    tokens, top_k, N = outputs.shape
+    gpu = describe_gpu(outputs.get_device())
+    program = weighted_sum_program(gpu, N, top_k, outputs.dtype, weights.dtype, addend is not None)
+    out = outputs.new_empty((tokens, N))
+    inputs = outputs.data_ptr(), index.data_ptr(), weights.data_ptr(), address_of(addend)
+    program.launch(tokens * -(-N // program.constants["SPAN"]), *inputs, out.data_ptr(), experts)
+    return out

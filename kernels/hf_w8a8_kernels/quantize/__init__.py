@@ -1,0 +1,1 @@
+"""The kernels that round rows to INT8, alone or after a norm or an activation."""

@@ -1,0 +1,127 @@
+"""An MLP's activation, times its other half if it is gated, fused with the rounding to INT8."""
+
+import functools
+
+import torch
+import triton
+import triton.language as tl
+
+from hf_w8a8_kernels.launch.program import Gpu, Program, describe_gpu, multiple_of_16, pointer_to
+from hf_w8a8_kernels.quantize.rows import (
+    UNCALIBRATED,
+    Calibrated,
+    calibrated_by,
+    first_row,
+    produce,
+    producer_program,
+    quantize_tile,
+)
+
+
+@triton.jit
+def _times_sigmoid(x: tl.tensor, gate: tl.tensor) -> tl.tensor:
+    # The square of one fast reciprocal root takes a third of the instructions of a division.
+    root = tl.rsqrt(1.0 + tl.exp2(gate * -1.4426950408889634))
+    return x * root * root
+
+
+@triton.jit
+def _gelu(x: tl.tensor) -> tl.tensor:
+    """Within 6e-7 of the exact one, in a third of the instructions of `erf`."""
+    size = tl.abs(x)
+    # A minimax fit to log2 of the normal distribution's tail. It keeps falling, so it needs no clamp.
+    power = tl.fma(size, -0.00048763117, 0.0071943982)
+    power = tl.fma(size, power, -0.052131699)
+    power = tl.fma(size, power, -0.45962004)
+    power = tl.fma(size, power, -1.1509823)
+    power = tl.fma(size, power, -1.0000051)
+    return tl.fma(size * -1.0, tl.exp2(power), tl.maximum(x, 0.0))
+
+
+@triton.jit
+def activate(values: tl.tensor, FUNCTION: tl.constexpr) -> tl.tensor:
+    if FUNCTION == "silu":
+        return _times_sigmoid(values, values)
+    elif FUNCTION == "gelu_tanh":
+        return _times_sigmoid(values, 1.5957691216057308 * (values + 0.044715 * values * values * values))
+    elif FUNCTION == "gelu_quick":
+        return _times_sigmoid(values, 1.702 * values)
+    else:
+        tl.static_assert(FUNCTION == "gelu")
+        return _gelu(values)
+
+
+@triton.jit
+def _activated(operands: tl.tuple, row: tl.tensor, column: tl.tensor, inside: tl.tensor, K: tl.constexpr) -> tl.tensor:
+    x = operands[0] + (row * (2 * K if operands[2] else K) + column)
+    values = activate(tl.load(x, inside, 0.0).to(tl.float32), operands[1])
+    if operands[2]:
+        values *= tl.load(x + K, inside, 0.0).to(tl.float32)
+    return values.to(x.dtype.element_ty)
+
+
+@triton.jit
+def _activate_quantize_kernel(
+    x: tl.tensor,
+    divisor: tl.tensor,
+    static_scale: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    floats: tl.tensor,
+    M: tl.tensor,
+    early: tl.tensor,
+    K: tl.constexpr,
+    ROTATE: tl.constexpr,
+    ROWS: tl.constexpr,
+    SPAN: tl.constexpr,
+    OVERLAP: tl.constexpr,
+    FUNCTION: tl.constexpr,
+    GATED: tl.constexpr,
+) -> None:
+    first = first_row(ROWS, OVERLAP, early)
+    x += first * (2 * K if GATED else K)
+    quantize_tile(
+        _activated,
+        (x, FUNCTION, GATED),
+        (divisor, static_scale),
+        (codes, scales, floats),
+        first,
+        M,
+        K,
+        ROTATE,
+        ROWS,
+        SPAN,
+    )
+
+
+@functools.cache
+def activation_program(
+    gpu: Gpu,
+    K: int,
+    dtype: torch.dtype,
+    function: str,
+    gated: bool,
+    rotate: bool,
+    keep_floats: bool,
+    calibrated: Calibrated = UNCALIBRATED,
+) -> Program:
+    x, options = multiple_of_16(pointer_to(dtype)), {"FUNCTION": function, "GATED": gated}
+    return producer_program(
+        _activate_quantize_kernel, gpu, {"x": x}, options, K, dtype, rotate, calibrated, True, keep_floats, True
+    )
+
+
+def activate_quantize(
+    x: torch.Tensor,
+    function: str,
+    gated: bool,
+    rotate: bool,
+    keep_floats: bool = False,
+    divisor: torch.Tensor | None = None,
+    static_scale: torch.Tensor | None = None,
+) -> tuple[torch.Tensor, ...]:
+    """`x` is contiguous and starts on a 16-byte boundary. If `gated`, its first half is the gate."""
+    K = x.shape[-1] // (2 if gated else 1)
+    gpu, calibrated = describe_gpu(x.get_device()), calibrated_by(divisor, static_scale)
+    program = activation_program(gpu, K, x.dtype, function, gated, rotate, keep_floats, calibrated)
+    return produce(program, x, divisor, static_scale)

@@ -1,0 +1,220 @@
+"""RMSNorm and LayerNorm, fused with the rounding to INT8 or with a residual add.
+
+All tensors are contiguous, have one dtype and start on 16-byte boundaries.
+"""
+
+import functools
+
+import torch
+import triton
+import triton.language as tl
+
+from hf_w8a8_kernels.launch.program import Gpu, Program, address_of, describe_gpu, multiple_of_16, pointer_to
+from hf_w8a8_kernels.quantize.rows import (
+    UNCALIBRATED,
+    Calibrated,
+    calibrated_by,
+    first_row,
+    produce,
+    producer_program,
+    quantize_tile,
+    tile_indices,
+)
+from hf_w8a8_kernels.tiles import goes_in_pieces
+
+
+@triton.jit
+def with_gain(normed: tl.tensor, weight: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
+    """KIND is "rms", "layer" or "rms_plus_one", whose weight is the gain less one."""
+    if KIND == "rms_plus_one":
+        return normed * (1.0 + weight.to(tl.float32))
+    else:
+        return normed * weight.to(tl.float32)
+
+
+@triton.jit
+def _row_means(values: tl.tensor, K: tl.constexpr, ROWS: tl.constexpr) -> tl.tensor:
+    """For a tile laid out by `tile_indices`: the mean of the row that each of its lines belongs to."""
+    if ROWS == 1:
+        return tl.sum(values) / K
+    else:
+        LINES: tl.constexpr = values.shape[0] // ROWS
+        means = tl.sum(tl.reshape(tl.sum(values, 1), (ROWS, LINES)), 1) / K
+        return tl.reshape(tl.broadcast_to(means[:, None], (ROWS, LINES)), (ROWS * LINES,))[:, None]
+
+
+@triton.jit
+def _moment(
+    x: tl.tensor,
+    center: tl.tensor,
+    first: tl.tensor,
+    M: tl.tensor,
+    POWER: tl.constexpr,
+    K: tl.constexpr,
+    ROWS: tl.constexpr,
+    SPAN: tl.constexpr,
+) -> tl.tensor:
+    row, column = tile_indices(ROWS, SPAN)
+    for start in tl.static_range(0, K, SPAN):
+        # Spelled as in `quantize_tile`, so that the compiler loads the row once.
+        inside = (first + row < M) & (start + column < K)
+        values = tl.load(x + (row * K + (start + column)), inside, 0.0).to(tl.float32)
+        if center is not None:
+            values = tl.where(inside, values - center, 0.0)
+        if POWER == 2:
+            values *= values
+        if start == 0:
+            total = values
+        else:
+            total += values
+    return _row_means(total, K, ROWS)
+
+
+@triton.jit
+def _statistics(
+    x: tl.tensor,
+    first: tl.tensor,
+    M: tl.tensor,
+    eps: tl.tensor,
+    KIND: tl.constexpr,
+    K: tl.constexpr,
+    ROWS: tl.constexpr,
+    SPAN: tl.constexpr,
+) -> tl.tuple:
+    """What to subtract from each row, and what to multiply it by then."""
+    if KIND == "layer":
+        center = _moment(x, None, first, M, 1, K, ROWS, SPAN)
+        return center, tl.rsqrt(_moment(x, center, first, M, 2, K, ROWS, SPAN) + eps)
+    else:
+        return 0.0, tl.rsqrt(_moment(x, None, first, M, 2, K, ROWS, SPAN) + eps)
+
+
+@triton.jit
+def _normed(operands: tl.tuple, row: tl.tensor, column: tl.tensor, inside: tl.tensor, K: tl.constexpr) -> tl.tensor:
+    x, weight, center, factor = operands[:4]
+    values = tl.load(x + (row * K + column), inside, 0.0).to(tl.float32)
+    values = with_gain((values - center) * factor, tl.load(weight + column, column < K, 0.0), operands[5])
+    if operands[4] is not None:
+        values += tl.load(operands[4] + column, column < K, 0.0).to(tl.float32)
+    return values.to(x.dtype.element_ty)
+
+
+@triton.jit
+def _norm_quantize_kernel(
+    x: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    eps: tl.tensor,
+    divisor: tl.tensor,
+    static_scale: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    floats: tl.tensor,
+    M: tl.tensor,
+    early: tl.tensor,
+    K: tl.constexpr,
+    ROTATE: tl.constexpr,
+    ROWS: tl.constexpr,
+    SPAN: tl.constexpr,
+    OVERLAP: tl.constexpr,
+    KIND: tl.constexpr,
+) -> None:
+    first = first_row(ROWS, OVERLAP, early)
+    x += first * K
+    center, factor = _statistics(x, first, M, eps, KIND, K, ROWS, SPAN)
+    quantize_tile(
+        _normed,
+        (x, weight, center, factor, bias, KIND),
+        (divisor, static_scale),
+        (codes, scales, floats),
+        first,
+        M,
+        K,
+        ROTATE,
+        ROWS,
+        SPAN,
+    )
+
+
+@triton.jit
+def _norm_add_kernel(
+    x: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    eps: tl.tensor,
+    residual: tl.tensor,
+    out: tl.tensor,
+    K: tl.constexpr,
+    SPAN: tl.constexpr,
+    OVERLAP: tl.constexpr,
+    KIND: tl.constexpr,
+) -> None:
+    first = first_row(1, OVERLAP) * K
+    center, factor = _statistics(x + first, 0, 1, eps, KIND, K, 1, SPAN)
+    row, column = tile_indices(1, SPAN)
+    for start in range(0, K, SPAN):
+        at = start + column
+        normed = _normed((x + first, weight, center, factor, bias, KIND), row, at, at < K, K)
+        tl.store(
+            out + first + at, normed.to(tl.float32) + tl.load(residual + first + at, at < K).to(tl.float32), at < K
+        )
+
+
+def _input_types(dtype: torch.dtype, has_bias: bool) -> dict[str, str | None]:
+    tensor = multiple_of_16(pointer_to(dtype))
+    return {"x": tensor, "weight": tensor, "bias": tensor if has_bias else None, "eps": "fp32"}
+
+
+@functools.cache
+def norm_quantize_program(
+    gpu: Gpu,
+    K: int,
+    dtype: torch.dtype,
+    kind: str,
+    has_bias: bool,
+    rotate: bool,
+    keep_floats: bool,
+    calibrated: Calibrated = UNCALIBRATED,
+    in_pieces: bool = False,
+) -> Program:
+    inputs, options = _input_types(dtype, has_bias), {"KIND": kind}
+    return producer_program(
+        _norm_quantize_kernel, gpu, inputs, options, K, dtype, rotate, calibrated, True, keep_floats, True, in_pieces
+    )
+
+
+@functools.cache
+def norm_add_program(gpu: Gpu, K: int, dtype: torch.dtype, kind: str, has_bias: bool) -> Program:
+    types = _input_types(dtype, has_bias) | dict.fromkeys(("residual", "out"), multiple_of_16(pointer_to(dtype)))
+    span = min(max(triton.next_power_of_2(K), 64), 8192)
+    constants = {"K": K, "SPAN": span, "OVERLAP": gpu.overlaps_launches, "KIND": kind}
+    return Program(_norm_add_kernel, gpu, types, constants, warps=8)
+
+
+# kind, weight, bias, eps
+Norm = tuple[str, torch.Tensor, torch.Tensor | None, float]
+
+
+def norm_quantize(
+    x: torch.Tensor,
+    norm: Norm,
+    rotate: bool,
+    keep_floats: bool = False,
+    divisor: torch.Tensor | None = None,
+    static_scale: torch.Tensor | None = None,
+) -> tuple[torch.Tensor, ...]:
+    kind, weight, bias, eps = norm
+    gpu, calibrated = describe_gpu(x.get_device()), calibrated_by(divisor, static_scale)
+    K, has_bias = x.shape[-1], bias is not None
+    in_pieces = static_scale is not None and goes_in_pieces(x.numel() // K, K)
+    program = norm_quantize_program(gpu, K, x.dtype, kind, has_bias, rotate, keep_floats, calibrated, in_pieces)
+    return produce(program, x, divisor, static_scale, weight.data_ptr(), address_of(bias), eps)
+
+
+def norm_add(x: torch.Tensor, norm: Norm, residual: torch.Tensor) -> torch.Tensor:
+    kind, weight, bias, eps = norm
+    program = norm_add_program(describe_gpu(x.get_device()), x.shape[-1], x.dtype, kind, bias is not None)
+    out = torch.empty_like(x)
+    inputs = x.data_ptr(), weight.data_ptr(), address_of(bias), eps, residual.data_ptr()
+    program.launch(x.shape[:-1].numel(), *inputs, out.data_ptr())
+    return out
