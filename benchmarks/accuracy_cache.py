@@ -64,5 +64,5 @@ if __name__ == "__main__":
     header("KL in 1e-3 nats, 8 windows of 512 tokens", "model", "prompt", *columns)
     for name in (quality.SMOLLM2, quality.GPT2):
         short_contexts(name, text)
-    header("SmolLM2 at 4096 tokens, with a bias ahead of the rotary embedding", "bias", "perplexity", "ours", "plain")
+    header("SmolLM2 at 4096 tokens, with a bias ahead of RoPE", "bias", "perplexity", "ours", "plain")
     long_context(text)

@@ -9,7 +9,7 @@ from common import graph_timer, header, in_turns, row, start
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from hf_w8a8.attention.decode import attend
-from hf_w8a8.kv_cache.layer import Form, GrowingLayer
+from hf_w8a8.kv_cache.layer import GrowingLayer, KVShape
 
 CASES = [(32, 4096), (1, 32768), (32, 2048), (1, 512)]
 BACKENDS = {"cuDNN": SDPBackend.CUDNN_ATTENTION, "flash": SDPBackend.FLASH_ATTENTION}
@@ -19,7 +19,7 @@ def filled(keys, values, int8):
     layer = GrowingLayer(int8)
     layer.update(keys, values)
     layer.crop(-1)  # the last token stays in its slot
-    return layer, layer.claim(Form.of(keys), 1), Form.of(keys)
+    return layer, layer.claim(KVShape.of(keys), 1), KVShape.of(keys)
 
 
 def timers(batch, tokens):

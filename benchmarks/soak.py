@@ -8,7 +8,7 @@ from common import header, qwen_2_5_small, random_model, row, start
 
 import hf_w8a8
 from hf_w8a8.compat.cache import CACHE
-from hf_w8a8.graphs.cache import pool_of
+from hf_w8a8.graphs.cache import graphs_of
 
 
 def call(model, pick):
@@ -33,4 +33,8 @@ if __name__ == "__main__":
         for _ in range(100):
             call(model, pick)
         sizes = torch.cuda.memory_allocated(), torch.cuda.max_memory_reserved(), psutil.Process().memory_info().rss
-        row(f"{100 * hundred + 1} to {100 * hundred + 100}", *(size >> 20 for size in sizes), len(pool_of(model).steps))
+        row(
+            f"{100 * hundred + 1} to {100 * hundred + 100}",
+            *(size >> 20 for size in sizes),
+            len(graphs_of(model).captured),
+        )

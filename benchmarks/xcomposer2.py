@@ -15,7 +15,7 @@ from transformers import AutoConfig, AutoModel, AutoTokenizer, StaticCache
 
 import hf_w8a8
 from hf_w8a8.compat.cache import CACHE
-from hf_w8a8.graphs.cache import pool_of, pools
+from hf_w8a8.graphs.cache import caches, graphs_of
 
 OURS, EAGER, COMPILED = "hf_w8a8, INT8 cache", "bf16", "bf16, compiled"
 QUERY = "<ImageHere>Please describe this image in detail."
@@ -54,7 +54,7 @@ def streamed_first(chat):
 
 
 def as_if_new(model, measure):
-    pool_of(model.model).met.clear()
+    graphs_of(model.model).met.clear()
     return measure()
 
 
@@ -62,7 +62,7 @@ def first_calls(model, chat):
     """What a prompt of a new size costs once the kernels are compiled, and what its graph holds."""
     timer = wall_timer(functools.partial(chat, max_new_tokens=1), "cuda")
     timer()
-    del pools[model.model]
+    del caches[model.model]
     header("Prompts of a new size", "call", "ms")
     for call in (1, 2, 3):
         row(call, timer())
@@ -70,7 +70,7 @@ def first_calls(model, chat):
     for _ in range(2):
         torch.cuda.empty_cache()
         held.append(torch.cuda.memory_reserved())
-        pools.pop(model.model, None)
+        caches.pop(model.model, None)
     print(f"\nThe prompt's graph holds {(held[0] - held[1]) / 2**30:.2f} GiB.")
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 import torch
 from torch import nn
 
-from hf_w8a8.attention.int8 import SCALES
+from hf_w8a8.attention.int8_module import SCALES
 from hf_w8a8.calibration import search
 from hf_w8a8.calibration.groups import Group, groups_of, with_branch
 from hf_w8a8.calibration.observer import Observer

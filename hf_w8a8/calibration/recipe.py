@@ -6,7 +6,7 @@ from typing import NoReturn
 import torch
 from torch import nn
 
-from hf_w8a8.attention.int8 import SCALES
+from hf_w8a8.attention.int8_module import SCALES
 from hf_w8a8.calibration import planning
 from hf_w8a8.checkpoint.calibration_file import FINGERPRINTS, Calibration, is_ranges_file, read_ranges, scheme_name
 from hf_w8a8.config import W8A8Config
@@ -28,7 +28,7 @@ class Recipe:
         fingerprints: Mapping[str, torch.Tensor] | None = None,
     ) -> None:
         self._rotate, self._tensors, self._fingerprints = rotate, tensors or {}, fingerprints or {}
-        self._strangers: list[str] = []
+        self._mismatched_layers: list[str] = []
         self._adjusted: set[str] = set()
 
     def changes(self, parameter: str) -> bool:
@@ -66,16 +66,16 @@ class Recipe:
                 converted.register_buffer(kind, buffer)
         return converted
 
-    def look_at(self, name: str, weight: torch.Tensor) -> None:
+    def check_fingerprint(self, name: str, weight: torch.Tensor) -> None:
         """Notes a weight that is not the calibrated one. An error raised while loading would lose its cause."""
         if (expected := self._fingerprints.get(name)) is not None:
             actual = planning.fingerprint_of(weight)
             if actual.shape != expected.shape or (actual - expected).norm() > _SAME_WEIGHTS * expected.norm():
-                self._strangers.append(name)
+                self._mismatched_layers.append(name)
 
     def check_weights(self) -> None:
-        if self._strangers:
-            _refuse(f"{self._strangers[0]} has other weights than were calibrated")
+        if self._mismatched_layers:
+            _refuse(f"{self._mismatched_layers[0]} has other weights than were calibrated")
 
     def check_all_adjusted(self, model: nn.Module) -> None:
         """One divisor that is folded on one side only makes a wrong model, which nothing else would show."""

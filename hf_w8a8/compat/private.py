@@ -96,7 +96,7 @@ get_vision_cu_seqlens = _find("transformers.vision_utils", "get_vision_cu_seqlen
 get_vision_position_ids = _find("transformers.vision_utils", "get_vision_position_ids")
 get_vision_window_index = _find("transformers.vision_utils", "get_vision_window_index")
 
-# SDPA's back ends, and who else holds a tensor's memory.
+# SDPA's backends, and who else holds a tensor's memory.
 flash_attention = _find("torch", "_scaled_dot_product_flash_attention")
 efficient_attention = _find("torch", "_scaled_dot_product_efficient_attention")
 storage_use_count = _find("torch._C", "_storage_Use_Count")

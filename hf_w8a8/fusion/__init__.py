@@ -1,1 +1,1 @@
-"""Fused blocks: one implementation, a description for each family, and the guard that decides each call."""
+"""One fused layer: what it is made of, how that is inferred and proved, and how it runs."""

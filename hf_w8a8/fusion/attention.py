@@ -1,59 +1,190 @@
-"""The attention of a fused decoder layer: our kernels where they serve, and else the model's own function."""
+"""The step between an attention's two projections: q/k norms, RoPE, the write to the KV cache, and attention."""
 
-import functools
-import sys
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from hf_w8a8.attention.decode import attend, can_read_mask, is_standard, kernel_layer
-from hf_w8a8.attention.prefill import attend_causally, attend_without_planning, can_attend_causally
-from hf_w8a8.compat.cache import CACHE, update_cache
-from hf_w8a8.fusion.family import DecoderFamily
-from hf_w8a8.fusion.guard import Block
-from hf_w8a8.kv_cache.layer import Form, GrowingLayer
-from hf_w8a8.ops.blocks import BlockOps, dense, values_of
+from hf_w8a8.attention.int8_module import SCALES, Int8Attention
+from hf_w8a8.attention.interface import attend
+from hf_w8a8.attention.problem import Cached, Dense, Merged, Problem, is_standard
+from hf_w8a8.compat.cache import update_cache
+from hf_w8a8.fallback import Unfusable
+from hf_w8a8.fusion.arguments import ANGLES, BOUNDS, MASK, OddCall
+from hf_w8a8.fusion.description import Attention
+from hf_w8a8.fusion.mlp import code_scale
+from hf_w8a8.fusion.parts import MISFIT, Parts
+from hf_w8a8.fusion.projection import Projection
+from hf_w8a8.kv_cache.layer import GrowingLayer, KVShape
+from hf_w8a8.kv_cache.table import can_read_mask, kernel_layer
+from hf_w8a8.ops.blocks import dense, values_of
+from hf_w8a8.ops.linear import FLOAT_TYPES
+from hf_w8a8.ops.protocols import Kernels
+from hf_w8a8_kernels.operands import HeadLayout, Norm, Quantized, Rope, Weights
 
 
-def attention(
-    ops: BlockOps, block: Block, family: DecoderFamily, qkv: torch.Tensor, kwargs: dict[str, Any], last_only: bool
-) -> torch.Tensor:
-    """[batch, tokens, q + k + v] to [batch, tokens, q], or with `last_only` at least its last token.
+class FusedAttention(NamedTuple):
+    """With `last_only`, it gives the last token's row alone. `bounds` are those of a packed input's segments."""
 
-    `kwargs` are the layer's.
-    """
-    module, heads, (batch, count, _) = block.attention, block.query_heads, qkv.shape
-    options: dict[str, Any] = kwargs | family.attention_options(module) | {"scaling": module.scaling, "dropout": 0.0}
-    cache, mask = options.pop(CACHE, None), options.pop("attention_mask", None)
-    cos, sin = map(dense, options.pop("position_embeddings"))
-    layout = heads, block.kv_heads, block.head_norms or None
-    rotary = functools.partial(ops.rotary, qkv, cos, sin, *layout, interleaved=family.interleaved)
-    implementation = module.config._attn_implementation
-    form = Form(batch, block.kv_heads, module.head_dim, qkv.dtype, qkv.device)
-    layer = kernel_layer(cache, module.layer_idx) if form.has_kernels(heads) else None
+    first: Projection
+    last: Projection
+    description: Attention
+    module: Any
+    kernels: Kernels | None
+    layout: HeadLayout
+    norms: tuple[Norm, Norm] | None
+    rope: Rope | None
+    cache: Any
+    mask: Any
+    bounds: torch.Tensor | None
+    options: dict[str, Any]
+    query_factor: float
+    last_only: bool
 
-    is_step = layer is not None and count == 1 and is_standard(implementation) and can_read_mask(layer, mask, form)
-    if layer is not None and is_step and (place := layer.claim(form, 1)):
-        return attend(rotary(place, layer.int8)[:, 0, :heads], layer, place, form, mask, implementation, options)
+    def start(self, rows: Quantized) -> torch.Tensor:
+        return self.first(rows)
 
-    def heads_of(turned: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        values = values_of(qkv, heads, block.kv_heads, family.interleaved)
-        return *turned.transpose(1, 2).split_with_sizes([heads, block.kv_heads], 1), values
+    def middle(self, qkv: torch.Tensor) -> Quantized:
+        norms = self.norms
+        if self.query_factor != 1:
+            qkv[..., : self.last.inputs].mul_(self.query_factor)
+        if norms and self.description.across_heads:
+            self.first.ops.norm_in_place(qkv, norms)
+            norms = None
+        is_plain = not (norms or self.rope or self.description.is_cached or self.layout.interleaved)
+        is_merged = self.bounds is not None or (is_plain and self.layout.heads == self.layout.kv_heads)
+        out = attend(self._as_merged(qkv) if is_merged else self._by_heads(qkv, norms))
+        return self.last.quantize(out[:, -1:] if self.last_only else out)
 
-    if isinstance(layer, GrowingLayer) and (place := layer.claim(form, count)):
-        queries, keys, values = heads_of(rotary(place, layer.int8))
-        if layer.cumulative_length > count:
-            keys, values = layer.visible_to(count)
-    else:
-        queries, keys, values = heads_of(rotary())
-        if cache is not None:
-            keys, values = update_cache(cache, keys, values, module.layer_idx, options)
-    if implementation == "sdpa" and is_standard(implementation):
-        if mask is None and can_attend_causally(module, queries, keys, values, options):
-            return attend_causally(queries, keys, values, module.scaling, last_only)
-        if (out := attend_without_planning(module, queries, keys, values, mask, options)) is not None:
-            return out
-    eager = sys.modules[type(module).__module__].eager_attention_forward
-    function = ALL_ATTENTION_FUNCTIONS.get_interface(implementation, eager)
-    return function(module, queries, keys, values, mask, **options)[0].reshape(batch, count, -1)
+    def _as_merged(self, qkv: torch.Tensor) -> Problem[Merged]:
+        if self.rope:
+            self.first.ops.apply_rope_(qkv, self.rope.cos, self.rope.sin)
+        (*_, tokens, width), size = qkv.shape, self.description.head_dim
+        shape = qkv.numel() // (tokens * width), self.layout.heads, tokens, size
+        queries = qkv.as_strided(shape, (tokens * width, size, width, 1))
+        return Problem(self.module, queries, Merged(qkv, self.bounds), _without_blank(self.mask), self.options)
+
+    def _by_heads(self, qkv: torch.Tensor, norms: tuple[Norm, Norm] | None) -> Problem[Any]:
+        module, kernels, layout, (batch, count, _) = self.module, self.kernels, self.layout, qkv.shape
+        kv_shape = KVShape(batch, layout.kv_heads, self.description.head_dim, qkv.dtype, qkv.device)
+        can_write = kernels and self.cache is not None and kv_shape.has_kernels(layout.heads)
+        layer = kernel_layer(self.cache, module.layer_idx) if can_write else None
+        is_step = layer is not None and count == 1 and is_standard(module.config._attn_implementation)
+        is_step = layer is not None and is_step and can_read_mask(layer, self.mask, kv_shape)
+        cache_ref = (
+            layer.claim(kv_shape, count) if layer is not None and (is_step or isinstance(layer, GrowingLayer)) else None
+        )
+        if kernels and layer is not None and cache_ref:
+            heads = kernels.queries_and_keys(qkv, layout, self.rope, norms, cache_ref, layer.int8)
+        else:
+            heads = self.first.ops.queries_and_keys(qkv, layout, self.rope, norms)
+        queries, keys = heads.transpose(1, 2).split_with_sizes([layout.heads, layout.kv_heads], 1)
+
+        context: Cached | Dense
+        if layer is not None and cache_ref and is_step:
+            context = Cached(layer, cache_ref, kv_shape)
+        elif isinstance(layer, GrowingLayer) and cache_ref and layer.cumulative_length > count:
+            context = Dense(*layer.visible_to(count))
+        else:
+            context = Dense(keys, values_of(qkv, layout))
+            if self.cache is not None and not cache_ref:
+                context = Dense(*update_cache(self.cache, keys, context.values, module.layer_idx, self.options))
+        return Problem(module, queries, context, self.mask, self.options, self.last_only)
+
+
+class AttentionOnCodes(NamedTuple):
+    """Its module holds static scales, so the GEMM before it and the attention itself write the next step's codes."""
+
+    first: Projection
+    last: Projection
+    module: Int8Attention
+    parts: list[Weights]
+    scales: list[torch.Tensor]
+    cache: Any
+    mask: Any
+
+    def start(self, rows: Quantized) -> torch.Tensor:
+        return self.first.ops.project_to_codes(rows.codes, rows.scales, self.parts, self.first.dtype, self.scales)
+
+    def middle(self, qkv: torch.Tensor) -> Quantized:
+        scale = code_scale(self.last)
+        return Quantized(self.module.attend_merged(qkv, self.mask, self.cache, self.scales, scale), scale)
+
+
+def bind_attention(
+    parts: Parts, attention: Attention, x: torch.Tensor, arguments: dict[str, Any], cache: Any, last_only: bool = False
+) -> FusedAttention | AttentionOnCodes:
+    module, size = parts.child(attention.module), attention.head_dim
+    qkv, out = parts.projection(*attention.qkv), parts.projection(attention.out)
+    heads, kv_heads = out.inputs // size, (sum(qkv.widths) - out.inputs) // (2 * size)
+    widths = [heads * size, kv_heads * size, kv_heads * size]
+    if qkv.widths not in (widths, [sum(widths)]) or out.inputs != widths[0] or kv_heads < 1 or heads % kv_heads:
+        raise Unfusable(MISFIT)
+    cache, mask = cache if attention.is_cached else None, arguments.get(MASK) if attention.takes_mask else None
+    if cache is not None and not hasattr(cache, "update"):
+        raise OddCall
+    if isinstance(module, Int8Attention):
+        return _on_codes(parts, attention, qkv, out, cache, mask)
+
+    norms = _qk_norms(parts, attention, widths[:2] if attention.across_heads else [size, size])
+    rope = _rope(attention.rope, arguments[ANGLES], x, size) if attention.rope else None
+    layout, bounds = HeadLayout(heads, kv_heads, attention.interleaved), None
+    if x.ndim == 2:
+        bounds = arguments.get(BOUNDS)
+        if not torch.is_tensor(bounds) or bounds.ndim != 1 or len(bounds) < 2:
+            raise OddCall
+        is_plain = not (attention.is_cached or attention.interleaved or heads != kv_heads)
+        if not is_plain or (norms and not attention.across_heads) or attention.rope not in (None, "halves"):
+            raise Unfusable("there is no kernel for its attention on packed tokens")
+    options, factor = attention.keywords.of(arguments) | dict(attention.options), attention.query_factor
+    if factor != 1 and (parts.backend.kernels or norms):
+        options["scaling"], factor = options["scaling"] * factor, 1
+    given = norms, rope, cache, mask, bounds, options, factor, last_only
+    return FusedAttention(qkv, out, attention, module, parts.backend.kernels, layout, *given)
+
+
+def _on_codes(
+    parts: Parts, attention: Attention, qkv: Projection, out: Projection, cache: Any, mask: Any
+) -> AttentionOnCodes:
+    module = parts.child(attention.module)
+    if not (qkv.lead and qkv.is_merged) or len(qkv.widths) != 3:
+        raise Unfusable(f"{' and '.join(attention.qkv)} differ in rotation, bias or calibration")
+    code_scale(out)
+    scales = [module._buffers.get(name) for name in SCALES]
+    for scale in scales:
+        parts.check(attention.module, scale, torch.float32, (1,))
+    return AttentionOnCodes(qkv, out, module, qkv.lead.parts, scales, cache, mask)
+
+
+def _qk_norms(parts: Parts, attention: Attention, widths: list[int]) -> tuple[Norm, Norm] | None:
+    if not attention.qk_norms:
+        return None
+    query, key = map(parts.defined_norm, attention.qk_norms, widths)
+    kinds = ("rms",) if attention.across_heads else ("rms", "rms_plus_one")
+    are_plain = query.kind in kinds and query.bias is None and key.bias is None
+    if (
+        not are_plain
+        or (query.kind, query.eps) != (key.kind, key.eps)
+        or (attention.across_heads and attention.interleaved)
+    ):
+        raise Unfusable("the norms of queries and keys differ, or are no RMS norms")
+    return query, key
+
+
+def _rope(pairs: str, angles: Any, x: torch.Tensor, size: int) -> Rope:
+    cos, sin = angles
+    leading, widths = (x.shape[:-1], (1, x.shape[1])), range(2 if x.ndim == 3 else size, size + 1, 2)
+    if (
+        cos.shape[:-1] not in leading[: x.ndim - 1]
+        or cos.shape[-1] not in widths
+        or (sin.shape, sin.dtype, sin.device, cos.device) != (cos.shape, cos.dtype, x.device, x.device)
+        or cos.dtype not in FLOAT_TYPES
+        or cos.shape[-1] % 2
+    ):
+        raise OddCall("its RoPE angles have an unexpected form")
+    return Rope(dense(cos), dense(sin), pairs)
+
+
+def _without_blank(mask: Any) -> Any:
+    """While a graph is captured, transformers 5.17 passes a broadcast True in place of no mask."""
+    is_broadcast = torch.is_tensor(mask) and mask.dtype is torch.bool and mask.is_cuda and mask.stride(-1) == 0
+    return None if is_broadcast and torch.cuda.is_current_stream_capturing() else mask

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-FAMILY = "_w8a8_family"  # the attribute of a fused layer
 _LAYER_NORM = {"LayerNorm": "layer"}
 
 
@@ -24,7 +23,7 @@ def window_of_layer(attention: Any) -> dict[str, Any]:
 class Family:
     """Which child plays which role in a pre-norm layer, by its path. The defaults are Llama's.
 
-    Only the named class is fused, since layers with the same children may compute something else. A class whose
+    It says where smoothing folds its divisors, and is the first description that the proof tries. A class whose
     children vary with its config or release has several descriptions, told apart by `qkv` and `up`.
     """
 
@@ -53,7 +52,7 @@ class Family:
 
 @dataclass(frozen=True)
 class DecoderFamily(Family):
-    """A layer with causal, rotary attention."""
+    """A layer with causal attention and RoPE."""
 
     # What the attention module passes to the attention function, besides its scaling.
     attention_options: Callable[[Any], dict[str, Any]] = no_options
@@ -76,14 +75,6 @@ class MixtureFamily(DecoderFamily):
 
 
 @dataclass(frozen=True)
-class Int8DecoderFamily(DecoderFamily):
-    """A layer without rotary angles whose attention module holds static scales, so that codes pass from step to step.
-
-    Its attribute `do_layer_norm_before` says on which side of the attention and the MLP its norms stand.
-    """
-
-
-@dataclass(frozen=True)
 class EncoderFamily(Family):
     """A layer of an image tower. The defaults are CLIP's."""
 
@@ -98,7 +89,7 @@ class EncoderFamily(Family):
     head_size: str = "head_dim"  # attributes of the attention module
     scaling: str = "scale"
     passes_options: bool = False  # whether the layer's keywords reach the attention function
-    # The input is [tokens, width], and comes with `cu_seqlens` and rotary `position_embeddings`.
+    # The input is [tokens, width], and comes with `cu_seqlens` and the `position_embeddings` of RoPE.
     packed: bool = False
     qk_norms: tuple[str, ...] = ()  # across all heads; they may be `nn.Identity`
     # Parameters that multiply what the attention and the MLP add to the residual.

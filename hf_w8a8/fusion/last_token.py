@@ -22,7 +22,7 @@ def ends_at(layer: nn.Module) -> bool:
 
 
 @contextlib.contextmanager
-def alone_is_wanted(model: nn.Module, model_kwargs: dict[str, Any]) -> Iterator[None]:
+def last_token_only(model: nn.Module, model_kwargs: dict[str, Any]) -> Iterator[None]:
     token = _layer.set(_last_layer(model, model_kwargs))
     try:
         yield

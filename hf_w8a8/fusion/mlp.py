@@ -1,42 +1,65 @@
-"""The MLP of a fused decoder or encoder layer: its guard, and the step between its two GEMMs."""
+"""The step between an MLP's two projections."""
 
-from collections.abc import Mapping
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 
 from hf_w8a8.fallback import Unfusable
-from hf_w8a8.fusion.family import Family
-from hf_w8a8.fusion.parts import MISFIT, Parts, Projection
-from hf_w8a8.ops.blocks import ACTIVATION_OF_CLASS, BlockOps, Rows
+from hf_w8a8.fusion.description import Mlp
+from hf_w8a8.fusion.parts import MISFIT, Parts
+from hf_w8a8.fusion.projection import Projection
+from hf_w8a8.layers.linear import Rounding
+from hf_w8a8.ops.blocks import activate
+from hf_w8a8_kernels.operands import Quantized
 
 
-class Mlp(NamedTuple):
-    up: Projection
-    activation: str
-    down: Projection
+class FusedMlp(NamedTuple):
+    """`activation` is the name of a kernel's function, or a module. With `writes_codes`, the first GEMM does it all."""
 
-    @property
-    def gate(self) -> str | None:
-        """The activation that the first GEMM is offered."""
-        return self.activation if sum(self.up.widths) > self.down.inputs else None
+    first: Projection
+    last: Projection
+    activation: str | Callable[[torch.Tensor], torch.Tensor]
+    gated: bool
+    writes_codes: bool
 
-    def rows_for_down(self, ops: BlockOps, h: torch.Tensor, keep_floats: bool = False) -> Rows:
-        """From the first GEMM's output, whether or not that has applied the gate."""
-        if h.shape[-1] >= sum(self.up.widths):
-            return ops.activate_quantize(h, self.activation, self.gate is not None, *self.down.rounding(keep_floats))
-        floats = self.down.input_of(h)
-        rows = self.down.quantize(ops, floats)
-        return (*rows, floats) if keep_floats else rows
+    def start(self, rows: Quantized) -> torch.Tensor:
+        first, gemm = self.first, self.first.lead
+        if gemm and self.writes_codes:
+            return first.ops.project_to_codes(
+                rows.codes, rows.scales, gemm.parts, first.dtype, [code_scale(self.last)], True
+            )
+        return first(rows, gate=self.activation if self.gated and isinstance(self.activation, str) else None)
+
+    def middle(self, h: torch.Tensor) -> Quantized:
+        down = self.last
+        if self.writes_codes:
+            return Quantized(h, code_scale(down))
+        if not isinstance(self.activation, str):
+            return down.quantize(activate(h, self.activation, self.gated).to(h.dtype))
+        if h.shape[-1] == sum(self.first.widths):
+            return down.ops.activate_quantize(h, self.activation, self.gated, *down.rounding())
+        # The GEMM has applied the gate, and has padded its result as the rotation would.
+        rotate, keeps_floats, divisor, _ = down.rounding()
+        return down.quantize(h if rotate and divisor is None and not keeps_floats else h[..., : down.inputs])
 
 
-def gather_mlp(parts: Parts, family: Family, width: int, activations: Mapping[str, str] = ACTIVATION_OF_CLASS) -> Mlp:
-    """`activations` are those that the layer can run, by the name of their class."""
-    up, down = parts.projection(*family.up), parts.projection(family.down)
-    expected = ([down.inputs] * 2, [down.inputs * 2]) if family.gated else ([down.inputs],)
-    if up.widths not in expected or not up.inputs == down.widths[0] == width:
+def code_scale(reader: Projection) -> torch.Tensor:
+    """That of the codes which the step before it may write."""
+    rotate, divisor, static_scale = reader.lead.rounding if reader.lead else Rounding()
+    if rotate or divisor is not None or static_scale is None:
+        raise Unfusable("a layer that should read codes rotates, divides or scales its input itself")
+    return static_scale
+
+
+def bind_mlp(parts: Parts, mlp: Mlp, is_all_int8: bool = False) -> FusedMlp:
+    up, down = parts.projection(*mlp.up), parts.projection(mlp.down)
+    if up.widths not in (([down.inputs] * 2, [down.inputs * 2]) if mlp.gated else ([down.inputs],)):
         raise Unfusable(MISFIT)
-    kind = type(parts.child(family.activation)).__name__ if family.activation else "SiLU"
-    if kind not in activations:
-        raise Unfusable(f"there is no kernel for {kind}")
-    return Mlp(up, activations[kind], down)
+    writes_codes = is_all_int8 and mlp.activation == "relu" and not mlp.gated and bool(up.lead and down.lead)
+    if writes_codes:
+        code_scale(down)
+    if mlp.activation is None:
+        return FusedMlp(up, down, parts.call_as_it_is(mlp.module or ""), mlp.gated, False)
+    activation = mlp.activation if parts.uses_kernels or mlp.module is None else parts.child(mlp.module)
+    return FusedMlp(up, down, activation, mlp.gated, writes_codes)

@@ -1,49 +1,59 @@
-"""The half of a fused decoder layer that is a mixture of experts: its guard, and its steps."""
+"""A mixture of experts as a branch of a fused layer."""
 
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
+from torch import nn
 
 from hf_w8a8.compat.hooks import may_record
 from hf_w8a8.fallback import Unfusable
-from hf_w8a8.fusion.family import MixtureFamily
+from hf_w8a8.fusion.description import Mixture
 from hf_w8a8.fusion.parts import MISFIT, Parts
-from hf_w8a8.layers.experts import W8A8Experts, activation_of, stacks_of
-from hf_w8a8.ops.blocks import Norm, dense
-from hf_w8a8.ops.dispatch import route_for
+from hf_w8a8.fusion.projection import like
+from hf_w8a8.layers.experts import W8A8Experts
+from hf_w8a8.ops.blocks import dense
+from hf_w8a8.ops.dispatch import Backend
 from hf_w8a8.ops.mixture import Experts, mix
+from hf_w8a8_kernels.operands import Norm, Quantized
 
 
-class Mixture(NamedTuple):
+class FusedMixture(NamedTuple):
+    backend: Backend
     router: Any
+    calls_router: bool
     experts: Experts
 
+    def add_to(self, stream: torch.Tensor, norm: Norm | nn.Module | None) -> torch.Tensor:
+        """The stream, plus what the experts make of its norm."""
+        backend, router, rotate, tokens = self.backend, self.router, self.experts.rotate, stream.flatten(0, -2)
+        rows: Any
+        if isinstance(norm, Norm):
+            rows = backend.blocks.norm_quantize(tokens, norm, rotate, True)
+        else:
+            floats = tokens if norm is None else like(norm(tokens), tokens)
+            rows = Quantized(*backend.blocks.quantize_rows(floats, rotate), floats)
+        if self.calls_router:
+            _, weights, index = router(rows.floats)
+        else:
+            logits, normalize = F.linear(rows.floats, router.weight), getattr(router, "norm_topk_prob", True)
+            index, weights = backend.experts.choose_experts(logits, router.top_k, normalize)
+        return mix(backend, rows, dense(index), dense(weights), self.experts, stream.dtype, tokens).view(stream.shape)
 
-def gather_mixture(parts: Parts, family: MixtureFamily, width: int) -> Mixture:
-    module, router = parts.child(family.down), parts.child(family.router)
+
+def bind_mixture(parts: Parts, mixture: Mixture, width: int) -> FusedMixture:
+    module, router = parts.child(mixture.experts), parts.child(mixture.router)
     if not isinstance(module, W8A8Experts):
-        raise Unfusable(f"{family.down} is not INT8")
+        raise Unfusable(f"{mixture.experts} is not INT8")
     try:
-        up, down = stacks_of(module, parts.device)
+        experts = module.operands(parts.device)
     except TypeError as error:
         raise Unfusable(str(error)) from None
+    if experts is None:
+        raise Unfusable(f"there is no kernel for the gate of {mixture.experts}")
     (count, both, inputs), of_down = module.stack_shapes.values()
     if (inputs, of_down) != (width, (count, width, both // 2)) or not 0 < router.top_k <= count:
         raise Unfusable(MISFIT)
-    if (activation := activation_of(module)) is None:
-        raise Unfusable(f"there is no kernel for the gate of {family.down}")
-    parts.check(family.router, router._parameters.get("weight"), parts.dtype, (count, width))
-    return Mixture(router, Experts(up, activation, down, module.rotate))
-
-
-def add_mixture(x: torch.Tensor, norm: Norm, mixture: Mixture) -> torch.Tensor:
-    """The residual `x` [batch, tokens, width], plus what the experts make of its norm."""
-    route, (router, experts), tokens = route_for(x.device), mixture, x.flatten(0, 1)
-    *rows, floats = route.blocks.norm_quantize(tokens, norm, experts.rotate, True)
-    if route.experts.choose_experts is None or may_record("router_logits"):
-        _, weights, index = router(floats)
-    else:
-        logits, normalize = F.linear(floats, router.weight), getattr(router, "norm_topk_prob", True)
-        index, weights = route.experts.choose_experts(logits, router.top_k, normalize)
-    return mix(route, tuple(rows), dense(index), dense(weights), experts, x.dtype, tokens).view(x.shape)
+    parts.check(mixture.router, router._parameters.get("weight"), parts.dtype, (count, width))
+    calls_router = not parts.uses_kernels or (parts.backend.kernels is not None and may_record("router_logits"))
+    return FusedMixture(parts.backend, router, calls_router, experts)

@@ -6,13 +6,13 @@ from typing import Any
 import transformers
 from transformers import PreTrainedModel
 
-from hf_w8a8.attention import paged
 from hf_w8a8.fallback import log_once
-from hf_w8a8.generation import trial
-from hf_w8a8.graphs.cache import OFFLOADED, SPREAD, pool_of, state_of
+from hf_w8a8.generation import batch_attention, trial
+from hf_w8a8.graphs.cache import graphs_of
 from hf_w8a8.graphs.dynamic_rope import chooses_on_host
-from hf_w8a8.kv_cache.layer import Form
-from hf_w8a8.ops.dispatch import route_for
+from hf_w8a8.graphs.model_state import OFFLOADED, SPREAD, state_of
+from hf_w8a8.kv_cache.layer import KVShape
+from hf_w8a8.ops.dispatch import backend_for
 
 # A request that grows longer than its row of the page table goes on without the graphs.
 _TABLE_TOKENS = 32768
@@ -36,13 +36,13 @@ class FastBatching:
         state = _state_of(self)
         if reason := reason or _switch_to_our_attention(self):
             log_once(f"continuous batching runs on the attention of transformers: {reason}")
-            pool_of(self).batching = f"the attention of transformers ({reason})"
+            graphs_of(self).batching = f"the attention of transformers ({reason})"
             return start(generation_config, continuous_batching_config, workload_hints)
 
         options = asked if kept else _with_graphs(self, asked)
         try:
             manager = start(generation_config, options, workload_hints)
-            if (chosen := self.config._attn_implementation) != paged.NAME:
+            if (chosen := self.config._attn_implementation) != batch_attention.NAME:
                 raise RuntimeError(f"The engine replaced hf_w8a8's attention with {chosen}. Load with fuse=False.")
         except BaseException:
             _set_text_attention(self, "sdpa")
@@ -58,31 +58,33 @@ class FastBatching:
 
 def why_stock_attention(model: PreTrainedModel, options: Any) -> str | None:
     config = model.config.get_text_config(decoder=True)
-    if config._attn_implementation not in ("sdpa", paged.NAME):
+    if config._attn_implementation not in ("sdpa", batch_attention.NAME):
         return f"the model's is {config._attn_implementation}, and only sdpa is replaced"
     if not getattr(options, "auto_switch_to_flash", True):
         return "auto_switch_to_flash is off"
     compiles = options.varlen_compile_config, options.decode_compile_config, getattr(config, "compile_config", None)
     if options.default_compile_level or any(compiles):
         return "compilation was asked for"
-    if (obstacle := pool_of(model).look_over(model)) in (OFFLOADED, SPREAD):
+    if (obstacle := graphs_of(model).look_over(model)) in (OFFLOADED, SPREAD):
         return obstacle
-    if not route_for(model.device).cache:
+    if not backend_for(model.device).kernels:
         return f"the kernels do not run on {model.device}"
     heads = config.num_attention_heads
     size = getattr(config, "head_dim", None) or config.hidden_size // heads
-    if not Form(1, getattr(config, "num_key_value_heads", heads), size, model.dtype, model.device).has_kernels(heads):
+    if not KVShape(1, getattr(config, "num_key_value_heads", heads), size, model.dtype, model.device).has_kernels(
+        heads
+    ):
         return f"there is no kernel for {heads} heads of size {size} on {model.device}"
     return None
 
 
 def _switch_to_our_attention(model: PreTrainedModel) -> str | None:
     """Gives the reason if that fails. The model then keeps SDPA."""
-    paged.register()
-    _set_text_attention(model, paged.NAME)
+    batch_attention.register()
+    _set_text_attention(model, batch_attention.NAME)
     is_reached = False
     try:
-        is_reached = paged.is_reached_by(model)
+        is_reached = batch_attention.is_reached_by(model)
     finally:
         if not is_reached:
             _set_text_attention(model, "sdpa")
@@ -91,7 +93,7 @@ def _switch_to_our_attention(model: PreTrainedModel) -> str | None:
 
 def _state_of(model: PreTrainedModel) -> list[Any]:
     """A patch leaves the modules as they are, and shows only as an obstacle."""
-    return [*state_of(model), pool_of(model).look_over(model)]
+    return [*state_of(model), graphs_of(model).look_over(model)]
 
 
 def _kept_manager(model: Any) -> Any:
@@ -105,14 +107,14 @@ def _kept_manager(model: Any) -> Any:
 def _with_graphs(model: PreTrainedModel, asked: Any) -> Any:
     options = copy.copy(asked)
     options.max_blocks_per_request = 0
-    pool_of(model).batching = "our attention kernels"
+    graphs_of(model).batching = "our attention kernels"
     if asked.use_cuda_graph is None and not (asked.q_padding_interval_size or asked.kv_padding_interval_size):
-        obstacle = pool_of(model).look_over(model)
+        obstacle = graphs_of(model).look_over(model)
         if obstacle is None and any(map(chooses_on_host, model.modules())):
-            obstacle = "its rotary embedding chooses its frequencies on the host"
+            obstacle = "its RoPE chooses its frequencies on the host"
         if obstacle:
             log_once(f"continuous batching runs without a CUDA graph: {obstacle}")
-            pool_of(model).batching = f"our attention kernels, without CUDA graphs ({obstacle})"
+            graphs_of(model).batching = f"our attention kernels, without CUDA graphs ({obstacle})"
         # Steps with prompts rarely repeat a shape. But where there is no page table, decoding steps are of their kind.
         has_no_table = bool(getattr(model.config.get_text_config(decoder=True), "sliding_window", None))
         options.use_cuda_graph = False if obstacle else (has_no_table or asked.max_blocks_per_request == 0, True)

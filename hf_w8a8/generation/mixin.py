@@ -11,7 +11,6 @@ import torch
 from torch import nn
 from transformers import Cache, DynamicCache, GenerationConfig, PreTrainedModel
 
-from hf_w8a8.attention.decode import has_its_own_update
 from hf_w8a8.compat import private
 from hf_w8a8.compat.cache import CACHE
 from hf_w8a8.compat.class_swap import mix_in
@@ -19,13 +18,13 @@ from hf_w8a8.compat.known_code import is_known
 from hf_w8a8.compat.releases import is_tested
 from hf_w8a8.fallback import log_once
 from hf_w8a8.fusion import last_token
-from hf_w8a8.generation import late_stop, loop, trial
-from hf_w8a8.generation import stepper as graphs
-from hf_w8a8.graphs.cache import OwnsGraphs, pool_of, pools, report
-from hf_w8a8.graphs.dynamic_rope import LiftedRotary, chooses_on_host
+from hf_w8a8.generation import late_stop, loop, stepper, trial
+from hf_w8a8.graphs.cache import OwnsGraphs, caches, graphs_of, report
+from hf_w8a8.graphs.dynamic_rope import LiftedRope, chooses_on_host
 from hf_w8a8.graphs.snapshot import Outline, Snapshot
 from hf_w8a8.kv_cache.cache import GrowingCache, Int8Cache, why_unsupported
-from hf_w8a8.ops.dispatch import route_for
+from hf_w8a8.kv_cache.table import has_its_own_update
+from hf_w8a8.ops.dispatch import backend_for
 
 GENERATE = "generate"  # the name of this path's trial
 
@@ -89,7 +88,7 @@ class FastGeneration(OwnsGraphs):
                 return generate(*args, **kwargs)
         both_ways = functools.partial(trial.generate_both_ways, without_ours=lambda model: _calling(model, True))
         refusal = trial.why_refused(self, GENERATE, both_ways)
-        pool_of(self).cache_obstacle = None
+        graphs_of(self).cache_obstacle = None
         with _calling(self, is_stock=bool(refusal)) as call:
             result = generate(*args, **kwargs)
         if not call.was_handed_on:
@@ -112,7 +111,7 @@ class FastGeneration(OwnsGraphs):
     @_entry
     def prepare_inputs_for_generation(self: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
         inputs = super().prepare_inputs_for_generation(*args, **kwargs)  # type: ignore[misc]
-        # Phi-3 drops the cache when its rotary embedding changes, and would go on with a float one of transformers'.
+        # Phi-3 drops the cache when its RoPE changes, and would go on with a float one of transformers'.
         if isinstance(cache := kwargs.get(CACHE), GrowingCache) and not any(map(_is_cache, inputs.values())):
             cache.reset()
             inputs[CACHE] = cache
@@ -158,7 +157,7 @@ class FastGeneration(OwnsGraphs):
     def _prefill(
         self: Any, input_ids: Any, generation_config: Any, model_kwargs: dict[str, Any], *args: Any, **kwargs: Any
     ) -> Any:
-        with last_token.alone_is_wanted(self, model_kwargs):
+        with last_token.last_token_only(self, model_kwargs):
             return super()._prefill(input_ids, generation_config, model_kwargs, *args, **kwargs)  # type: ignore[misc]
 
     @_entry
@@ -172,13 +171,13 @@ class FastGeneration(OwnsGraphs):
     @_entry
     def get_compiled_call(self: Any, compile_config: Any) -> Callable[..., Any]:
         compile_call = super().get_compiled_call  # type: ignore[misc]
-        stepper = functools.cache(functools.partial(graphs.Stepper, self))
+        stepper_for = functools.cache(functools.partial(stepper.Stepper, self))
 
         def step(*args: Any, **inputs: Any) -> Any:
             if isinstance(cache := inputs.get(CACHE), GrowingCache) and cache.uses_graphs and not args:
                 _note(self, "step")
                 late_stop.note_step(cache)
-                return stepper(cache.watch)(inputs)
+                return stepper_for(cache.watch)(inputs)
             return compile_call(compile_config)(*args, **inputs)
 
         return step
@@ -189,12 +188,12 @@ def enable(model: PreTrainedModel, kv_cache: str | None) -> None:
     model._w8a8_kv_cache = kv_cache
     for module in model.modules():
         if chooses_on_host(module):
-            mix_in(module, LiftedRotary)
+            mix_in(module, LiftedRope)
 
 
 def disable(model: nn.Module) -> None:
     vars(model).pop("_w8a8_kv_cache", None)
-    pools.pop(model, None)
+    caches.pop(model, None)
 
 
 def is_enabled(model: nn.Module) -> bool:
@@ -211,13 +210,13 @@ def why_no_cache(model: PreTrainedModel) -> str | None:
 def _report_what_did_not_run(model: PreTrainedModel, reached: set[str], refusal: str | None) -> None:
     if model._w8a8_kv_cache == "int8" and (refusal or "_prepare_cache_for_generation" not in reached):
         _report_float_cache(model, refusal or "the call did not ask for our cache")
-    if route_for(model.device).cache and (refusal or "_sample" not in reached):
+    if backend_for(model.device).kernels and (refusal or "_sample" not in reached):
         missing = private.why_missing(private.sample)
         report(model, "decoding", refusal or missing or "it is neither greedy search nor plain sampling")
 
 
 def _report_float_cache(model: PreTrainedModel, reason: str) -> None:
-    pool_of(model).cache_obstacle = reason
+    graphs_of(model).cache_obstacle = reason
     log_once(f"the KV cache of {type(model).__name__} is not INT8: {reason}")
 
 
@@ -242,25 +241,27 @@ def _cache_in_place_of(model: PreTrainedModel, stock: Any) -> GrowingCache | Non
         return Int8Cache(model.config)
     # The compiler knows transformers' cache, and not ours.
     is_compiled = model._compiled_call_impl is not None or hasattr(model.forward, "_torchdynamo_orig_callable")
-    return GrowingCache(model.config) if is_default and not is_compiled and not graphs.why_never(model) else None
+    return (
+        GrowingCache(model.config) if is_default and not is_compiled and not stepper.unsupported_model(model) else None
+    )
 
 
 def _graphs_can_serve(model: PreTrainedModel, cache: Any, options: GenerationConfig) -> bool:
-    if route_for(model.device).cache is None:
+    if backend_for(model.device).kernels is None:
         return False
     if options.disable_compile or not options.use_cache or getattr(cache, "is_compileable", False):
-        pool_of(model).last_obstacle = "it set disable_compile, or used a static cache or none"
+        graphs_of(model).last_obstacle = "it set disable_compile, or used a static cache or none"
         return False
-    if obstacle := _why_not_this_call(model, cache, options):  # only a replay takes it back: a call may have no step
+    if obstacle := _unsupported_call(model, cache, options):  # only a replay takes it back: a call may have no step
         report(model, "decoding", obstacle)
     return obstacle is None
 
 
-def _why_not_this_call(model: PreTrainedModel, cache: Any, options: GenerationConfig) -> str | None:
+def _unsupported_call(model: PreTrainedModel, cache: Any, options: GenerationConfig) -> str | None:
     if options.output_attentions or model.config.output_attentions:
         return "output_attentions is set"
     if torch.is_autocast_enabled(model.device.type):
         return "autocast is on"
     if not isinstance(cache, GrowingCache) or has_its_own_update(cache):
-        return graphs.why_never(model) or f"the cache is a {type(cache).__name__}"
+        return stepper.unsupported_model(model) or f"the cache is a {type(cache).__name__}"
     return None

@@ -9,16 +9,17 @@ import torch
 import torch.nn.functional as F
 from transformers import DynamicCache, PreTrainedModel
 
-from hf_w8a8.attention.decode import is_standard
+from hf_w8a8.attention.problem import is_standard
 from hf_w8a8.compat.cache import CACHE
 from hf_w8a8.compat.known_code import why_unknown_attention
 from hf_w8a8.fallback import Fallback, Uncapturable
-from hf_w8a8.graphs.cache import OFFLOADED, PLAIN, SPREAD, pool_of, report, turn
+from hf_w8a8.graphs.cache import Key, graph_lock, graphs_of, report
 from hf_w8a8.graphs.decode_step import CapturedStep
+from hf_w8a8.graphs.model_state import OFFLOADED, PLAIN, SPREAD
 from hf_w8a8.graphs.snapshot import Outline
 from hf_w8a8.kv_cache.cache import GrowingCache, why_unsupported, windows_of
 from hf_w8a8.kv_cache.layer import GrowingLayer
-from hf_w8a8.ops.dispatch import route_for
+from hf_w8a8.ops.dispatch import backend_for
 
 _AHEAD = 256  # the most follow-ups on one step
 _SECONDS_BETWEEN_LOOKS = 0.5  # a look takes a millisecond or two
@@ -38,7 +39,7 @@ class Stepper:
         self._model, self._gave_up, self._ahead = model, False, _AHEAD if follows_up else 0
         self._watch, self._next_look = watch, 0.0
         self._snapshot: Outline | None = None
-        self._keys: set[Hashable] = set()
+        self._keys: set[Key] = set()
         self._held: list[torch.Tensor] = []  # a step may run before it is known that its weights were replaced
         self._room = self._changes = 0
 
@@ -65,21 +66,21 @@ class Stepper:
         if not self._room:
             return None
         self._room -= 1
-        with turn:
+        with graph_lock:
             return self._next(tokens)
 
     def keeps_step(self) -> bool:
         """Whether the model is still the one that the last step was captured from. If not, that is taken back."""
-        pool, is_due = pool_of(self._model), time.monotonic() >= self._next_look
+        graphs, is_due = graphs_of(self._model), time.monotonic() >= self._next_look
         if not is_due and self._watch is None:
             return True
         if is_due or self._snapshot is None or not self._snapshot.holds():
-            self._next_look, obstacle = time.monotonic() + _SECONDS_BETWEEN_LOOKS, pool.look_over(self._model)
+            self._next_look, obstacle = time.monotonic() + _SECONDS_BETWEEN_LOOKS, graphs.look_over(self._model)
             if self._watch and not (is_due and self._snapshot and self._snapshot.holds()):
                 self._snapshot = self._watch(self._model)
         else:
-            obstacle = pool.why_not() if pool.steps is self._graphs else None
-        if not obstacle and pool.steps is self._graphs:
+            obstacle = graphs.unsupported_code() if graphs.captured is self._graphs else None
+        if not obstacle and graphs.captured is self._graphs:
             return True
         self.take_back()
         self._keys, self._changes = set(), self._changes + 1
@@ -98,16 +99,16 @@ class Stepper:
             if self._changes > _MAX_CHANGES:
                 raise Uncapturable("the model keeps changing during the call")
             self._held, self._next_look = [], time.monotonic() + _SECONDS_BETWEEN_LOOKS
-            if reason := why_not_now(model, self._held):
+            if reason := unsupported_state(model, self._held):
                 raise Uncapturable(reason)
-            self._graphs = pool_of(model).steps  # a change of the model replaces them all
+            self._graphs = graphs_of(model).captured  # a change of the model replaces them all
             if windows_of(cache) != windows_of(DynamicCache(config=model.config)):
                 raise Uncapturable("the cache was not made from this model's config")
         if (kinds := inputs.get("mm_token_type_ids")) is not None:
             inputs["mm_token_type_ids"] = kinds[:, -1:]  # some models pass those of all tokens
         key = _key(cache, mask, inputs)
         # Other code may have run since the last look, and a capture would record it.
-        if self._keys and key not in pool_of(model).steps and (reason := why_not_now(model, self._held)):
+        if self._keys and key not in graphs_of(model).captured and (reason := unsupported_state(model, self._held)):
             raise Uncapturable(reason)
         self._keys.add(key)
         if len(self._keys) > 2:
@@ -116,10 +117,10 @@ class Stepper:
             # The graph goes on reading it, also past the end of this view.
             mask = self._mask = F.pad(mask.bool(), (0, self._ahead), value=True).contiguous()[:, : mask.shape[1]]
         capture = functools.partial(CapturedStep, model, cache, mask, inputs)
-        with turn:
-            outputs = pool_of(model).replay(key, capture, cache, mask, inputs)
+        with graph_lock:
+            outputs = graphs_of(model).replay(key, capture, cache, mask, inputs)
             report(model, "decoding", None)
-            step: Any = pool_of(model).steps[key]
+            step: Any = graphs_of(model).captured[key]
             self._next = functools.partial(step.follow_up, step.lend(), cache)
             self._cache = cache
         if self._ahead:
@@ -127,9 +128,9 @@ class Stepper:
         return outputs
 
 
-def why_never(model: PreTrainedModel) -> str | None:
+def unsupported_model(model: PreTrainedModel) -> str | None:
     """What rules out graphs for this kind of model on its device."""
-    if route_for(model.device).cache is None:
+    if backend_for(model.device).kernels is None:
         return f"the kernels do not run on {model.device}"
     if reason := why_unsupported(model.config):
         return reason
@@ -146,26 +147,27 @@ def why_never(model: PreTrainedModel) -> str | None:
     return None
 
 
-def why_not_now(model: PreTrainedModel, tensors: list[torch.Tensor] | None = None) -> str | None:
-    """`why_never`, and what rules out graphs until the model is changed."""
-    for_now = pool_of(model).look_over(model, tensors)
-    # Of a model that is spread or offloaded, `why_never` knows only the first device.
-    return for_now if for_now in (OFFLOADED, SPREAD) else why_never(model) or for_now
+def unsupported_state(model: PreTrainedModel, tensors: list[torch.Tensor] | None = None) -> str | None:
+    """`unsupported_model`, and what rules out graphs until the model is changed."""
+    for_now = graphs_of(model).look_over(model, tensors)
+    # Of a model that is spread or offloaded, `unsupported_model` knows only the first device.
+    return for_now if for_now in (OFFLOADED, SPREAD) else unsupported_model(model) or for_now
 
 
-def _key(cache: GrowingCache, mask: Any, inputs: dict[str, Any]) -> Hashable:
+def _key(cache: GrowingCache, mask: Any, inputs: dict[str, Any]) -> Key:
     if any(type(layer) is not GrowingLayer for layer in cache.layers):
         raise Uncapturable("the cache's tensors were replaced")
-    layers = tuple((layer.form, layer.int8, layer.sliding_window) for layer in cache.layers)
-    forms = {form for form, _, _ in layers}
-    if not all(form and form.has_kernels() for form in forms):
+    layers = tuple((layer.kv_shape, layer.int8, layer.sliding_window) for layer in cache.layers)
+    kv_shapes = {kv_shape for kv_shape, _, _ in layers}
+    if not all(kv_shape and kv_shape.has_kernels() for kv_shape in kv_shapes):
         raise Uncapturable("the attention kernel needs keys and values of one size, a multiple of 16 up to 256")
     batch, device = layers[0][0].batch, layers[0][0].device
     if mask is not None:
         lengths = {(batch, layer.cumulative_length + 1) for layer in cache.layers}
         if not torch.is_tensor(mask) or mask.device != device or lengths != {mask.shape}:
             raise Uncapturable("the attention mask does not have one entry for each token")
-    return layers, tuple((name, _describe(name, value, device)) for name, value in inputs.items())
+    described = tuple((name, _describe(name, value, device)) for name, value in inputs.items())
+    return Key("decode", (layers, described), device, repeats=True)  # it holds only one token's activations
 
 
 def _describe(name: str, value: Any, device: torch.device) -> Hashable:

@@ -13,7 +13,7 @@ from hf_w8a8.compat.hooks import has_global_hooks, has_hooks
 from hf_w8a8.compat.known_code import is_known
 from hf_w8a8.compat.releases import is_tested, on_this_release
 from hf_w8a8.fallback import Fallback, describe_error
-from hf_w8a8.graphs.cache import pool_of
+from hf_w8a8.graphs.cache import graphs_of
 
 # Of the logits' spread. Rounding in another order moves them by up to 0.15 of it, and a wrong cache by 1 or more.
 TOLERANCE = 0.4
@@ -26,7 +26,7 @@ def why_refused(model: PreTrainedModel, path: str, trial: Trial) -> str | None:
     """The verdict lasts until the model is moved."""
     if is_tested():
         return None
-    if path not in (verdicts := pool_of(model).trials):
+    if path not in (verdicts := graphs_of(model).trials):
         try:
             if has_global_hooks() or any(module.training or has_hooks(module) for module in model.modules()):
                 return on_this_release("it needs a trial run, which hooks and training mode rule out")
@@ -43,7 +43,7 @@ def _hold(model: PreTrainedModel, path: str, trial: Trial) -> str | None:
     # The twin shares the layers. Its settings and graphs are its own.
     twin = copy.copy(model)
     twin.generation_config = GenerationConfig(max_new_tokens=_TOKENS, do_sample=False, pad_token_id=0)
-    pool_of(twin).trials[path] = None
+    graphs_of(twin).trials[path] = None
     try:
         with _leaving_no_state(model), torch.no_grad():
             errors, expected = trial(twin)
@@ -94,7 +94,6 @@ def batch_both_ways(model: Any) -> tuple[torch.Tensor, torch.Tensor]:
     options = transformers.ContinuousBatchingConfig(
         num_blocks=8, max_batch_tokens=32, return_logprobs=True, use_cuda_graph=False
     )
-    model(input_ids=_prompts(model), use_cache=False)  # the fused layers' own trial
     vars(model).pop("_cached_continuous_batching_manager", None)
     model.generation_config.eos_token_id = -1
     results = model.generate_batch(prompts, model.generation_config, options, progress_bar=False)

@@ -1,48 +1,77 @@
-"""The CUDA graphs that belong to a model, and whether the model is still the one that they were captured from."""
+"""The one cache of CUDA graphs: when a call gets a graph, which graph makes room for it, and when all of them end."""
 
 import contextlib
 import threading
 import weakref
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Hashable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from transformers import PreTrainedModel
 
-from hf_w8a8.compat.class_swap import original_class
-from hf_w8a8.compat.hooks import has_global_hooks, intercepted
-from hf_w8a8.compat.known_code import why_overridden, why_patched, why_unknown_attention
+from hf_w8a8.compat.hooks import has_global_hooks
+from hf_w8a8.compat.known_code import why_patched, why_unknown_attention
 from hf_w8a8.compat.private import GLOBAL_FORWARD_HOOKS, GLOBAL_FORWARD_PRE_HOOKS, tree_map_only, why_missing
 from hf_w8a8.fallback import Fallback, Uncapturable, describe_error, log_once
-from hf_w8a8.graphs.dynamic_rope import LiftedRotary
+from hf_w8a8.graphs.capture import MemoryPool
+from hf_w8a8.graphs.model_state import homes_of, state_of, unsupported_modules
 
 MAX_GRAPHS = 8
+MAX_BYTES = 3 * 2**29
+# A capture takes as long as five plain calls, so a key must come this often before it may push out another.
+CALLS_TO_EVICT = 32
 MAX_WAIT = 32  # calls between two attempts at a capture that keeps failing
-PLAIN = (bool, int, float, str, type(None))
-_PLAIN_TYPES = frozenset(PLAIN)
-OFFLOADED, SPREAD = "layers are offloaded", "the model is on several devices"
+BUCKET = 128  # the GEMM's tile, so that padding to a multiple costs next to nothing
+_FREE_MEMORY = 8  # times a graph's bytes must be free
+_STATES_HELD = 18  # the memory that a graph of InternViT reserves, in hidden states
 
 # Held while a graph is queued or captured, never in between. One for all models: only one capture can run at a time.
-turn = threading.RLock()
+graph_lock = threading.RLock()
+
+Capture = Callable[[MemoryPool], Callable[..., Any]]
 
 
-class GraphPool:
-    """Up to `MAX_GRAPHS` graphs, one for each form of the inputs. The stalest goes first."""
+class Key(NamedTuple):
+    """`form` is all that a graph of this `kind` fixes of a call. `bytes` estimates the memory that it holds.
+
+    A call that `repeats`, as a decoding step does, is worth a graph at once. Others must come a second time.
+    """
+
+    kind: str
+    form: Hashable
+    device: torch.device
+    bytes: int = 0
+    repeats: bool = False
+
+
+def bucket(tokens: int) -> int:
+    """The length to pad to, so that one graph serves many."""
+    return tokens + -tokens % BUCKET
+
+
+def bytes_of_pass(state_bytes: int, states_kept: float = 0) -> int:
+    """Of a graph through all layers, from the size of one hidden state."""
+    return int((_STATES_HELD + states_kept) * state_bytes)
+
+
+class GraphCache:
+    """A model's graphs, which share one memory pool. A replay may therefore overwrite the results of any other."""
 
     def __init__(self) -> None:
-        self.steps: OrderedDict[Hashable, Callable[..., Any]] = OrderedDict()
-        self.refusals: dict[Hashable, str] = {}
-        self.met: Counter[Hashable] = Counter()  # calls that had no graph yet
+        self.captured: OrderedDict[Key, Callable[..., Any]] = OrderedDict()  # the stalest first
+        self.refusals: dict[Key, str] = {}
         self.last_obstacle: str | None = None  # why the latest call had no graph
         self.batching: str | None = None  # what the latest manager of continuous batching runs on
         self.cache_obstacle: str | None = None  # why the latest `generate` did not get the INT8 cache
         self.trials: dict[str, str | None] = {}  # by the fast path, why it failed its trial on an untested release
+        self._pool = MemoryPool()
+        self._calls: Counter[Key] = Counter()  # of keys that have no graph
+        self._failures: dict[Key, tuple[int, int]] = {}  # the calls until the next attempt, and after that one
         self._state: list[Any] = []
         self._verdict: str | None = None
         self._kinds: tuple[type, ...] = ()
         self._homes: tuple[str, ...] = ()
-        self._failures: dict[Hashable, tuple[int, int]] = {}  # the calls until the next attempt, and after that one
 
     def look_over(self, model: PreTrainedModel, tensors: list[torch.Tensor] | None = None) -> str | None:
         """What rules out graphs until the model is changed. `tensors` gets all that they may read, to keep it alive.
@@ -50,14 +79,14 @@ class GraphPool:
         A graph holds addresses and Python's decisions, so all end when a tensor moves or a setting changes.
         """
         state = state_of(model, tensors)
-        with turn:
+        with graph_lock:
             if state != self._state:
-                self.steps, self.refusals, self._failures, self._state = OrderedDict(), {}, {}, state
-                self._kinds, self._homes = tuple(dict.fromkeys(map(type, model.modules()))), _homes_of(model)
-                self._verdict = _why_not(model, self._homes)
-            return self.why_not()
+                self.captured, self.refusals, self._failures, self._state = OrderedDict(), {}, {}, state
+                self._kinds, self._homes = tuple(dict.fromkeys(map(type, model.modules()))), homes_of(model)
+                self._verdict, self._pool = unsupported_modules(model, self._homes), MemoryPool()
+            return self.unsupported_code()
 
-    def why_not(self) -> str | None:
+    def unsupported_code(self) -> str | None:
         """`look_over`, for a model whose modules are as they last were."""
         if reason := why_missing(GLOBAL_FORWARD_HOOKS, GLOBAL_FORWARD_PRE_HOOKS, tree_map_only):
             return reason
@@ -66,43 +95,65 @@ class GraphPool:
         patches = (why_patched(kind, self._homes) for kind in self._kinds)
         return self._verdict or next(filter(None, patches), None) or why_unknown_attention(self._state[0])
 
-    def replay(self, key: Hashable, capture: Callable[[], Callable[..., Any]], *arguments: Any) -> Any:
+    def is_due(self, key: Key) -> bool:
+        """Counts a call, and says whether to `replay` it. Raises `Uncapturable` if there is no room for its graph."""
+        if key.repeats or key in self.captured or key in self.refusals:
+            return True
+        if key.bytes > MAX_BYTES:
+            raise Uncapturable(f"it would hold more than {MAX_BYTES >> 20} MiB")
+        self._calls[key] += 1
+        if self._calls[key] == 1:
+            return False
+        if self._calls[key] < CALLS_TO_EVICT and not self._has_room(key):
+            raise Uncapturable("other sizes hold all its graphs")
+        if key.device.type == "cuda" and torch.cuda.mem_get_info(key.device)[0] < _FREE_MEMORY * key.bytes:
+            raise Uncapturable("too little GPU memory is free")
+        return True
+
+    def replay(self, key: Key, capture: Capture, *arguments: Any) -> Any:
         """Runs the graph for `key`, which `capture` makes if need be. Raises `Uncapturable` where there is none."""
-        with turn:
-            if key not in self.steps and (key not in self.refusals or self._is_time_to_retry(key)):
+        with graph_lock:
+            if key not in self.captured and (key not in self.refusals or self._is_time_to_retry(key)):
                 self._add(key, capture)
             if key in self.refusals:
                 raise Uncapturable(self.refusals[key])
-            self.steps.move_to_end(key)
-            return self.steps[key](*arguments)
+            self.captured.move_to_end(key)
+            return self.captured[key](*arguments)
 
     @contextlib.contextmanager
-    def replay_at_once(
-        self, model: PreTrainedModel, key: Hashable, capture: Callable[[], Callable[..., Any]], *arguments: Any
-    ) -> Iterator[Any]:
+    def replay_at_once(self, model: PreTrainedModel, key: Key, capture: Capture, *arguments: Any) -> Iterator[Any]:
         """`look_over` and `replay`, for a graph without side effects. Its results last as long as the block.
 
         The model is looked over while the GPU already works, and the results are dropped if it has changed.
         """
-        with turn:
-            graph = self.steps.get(key)
+        with graph_lock:
+            graph = self.captured.get(key)
             results = graph and graph(*arguments)
             if reason := self.look_over(model):
                 raise Uncapturable(reason)
-            yield results if graph and graph is self.steps.get(key) else self.replay(key, capture, *arguments)
+            if graph and graph is self.captured.get(key):
+                self.captured.move_to_end(key)
+                yield results
+            else:
+                yield self.replay(key, capture, *arguments)
 
-    def _is_time_to_retry(self, key: Hashable) -> bool:
+    def _has_room(self, key: Key) -> bool:
+        return len(self.captured) < MAX_GRAPHS and key.bytes + sum(other.bytes for other in self.captured) <= MAX_BYTES
+
+    def _is_time_to_retry(self, key: Key) -> bool:
         if key not in self._failures:
             return False
         wait, next_wait = self._failures[key]
         self._failures[key] = wait - 1, next_wait
         return wait <= 1
 
-    def _add(self, key: Hashable, capture: Callable[[], Callable[..., Any]]) -> None:
+    def _add(self, key: Key, capture: Capture) -> None:
         wait = self._failures.pop(key, (0, 1))[1]
         self.refusals.pop(key, None)
+        while self.captured and not self._has_room(key):
+            del self._calls[self.captured.popitem(last=False)[0]]
         try:
-            self.steps[key] = capture()
+            self.captured[key] = capture(self._pool)
         except torch.OutOfMemoryError:
             raise
         except Fallback as obstacle:
@@ -111,21 +162,19 @@ class GraphPool:
             self.refusals[key] = f"the step cannot be captured ({describe_error(error)})"
             # Another thread may have spoiled it, by waiting for the whole GPU.
             self._failures[key] = wait, min(2 * wait, MAX_WAIT)
-        if len(self.steps) > MAX_GRAPHS:
-            self.steps.popitem(last=False)
 
 
 # Kept beside the models, so that copying or saving one takes no graph along, and deleting one frees them.
-pools: weakref.WeakKeyDictionary[PreTrainedModel, GraphPool] = weakref.WeakKeyDictionary()
+caches: weakref.WeakKeyDictionary[PreTrainedModel, GraphCache] = weakref.WeakKeyDictionary()
 
 
-def pool_of(model: PreTrainedModel) -> GraphPool:
-    return pools.get(model) or pools.setdefault(model, GraphPool())
+def graphs_of(model: PreTrainedModel) -> GraphCache:
+    return caches.get(model) or caches.setdefault(model, GraphCache())
 
 
 def report(model: PreTrainedModel, title: str, obstacle: str | None) -> None:
     """Why the model's latest call has no graph, or None: for `summary`, and once for the log."""
-    pool_of(model).last_obstacle = obstacle
+    graphs_of(model).last_obstacle = obstacle
     if obstacle:
         log_once(f"{title} runs without a CUDA graph: {obstacle}")
 
@@ -134,57 +183,5 @@ class OwnsGraphs:
     """A base for mixins."""
 
     def _apply(self: Any, *args: Any, **kwargs: Any) -> Any:
-        pools.pop(self, None)  # `.cpu()` should leave nothing on the GPU
+        caches.pop(self, None)  # `.cpu()` should leave nothing on the GPU
         return super()._apply(*args, **kwargs)  # type: ignore[misc]
-
-
-def state_of(model: PreTrainedModel, tensors: list[torch.Tensor] | None = None) -> list[Any]:
-    """It delays every first token, so it reads the modules' dictionaries and not torch's iterators."""
-    config = model.config.get_text_config(decoder=True)
-    state, modules = [config._attn_implementation, *_settings(vars(config))], [model]
-    for module in modules:
-        if module is None:
-            continue
-        own = vars(module)
-        modules += own["_modules"].values()
-        state += id(module), type(module), id(own.get("forward")), own.get("_compiled_call_impl") is None
-        state += *own["_forward_hooks"], *own["_forward_pre_hooks"], own["training"]
-        if not isinstance(module, LiftedRotary):
-            state += _settings(own, with_functions=module is not model)  # libraries wrap its `generate` for a call
-            for tensor in (*own["_parameters"].values(), *own["_buffers"].values()):
-                if tensor is not None:
-                    state += tensor.data_ptr(), tensor.shape, tensor.dtype
-                    if tensors is not None:
-                        tensors.append(tensor.data)
-    return state
-
-
-def _settings(attributes: dict[str, Any], with_functions: bool = False) -> list[Any]:
-    return [
-        value if type(value) in _PLAIN_TYPES else id(value)
-        for name, value in attributes.items()
-        if name[0] != "_" and (type(value) in _PLAIN_TYPES or (with_functions and callable(value)))
-    ]
-
-
-def _homes_of(model: PreTrainedModel) -> tuple[str, ...]:
-    """We know the file of a layer that we fuse, wherever it is."""
-    return tuple({original_class(module).__module__ for module in model.modules() if "_w8a8_family" in vars(module)})
-
-
-def _why_not(model: PreTrainedModel, homes: tuple[str, ...]) -> str | None:
-    devices = {tensor.device for tensor in model.parameters()}
-    if torch.device("meta") in devices:
-        return OFFLOADED
-    if len(devices) > 1:
-        return SPREAD
-    for name, module in model.named_modules():
-        if module.training:
-            return "the model is in training mode"
-        if type(module).__module__.startswith("peft."):
-            return "the model has PEFT adapters"
-        if reason := "is compiled" if module._compiled_call_impl else intercepted(module):
-            return f"{name or 'the model'} {reason}"
-        if not why_patched(type(module), homes) and (reason := why_overridden(module, homes)):
-            return f"{name or 'the model'} was patched: {reason}"
-    return None

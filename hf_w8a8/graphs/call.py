@@ -11,30 +11,35 @@ from torch import nn
 from hf_w8a8.fallback import Fallback, Uncapturable
 from hf_w8a8.graphs import capture
 from hf_w8a8.graphs.cache import report
-from hf_w8a8.ops.dispatch import route_for
+from hf_w8a8.ops.dispatch import backend_for
 
 
 class CapturedCall:
     """`function(*inputs)`. Each call overwrites the results of the one before, so calls must take turns."""
 
-    def __init__(self, module: nn.Module, function: Callable[..., Any], inputs: Sequence[torch.Tensor]) -> None:
-        device = inputs[0].device
+    def __init__(
+        self,
+        module: nn.Module,
+        function: Callable[..., Any],
+        inputs: Sequence[torch.Tensor],
+        memory: capture.MemoryPool,
+    ) -> None:
+        self._memory, device = memory, inputs[0].device
         # A replay may start before the module is found to have changed, so its addresses must stay valid.
         self._held = [tensor.data for tensor in chain(module.parameters(), module.buffers())]
-        self._streams = capture.StreamOrder(device)
-        self._streams.follow()
+        memory.wait_for_replays(device)
         # Tensors made in inference mode could not be refilled outside it.
         with torch.inference_mode(False), torch.no_grad():
             self._inputs = fixed = [tensor.clone(memory_format=torch.contiguous_format) for tensor in inputs]
 
-            def rehearse() -> None:
-                with capture.Rehearsal(chain(fixed, self._held), device):
+            def run_dry() -> None:
+                with capture.DryRun(chain(fixed, self._held), device):
                     function(*fixed)
 
-            self._replay, self._outputs = capture.capture(rehearse, lambda: function(*fixed), device)
+            self._replay, self._outputs = capture.capture(run_dry, lambda: function(*fixed), device, memory)
 
     def __call__(self, *inputs: torch.Tensor) -> Any:
-        self._streams.follow()
+        self._memory.wait_for_replays(inputs[0].device)
         for fixed, tensor in zip(self._inputs, inputs, strict=True):
             fixed.copy_(tensor)
         self._replay()
@@ -46,7 +51,7 @@ def is_on_the_kernels(tensor: Any) -> bool:
     if torch.compiler.is_compiling() or torch.jit.is_tracing() or type(tensor) is not torch.Tensor or tensor.is_meta:
         return False
     is_captured = tensor.is_cuda and torch.cuda.is_current_stream_capturing()
-    return not is_captured and route_for(tensor.device).cache is not None
+    return not is_captured and backend_for(tensor.device).kernels is not None
 
 
 def check_mode(device: torch.device) -> None:

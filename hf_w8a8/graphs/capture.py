@@ -1,4 +1,4 @@
-"""Captures a call in a CUDA graph, after a rehearsal that shows whether a replay would do the same."""
+"""Captures a call in a CUDA graph, after a dry run that shows whether a replay would do the same."""
 
 import contextlib
 import functools
@@ -17,7 +17,7 @@ aten = torch.ops.aten
 _dropped: set[torch.device] = set()  # where graphs have ended since the last capture
 
 
-class Rehearsal(TorchDispatchMode):
+class DryRun(TorchDispatchMode):
     """Stops at an operation whose result reaches Python, or that reads a tensor which may be gone at the next call."""
 
     def __init__(self, lasting: Iterable[torch.Tensor], device: torch.device) -> None:
@@ -62,16 +62,16 @@ def _reads_values(func: Any, inputs: list[torch.Tensor]) -> bool:
     return torch.Tag.data_dependent_output in func.tags or torch.Tag.dynamic_output_shape in func.tags
 
 
-class StreamOrder:
-    """Replays share their buffers, so one on another stream must wait for the one before."""
+class MemoryPool:
+    """What a model's graphs share. Replays must not overlap, so one on another stream waits for the one before."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
+    def __init__(self) -> None:
+        self.graphs: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
         self._stream: torch.cuda.Stream | None = None
 
-    def follow(self) -> None:
-        if self._device.type == "cuda":
-            previous, self._stream = self._stream, torch.cuda.current_stream(self._device)
+    def wait_for_replays(self, device: torch.device) -> None:
+        if device.type == "cuda":
+            previous, self._stream = self._stream, torch.cuda.current_stream(device)
             if previous is not None and previous != self._stream:
                 self._stream.wait_stream(previous)
 
@@ -83,9 +83,9 @@ def _capture_stream(device: torch.device) -> torch.cuda.Stream:
 
 
 def capture(
-    rehearse: Callable[[], object], call: Callable[[], Result], device: torch.device
+    run_dry: Callable[[], object], call: Callable[[], Result], device: torch.device, memory: MemoryPool
 ) -> tuple[Callable[[], None], Result]:
-    """Runs `rehearse`, and records `call`. Gives the replay, and the result that each replay overwrites."""
+    """Runs `run_dry`, and records `call`. Gives the replay, and the result that each replay overwrites."""
     if _dropped:
         # torch never reuses a dropped graph's memory, and would keep it until the GPU is full.
         _dropped.clear()
@@ -97,14 +97,15 @@ def capture(
     collects = gc.isenabled()
     try:
         with torch.cuda.stream(stream):
-            rehearse()
+            run_dry()
             gc.disable()  # freeing an old graph would break the capture
             # The graph must get a cuBLAS workspace in its own pool. torch frees the shared ones when it compiles.
             torch._C._cuda_clearCublasWorkspaces()
             # A capture bars all threads from the random state that it finds, so it gets a spare one.
             state = generator.graphsafe_get_state()
             generator.graphsafe_set_state(generator.clone_state())
-            pool = torch.cuda.graph_pool_handle()
+            other = next(iter(memory.graphs), None)  # a pool ends with its last graph
+            pool = torch.cuda.graph_pool_handle() if other is None else other.pool()
             try:
                 graph.capture_begin(pool, capture_error_mode="thread_local")
             finally:
@@ -113,6 +114,7 @@ def capture(
                 result = call()
             finally:
                 _end(graph, pool, device)
+            memory.graphs.add(graph)
     finally:
         if collects:
             gc.enable()

@@ -11,7 +11,7 @@ from torch import nn
 lifter: ContextVar[Callable[..., Any] | None] = ContextVar("lifter", default=None)
 
 
-class LiftedRotary:
+class LiftedRope:
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         forward = super().forward  # type: ignore[misc]
         lift = None if torch.compiler.is_compiling() else lifter.get()

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from transformers import PreTrainedModel
@@ -11,20 +11,12 @@ from transformers import PreTrainedModel
 from hf_w8a8.compat.hooks import is_replica, recorded_outputs
 from hf_w8a8.compat.private import tree_map_only
 from hf_w8a8.fallback import Uncapturable
-from hf_w8a8.graphs.cache import MAX_GRAPHS, PLAIN, GraphPool, OwnsGraphs, pool_of
+from hf_w8a8.graphs.cache import Key, OwnsGraphs, bytes_of_pass, graphs_of
 from hf_w8a8.graphs.call import CapturedCall, attempt, check_mode, is_on_the_kernels
+from hf_w8a8.graphs.model_state import PLAIN
 
 # Tokens x width². From about here the GPU sets the pace, and a graph would only hold on to memory.
 MAX_WORK = 2**34
-MAX_BYTES = 2**30  # of all a tower's graphs
-# A capture takes as long as five plain calls, so a size must come this often before it may push out another.
-CALLS_TO_EVICT = 32
-_STATES_HELD = 18  # the memory that a graph of InternViT reserves, in hidden states
-
-
-class _Key(NamedTuple):
-    bytes: int  # an estimate
-    arguments: tuple[Hashable, ...]
 
 
 class GraphedTower(OwnsGraphs):
@@ -40,10 +32,11 @@ class GraphedTower(OwnsGraphs):
             if 0 < tokens * self.config.hidden_size**2 <= MAX_WORK:
                 with attempt(self, "the image tower"):
                     check_mode(first.device)
-                    pool, key = pool_of(self), _key_of(self, tokens, arguments)
-                    if _is_due(pool, key):
-                        capture = functools.partial(_capture, self, key, plain, arguments, tensors)
-                        with pool.replay_at_once(self, key, capture, *tensors.values()) as outputs:
+                    graphs, key = graphs_of(self), _key_of(self, tokens, first.device, arguments)
+                    if graphs.is_due(key):
+                        call = functools.partial(_call, plain, arguments, list(tensors))
+                        capture = functools.partial(CapturedCall, self, call, list(tensors.values()))
+                        with graphs.replay_at_once(self, key, capture, *tensors.values()) as outputs:
                             return tree_map_only(torch.Tensor, torch.clone, outputs)
         return plain(*args, **kwargs)
 
@@ -55,7 +48,7 @@ def _count_tokens(config: Any, first: torch.Tensor) -> int:
     return len(first) * first.shape[2:].numel() // (patch**2 if isinstance(patch, int) else math.prod(patch))
 
 
-def _key_of(tower: Any, tokens: int, arguments: dict[Any, Any]) -> _Key:
+def _key_of(tower: Any, tokens: int, device: torch.device, arguments: dict[Any, Any]) -> Key:
     config = tower.config
     if arguments.get("output_attentions") or config.output_attentions:
         raise Uncapturable("output_attentions is set")
@@ -64,11 +57,11 @@ def _key_of(tower: Any, tokens: int, arguments: dict[Any, Any]) -> _Key:
     if recorded_outputs() and not isinstance(tower, PreTrainedModel):
         raise Uncapturable("the model around it records its layers' outputs")
     forms = tuple((name, _form_of(name, value)) for name, value in arguments.items())
-    states = _STATES_HELD
+    kept = 0
     if arguments.get("output_hidden_states", config.output_hidden_states):
-        states += getattr(config, "depth", None) or config.num_hidden_layers
+        kept = getattr(config, "depth", None) or config.num_hidden_layers
     itemsize = next(parameter.itemsize for parameter in tower.parameters() if parameter.is_floating_point())
-    return _Key(states * tokens * config.hidden_size * itemsize, forms)
+    return Key("encoder", forms, device, bytes_of_pass(tokens * config.hidden_size * itemsize, kept))
 
 
 def _form_of(name: int | str, value: Any) -> Hashable:
@@ -81,33 +74,7 @@ def _form_of(name: int | str, value: Any) -> Hashable:
     return repr(value)  # True is not 1
 
 
-def _is_due(pool: GraphPool, key: _Key) -> bool:
-    """A size that comes once is not worth a capture."""
-    if key in pool.steps or key in pool.refusals:
-        return True
-    if key.bytes > MAX_BYTES:
-        raise Uncapturable(f"it would hold more than {MAX_BYTES >> 20} MiB")
-    pool.met[key] += 1
-    if 1 < pool.met[key] < CALLS_TO_EVICT and not _has_room(pool, key):
-        raise Uncapturable("other sizes hold all its graphs")
-    return pool.met[key] > 1
-
-
-def _has_room(pool: GraphPool, key: _Key) -> bool:
-    others: list[Any] = list(pool.steps)
-    return len(others) < MAX_GRAPHS and key.bytes + sum(other.bytes for other in others) <= MAX_BYTES
-
-
-def _capture(
-    tower: Any, key: _Key, plain: Callable[..., Any], arguments: dict[Any, Any], tensors: dict[Any, torch.Tensor]
-) -> CapturedCall:
-    pool = pool_of(tower)
-    while not _has_room(pool, key):
-        del pool.met[pool.steps.popitem(last=False)[0]]
-
-    def call(*inputs: torch.Tensor) -> Any:
-        given = arguments | dict(zip(tensors, inputs, strict=True))
-        positional = [given.pop(name) for name in arguments if isinstance(name, int)]
-        return plain(*positional, **given)
-
-    return CapturedCall(tower, call, list(tensors.values()))
+def _call(plain: Callable[..., Any], arguments: dict[Any, Any], names: list[Any], *tensors: torch.Tensor) -> Any:
+    given = arguments | dict(zip(names, tensors, strict=True))
+    positional = [given.pop(name) for name in arguments if isinstance(name, int)]
+    return plain(*positional, **given)

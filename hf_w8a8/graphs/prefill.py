@@ -11,18 +11,14 @@ import torch
 from transformers import Cache
 from transformers.modeling_outputs import BaseModelOutputWithPast
 
-from hf_w8a8.attention.decode import kernel_layer
 from hf_w8a8.compat.cache import CACHE, cache_keyword
 from hf_w8a8.fallback import Uncapturable
-from hf_w8a8.graphs.cache import OwnsGraphs, pool_of
+from hf_w8a8.graphs.cache import Key, OwnsGraphs, bucket, bytes_of_pass, graphs_of
 from hf_w8a8.graphs.call import CapturedCall, attempt, check_mode, is_on_the_kernels
+from hf_w8a8.kv_cache.table import kernel_layer
 from hf_w8a8.layers.partial_lora import IMAGE_TOKENS, ImageTokens
 
-ROWS = 128  # the GEMM's tile, so that padding to a multiple costs next to nothing
 MAX_TOKENS = 2048  # beyond it the GPU sets the pace
-# Each holds about half a GiB at 7B. None is ever evicted, so that varying lengths cannot cause capture after capture.
-MAX_GRAPHS = 3
-MIN_FREE_BYTES = 8 * 2**30
 _KNOWN = {"inputs_embeds", "position_ids", "attention_mask", "use_cache", "return_dict", CACHE, IMAGE_TOKENS}
 
 
@@ -62,37 +58,32 @@ def _check_call(decoder: Any, kwargs: dict[str, Any]) -> None:
 
 def _replay(decoder: Any, kwargs: dict[str, Any]) -> BaseModelOutputWithPast | None:
     """None for the first prompt of its size. In a growing conversation, that is also the last."""
-    embeds, cache, pool = kwargs["inputs_embeds"], kwargs[CACHE], pool_of(decoder)
-    count, device = embeds.shape[1], embeds.device
-    key = count + -count % ROWS, *embeds.shape[2:], embeds.dtype, device
-    if key not in pool.met:
-        pool.met[key] = 1
+    embeds, cache, graphs, config = kwargs["inputs_embeds"], kwargs[CACHE], graphs_of(decoder), decoder.config
+    count, device, padded = embeds.shape[1], embeds.device, bucket(embeds.shape[1])
+    cached = 2 * len(decoder.layers) * config.num_key_value_heads / config.num_attention_heads
+    held = bytes_of_pass(padded * embeds.shape[2] * embeds.itemsize, cached)
+    if not graphs.is_due(key := Key("prefill", (padded, embeds.shape[2], embeds.dtype), device, held)):
         return None
     # The padding repeats the last token: any other could overflow, and attention multiplies what it masks by zero.
-    rows = torch.arange(key[0], device=device).clamp_(max=count - 1)
-    is_text = kwargs[IMAGE_TOKENS].text_rows(key[0], device)
+    rows = torch.arange(padded, device=device).clamp_(max=count - 1)
+    is_text = kwargs[IMAGE_TOKENS].text_rows(padded, device)
     inputs = embeds.index_select(1, rows), kwargs["position_ids"].to(device).index_select(1, rows), is_text
-    with pool.replay_at_once(decoder, key, functools.partial(_capture, decoder, inputs), *inputs) as (hidden, states):
+    capture = functools.partial(CapturedCall, decoder, functools.partial(_run, decoder), inputs)
+    with graphs.replay_at_once(decoder, key, capture, *inputs) as (hidden, states):
         for index, (keys, values) in enumerate(states[..., :count, :]):
             cache.update(keys, values, index)
         of_cache = {cache_keyword(BaseModelOutputWithPast): cache}
         return BaseModelOutputWithPast(last_hidden_state=hidden[:, :count].clone(), **of_cache)
 
 
-def _capture(decoder: Any, inputs: tuple[torch.Tensor, ...]) -> CapturedCall:
-    if len(pool_of(decoder).steps) >= MAX_GRAPHS:
-        raise Uncapturable(f"{MAX_GRAPHS} other sizes have one")
-    if inputs[0].is_cuda and torch.cuda.mem_get_info(inputs[0].device)[0] < MIN_FREE_BYTES:
-        raise Uncapturable(f"less than {MIN_FREE_BYTES >> 30} GiB of GPU memory are free")
-
-    def run(x: torch.Tensor, positions: torch.Tensor, is_text: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        recorder, images = _Recorder(len(decoder.layers)), ImageTokens(slice(0, len(is_text)), is_text)
-        options = {"position_embeddings": decoder.rotary_emb(x, positions), CACHE: recorder, IMAGE_TOKENS: images}
-        for layer in decoder.layers:
-            x = layer(x, **options)
-        return decoder.norm(x), recorder.states
-
-    return CapturedCall(decoder, run, inputs)
+def _run(
+    decoder: Any, x: torch.Tensor, positions: torch.Tensor, is_text: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
+    recorder, images = _Recorder(len(decoder.layers)), ImageTokens(slice(0, len(is_text)), is_text)
+    options = {"position_embeddings": decoder.rotary_emb(x, positions), CACHE: recorder, IMAGE_TOKENS: images}
+    for layer in decoder.layers:
+        x = layer(x, **options)
+    return decoder.norm(x), recorder.states
 
 
 class _Recorder(Cache):

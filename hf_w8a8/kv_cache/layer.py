@@ -8,7 +8,8 @@ from transformers import DynamicLayer
 from hf_w8a8.compat.private import DynamicSlidingWindowLayer, storage_use_count, why_missing
 from hf_w8a8.fallback import log_once
 from hf_w8a8.ops import kv
-from hf_w8a8.ops.dispatch import route_for
+from hf_w8a8.ops.dispatch import backend_for
+from hf_w8a8_kernels.operands import CacheRef
 
 # The kernels count slots in 32 bits.
 MAX_TOKENS = 2**30
@@ -16,23 +17,23 @@ MAX_TOKENS = 2**30
 MAX_GROUP = 16
 
 
-class Form(NamedTuple):
+class KVShape(NamedTuple):
     """All that a layer's keys have in common. The values' is the same, or no kernel serves the layer."""
 
     batch: int
-    heads: int
-    size: int
+    kv_heads: int
+    head_dim: int
     dtype: torch.dtype
     device: torch.device
 
     @classmethod
-    def of(cls, states: torch.Tensor) -> "Form":
+    def of(cls, states: torch.Tensor) -> "KVShape":
         batch, heads, _, size = states.shape
         return cls(batch, heads, size, states.dtype, states.device)
 
     def has_kernels(self, query_heads: int = 0) -> bool:
-        fits = self.size % 16 == 0 and self.size <= 256 and query_heads <= MAX_GROUP * self.heads
-        return fits and self.dtype.itemsize <= 4 and route_for(self.device).cache is not None
+        fits = self.head_dim % 16 == 0 and self.head_dim <= 256 and query_heads <= MAX_GROUP * self.kv_heads
+        return fits and self.dtype.itemsize <= 4 and backend_for(self.device).kernels is not None
 
 
 class GrowingLayer(DynamicLayer):
@@ -50,7 +51,7 @@ class GrowingLayer(DynamicLayer):
     def reset(self) -> None:
         self.is_initialized, self.int8 = False, self._rounds_floats
         self.cumulative_length = self._start = self._settled = 0
-        # Keys and values; for INT8, then their scales and the keys' center. The kernels' kv_cache.py has the layout.
+        # Keys and values; for INT8, then their scales and `key_affine`. The kernels' kv_cache.py has the layout.
         self._buffers: list[torch.Tensor] = []
         self._dtypes: tuple[torch.dtype, ...] = ()
 
@@ -62,39 +63,44 @@ class GrowingLayer(DynamicLayer):
         stored = torch.int8 if self.int8 else None
         self._buffers = [item.new_empty((*item.shape[:2], capacity, item.shape[3]), dtype=stored) for item in states]
         if self.int8:
-            self._buffers += key_states.new_empty((*leading, 2, capacity), dtype=torch.float32), _center_of(key_states)
+            self._buffers += (
+                key_states.new_empty((*leading, 2, capacity), dtype=torch.float32),
+                _key_affine_of(key_states),
+            )
 
     @property
-    def form(self) -> Form | None:
+    def kv_shape(self) -> KVShape | None:
         """None while the layer is empty, and where keys and values differ in form."""
         if not self.cumulative_length:
             return None
         keys, values = self._buffers[:2]
         if keys.shape != values.shape or self._dtypes[0] != self._dtypes[1]:
             return None
-        return Form(keys.shape[0], keys.shape[1], keys.shape[3], self._dtypes[0], keys.device)
+        return KVShape(keys.shape[0], keys.shape[1], keys.shape[3], self._dtypes[0], keys.device)
 
-    def claim(self, form: Form, count: int) -> tuple[int, ...] | None:
+    def claim(self, kv_shape: KVShape, count: int) -> CacheRef | None:
         """Count `count` more tokens, and say where a kernel must write them. None if it takes `update` to do that."""
         if not self.cumulative_length and not self.int8:
-            empty = torch.empty((form.batch, form.heads, 0, form.size), dtype=form.dtype, device=form.device)
+            empty = torch.empty(
+                (kv_shape.batch, kv_shape.kv_heads, 0, kv_shape.head_dim), dtype=kv_shape.dtype, device=kv_shape.device
+            )
             self.reset()
             self.lazy_initialization(empty, empty, _capacity_for(count))
-        elif form != self.form:
+        elif kv_shape != self.kv_shape:
             return None
-        place = self.make_room(count)
+        cache_ref = self.make_room(count)
         self.cumulative_length += count
-        return place
+        return cache_ref
 
-    def make_room(self, count: int, always_move: bool = False) -> tuple[int, ...]:
-        """The kernels' `place` for the next tokens: no table, four addresses, the capacity and the first free slot."""
+    def make_room(self, count: int, always_move: bool = False) -> CacheRef:
+        """Where a kernel must write the next tokens."""
         end, capacity = self.cumulative_length + count, self._buffers[0].shape[2]
         oldest = max(self._oldest_for(self._settled if self.record_past else self.cumulative_length), self._start)
         fitting = _capacity_for(end - oldest)
         if end - self._start > capacity or capacity > 2 * fitting or always_move:
             self._move(oldest, capacity := fitting)
-        addresses = [buffer.data_ptr() for buffer in self._buffers] + [0, 0]
-        return 0, *addresses[:4], capacity, self.cumulative_length - self._start
+        keys, values, scales, key_affine, *_ = [buffer.data_ptr() for buffer in self._buffers] + [0, 0]
+        return CacheRef(0, keys, values, scales, key_affine, capacity, self.cumulative_length - self._start)
 
     @property
     def room(self) -> int:
@@ -118,13 +124,13 @@ class GrowingLayer(DynamicLayer):
         needs_gradient = key_states.requires_grad or value_states.requires_grad or self._buffers[0].requires_grad
         # Autograd and inference mode each forbid writing into some earlier tensors.
         is_locked = self._buffers[0].is_inference() and not torch.is_inference_mode_enabled()
-        place = self.make_room(count, always_move=is_locked or (needs_gradient and not self.int8))
+        cache_ref = self.make_room(count, always_move=is_locked or (needs_gradient and not self.int8))
         self.cumulative_length += count
         if count:
-            self._write(key_states, value_states, place, by_torch=needs_gradient or torch.compiler.is_compiling())
+            self._write(key_states, value_states, cache_ref, by_torch=needs_gradient or torch.compiler.is_compiling())
         if is_first:
             return key_states, value_states
-        if self.int8 and count == 1 and not torch.compiler.is_compiling() and route_for(self.device).cache:
+        if self.int8 and count == 1 and not torch.compiler.is_compiling() and backend_for(self.device).kernels:
             log_once("the INT8 cache is dequantized for each token, as neither a fused block nor a CUDA graph reads it")
         keys, values = self.visible_to(count)
         return keys.to(key_states.dtype), values.to(value_states.dtype)
@@ -135,8 +141,8 @@ class GrowingLayer(DynamicLayer):
         keys, values = self._buffers[0][:, :, slots], self._buffers[1][:, :, slots]
         if not self.int8:
             return keys, values
-        (key_scales, value_scales), center = self._buffers[2][..., slots].unbind(2), self._buffers[3]
-        keys = kv.decode_keys(keys, key_scales, center, self._dtypes[0])
+        (key_scales, value_scales), key_affine = self._buffers[2][..., slots].unbind(2), self._buffers[3]
+        keys = kv.decode_keys(keys, key_scales, key_affine, self._dtypes[0])
         return keys, kv.decode_values(values, value_scales, self._dtypes[1])
 
     def get_seq_length(self) -> int:
@@ -230,12 +236,12 @@ class GrowingLayer(DynamicLayer):
                 moved[-1].narrow(axis, 0, kept).copy_(buffer.narrow(axis, oldest - self._start, kept))
         self._buffers, self._start = moved + self._buffers[3:], oldest
 
-    def _write(self, keys: torch.Tensor, values: torch.Tensor, place: tuple[int, ...], by_torch: bool) -> None:
-        form, slots = Form.of(keys), slice(place[-1], self._held)
-        if self.int8 or form.dtype is torch.int8:  # torch copies strided bytes slowly
-            kernels = None if by_torch else route_for(self.device).cache
-            if kernels and form == Form.of(values) == self.form and form.has_kernels():
-                return kernels.write(keys, values, place, self.int8)
+    def _write(self, keys: torch.Tensor, values: torch.Tensor, cache_ref: CacheRef, by_torch: bool) -> None:
+        kv_shape, slots = KVShape.of(keys), slice(cache_ref.slot, self._held)
+        if self.int8 or kv_shape.dtype is torch.int8:  # torch copies strided bytes slowly
+            kernels = None if by_torch else backend_for(self.device).kernels
+            if kernels and kv_shape == KVShape.of(values) == self.kv_shape and kv_shape.has_kernels():
+                return kernels.write(keys, values, cache_ref, self.int8)
         if self.int8:
             keys, self._buffers[2][:, :, 0, slots] = kv.encode_keys(keys, self._buffers[3])
             values, self._buffers[2][:, :, 1, slots] = kv.encode_values(values)
@@ -248,11 +254,11 @@ def _has_views(buffer: torch.Tensor) -> bool:
     return bool(why_missing(storage_use_count)) or storage_use_count(buffer.untyped_storage()._cdata) > 2
 
 
-def _center_of(keys: torch.Tensor) -> torch.Tensor:
-    kernels = None if torch.compiler.is_compiling() else route_for(keys.device).cache
-    if kernels and keys.numel() and Form.of(keys).has_kernels():
-        return kernels.center_of(keys)
-    return kv.center_of(keys if keys.shape[2] else keys.sum(2, keepdim=True))
+def _key_affine_of(keys: torch.Tensor) -> torch.Tensor:
+    kernels = None if torch.compiler.is_compiling() else backend_for(keys.device).kernels
+    if kernels and keys.numel() and KVShape.of(keys).has_kernels():
+        return kernels.key_affine_of(keys)
+    return kv.key_affine_of(keys if keys.shape[2] else keys.sum(2, keepdim=True))
 
 
 def _capacity_for(tokens: int) -> int:

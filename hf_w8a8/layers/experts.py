@@ -14,10 +14,11 @@ from hf_w8a8.fallback import log_once
 from hf_w8a8.layers.linear import KeepsScales
 from hf_w8a8.layers.state_dicts import check_for_class
 from hf_w8a8.ops import mixture, reference
-from hf_w8a8.ops.blocks import ACTIVATION_OF_CLASS, Part, dense
-from hf_w8a8.ops.dispatch import route_for
+from hf_w8a8.ops.blocks import ACTIVATION_OF_CLASS, dense
+from hf_w8a8.ops.dispatch import backend_for
 from hf_w8a8.ops.experts import weighted_sum
 from hf_w8a8.ops.linear import FLOAT_TYPES
+from hf_w8a8_kernels.operands import Quantized, Weights
 
 # By a stack's name, what an adapter adds to its outputs: a function of the stack's inputs and the index.
 Branches = Mapping[str, Callable[[torch.Tensor, torch.Tensor], torch.Tensor]]
@@ -46,6 +47,11 @@ class W8A8Experts(KeepsScales):
                 return _run(self, x, index, weights, branches).to(hidden_states.dtype)
         return _run(self, hidden_states, index, weights, branches)
 
+    def operands(self, device: torch.device) -> mixture.Experts | None:
+        """What a fused layer computes with in its stead. None if no kernel has its gate."""
+        (up, down), activation = stacks_of(self, device), activation_of(self)
+        return mixture.Experts(up, activation, down, self.rotate) if activation else None
+
 
 def _run(module: Any, x: torch.Tensor, index: torch.Tensor, weights: torch.Tensor, branches: Branches) -> torch.Tensor:
     # The kernels take bare addresses, so nothing after these checks would catch a wrong tensor.
@@ -65,12 +71,17 @@ def _run(module: Any, x: torch.Tensor, index: torch.Tensor, weights: torch.Tenso
     tracks = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (x, weights, up[2], down[2]))
     is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing() or type(x) is not torch.Tensor or x.is_meta
     if activation and not tracks and not is_traced and not branches:
-        route, experts = route_for(x.device), mixture.Experts(up, activation, down, module.rotate)
+        backend, experts = backend_for(x.device), mixture.Experts(up, activation, down, module.rotate)
         return mixture.mix(
-            route, route.blocks.quantize_rows(x, module.rotate), dense(index), dense(weights), experts, x.dtype
+            backend,
+            Quantized(*backend.blocks.quantize_rows(x, module.rotate)),
+            dense(index),
+            dense(weights),
+            experts,
+            x.dtype,
         )
 
-    def project(name: str, stack: Part, inputs: torch.Tensor) -> torch.Tensor:
+    def project(name: str, stack: Weights, inputs: torch.Tensor) -> torch.Tensor:
         out = mixture.project_pairs(inputs, index, *stack, module.rotate)
         return (out + branches[name](inputs, index)).to(out.dtype) if name in branches else out
 
@@ -81,7 +92,7 @@ def _run(module: Any, x: torch.Tensor, index: torch.Tensor, weights: torch.Tenso
     return weighted_sum(h, index, weights, count)
 
 
-def stacks_of(module: Any, device: torch.device) -> list[Part]:
+def stacks_of(module: Any, device: torch.device) -> list[Weights]:
     """Up and down. Raises `TypeError` for a tensor that the kernels could not read."""
     stacks = []
     for name, (E, N, K) in module.stack_shapes.items():
@@ -95,7 +106,7 @@ def stacks_of(module: Any, device: torch.device) -> list[Part]:
                     f"{name} of INT8 experts needs a contiguous tensor of shape {shape} on {device}, "
                     f"but holds {tensor.dtype} {tuple(tensor.shape)} on {tensor.device}."
                 )
-        stacks.append(stack)
+        stacks.append(Weights(*stack))
     return stacks
 
 

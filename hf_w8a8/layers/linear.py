@@ -1,7 +1,7 @@
 """The INT8 linear layer, and how a float layer becomes one and turns back."""
 
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import nn
@@ -11,11 +11,28 @@ from hf_w8a8.compat.class_swap import change_class
 from hf_w8a8.layers.state_dicts import check_for_class
 from hf_w8a8.ops import reference
 from hf_w8a8.ops.linear import linear
+from hf_w8a8_kernels.operands import LowRank, Weights
 
 # The buffers that calibration may add to a layer, in the order in which the operations take them.
 CALIBRATED = ("input_divisor", "input_scale")
 # Minus `input_scale`, in a layer whose codes reach -128. The operations go by the sign. It is never saved.
 FULL_RANGE_SCALE = "_full_range_scale"
+
+
+class Rounding(NamedTuple):
+    """How a layer's input becomes codes."""
+
+    rotate: bool = False
+    divisor: torch.Tensor | None = None
+    static_scale: torch.Tensor | None = None
+
+
+class Operands(NamedTuple):
+    """All that a layer's `forward` computes with, so that a fused layer can do it in its stead."""
+
+    weights: Weights
+    rounding: Rounding
+    low_rank: LowRank | None = None
 
 
 class KeepsScales(nn.Module):
@@ -54,6 +71,11 @@ class W8A8Linear(KeepsScales, nn.Linear):
             self.rotate,
             *calibrated_buffers(self),
         )
+
+    def operands(self, with_images: bool = False) -> Operands | None:
+        """None for a layer that must be called. `with_images` says whether the call has image tokens."""
+        weights: Any = self._parameters["weight"], self._buffers["weight_scale"], self._parameters["bias"]
+        return Operands(Weights(*weights), Rounding(self.rotate, *calibrated_buffers(self)))
 
     def extra_repr(self) -> str:
         added = "".join(f", with {name}" for name in CALIBRATED if name in self._buffers)

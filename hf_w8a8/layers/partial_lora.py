@@ -5,7 +5,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from hf_w8a8.layers.linear import W8A8Linear
+from hf_w8a8.compat.hooks import intercepted
+from hf_w8a8.fallback import Unfusable
+from hf_w8a8.layers.linear import Operands, W8A8Linear
+from hf_w8a8_kernels.operands import LowRank
 
 # The keyword under which a model hands its `ImageTokens` to its layers.
 IMAGE_TOKENS = "image_tokens"
@@ -58,7 +61,17 @@ class PartialLora:
 
 
 class W8A8PartialLoraLinear(PartialLora, W8A8Linear):
-    pass
+    def operands(self, with_images: bool = False) -> Operands | None:
+        operands = super().operands()
+        if operands is None or not with_images:
+            return operands
+        halves: list[Any] = [self._modules.get(name) for name in ("Plora_A", "Plora_B")]
+        if any(
+            type(half) is not nn.Linear or half._parameters["bias"] is not None or intercepted(half) for half in halves
+        ):
+            raise Unfusable("a low-rank branch was replaced, or has a hook")
+        down, up = (half._parameters["weight"] for half in halves)
+        return operands._replace(low_rank=LowRank(down, up, self.lora_scaling))
 
 
 class PartialLoraLinear(PartialLora, nn.Linear):

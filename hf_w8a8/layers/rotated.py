@@ -9,7 +9,7 @@ from hf_w8a8.ops.reference import ROTATION_BLOCK, hadamard_matrix
 
 
 class W8A8RotatedLinear(W8A8Linear):
-    """It turns its input in plain torch, in blocks of `rotation_block`, and then runs as a layer without rotation."""
+    """It rotates its input in plain torch, in blocks of `rotation_block`, and then runs as a layer without rotation."""
 
     rotation_block: int
 
@@ -17,12 +17,15 @@ class W8A8RotatedLinear(W8A8Linear):
         fits = input.shape[-1] == self.in_features and input.is_floating_point()
         return super().forward(own_basis(self, input) if fits else input)
 
+    def operands(self, with_images: bool = False) -> None:
+        return None
+
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, rotation_block={self.rotation_block}"
 
 
 def set_rotation(layer: W8A8Linear, block: int) -> None:
-    """For a layer without rotation whose codes were turned in blocks of a power of two that divides its width."""
+    """For a layer without rotation whose codes were rotated in blocks of a power of two that divides its width."""
     if block == ROTATION_BLOCK:
         layer.rotate = True
     else:
@@ -32,10 +35,10 @@ def set_rotation(layer: W8A8Linear, block: int) -> None:
 
 def own_basis(layer: nn.Module, rows: torch.Tensor) -> torch.Tensor:
     """Float [..., in_features] into the basis of a `W8A8RotatedLinear`, or back. For other layers, `rows` itself."""
-    return turn(rows, layer.rotation_block) if isinstance(layer, W8A8RotatedLinear) else rows
+    return rotate_in_blocks(rows, layer.rotation_block) if isinstance(layer, W8A8RotatedLinear) else rows
 
 
-def turn(rows: torch.Tensor, block: int) -> torch.Tensor:
+def rotate_in_blocks(rows: torch.Tensor, block: int) -> torch.Tensor:
     """Each block of a row times the orthonormal Sylvester matrix, which is its own inverse."""
     values, done = rows.float(), 1
     with torch.autocast(rows.device.type, enabled=False):

@@ -18,7 +18,7 @@ _REMEDY = "Load it into a model that was quantized with the same options, or loa
 
 
 def rotation_of(module: nn.Module) -> int | None:
-    """The size of the blocks in which an INT8 layer, or INT8 experts, turn their input."""
+    """The size of the blocks in which an INT8 layer, or INT8 experts, rotate their input."""
     return vars(module).get("rotation_block") or (ROTATION_BLOCK if vars(module).get("rotate") is True else None)
 
 
@@ -112,20 +112,20 @@ def _check_companions(module: nn.Module, codes: list[str], path: str, state_dict
 
 def _check_rotation(module: nn.Module, kind: str, path: str, state_dict: Mapping[str, Any], noted: int | None) -> None:
     if noted is None:
-        differs = _is_turned(module.get_parameter(kind), state_dict[path + kind])
+        differs = _is_rotated(module.get_parameter(kind), state_dict[path + kind])
     else:
         differs = noted != (rotation_of(module) or 0)
     if differs:
         raise ValueError(f"{path}{kind} is rotated in another way than the model's. {_REMEDY}")
 
 
-def _is_turned(own: torch.Tensor, given: torch.Tensor) -> bool:
+def _is_rotated(own: torch.Tensor, given: torch.Tensor) -> bool:
     """For codes without a note: whether they are like the layer's own, but only once they are rotated."""
     if own.is_meta or given.is_meta or type(own.data) is not torch.Tensor or own.shape[-1] % ROTATION_BLOCK:
         return False
     own, given = (codes.detach().flatten(0, -2)[:8].cpu().float() for codes in (own, given))
-    as_it_is, turned = (torch.cosine_similarity(own, rows).mean() for rows in (given, rotate_rows(given).float()))
-    return bool(turned > as_it_is + 0.5)
+    as_it_is, rotated = (torch.cosine_similarity(own, rows).mean() for rows in (given, rotate_rows(given).float()))
+    return bool(rotated > as_it_is + 0.5)
 
 
 def _folds_for(module: nn.Module, name: str, weight: torch.Tensor, note: Any) -> Folds | None:

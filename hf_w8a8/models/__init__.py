@@ -1,4 +1,4 @@
-"""The model families whose blocks are fused or smoothed. A new one is a file here: see docs/new-family.md."""
+"""What inference cannot tell of a family. A new one is a file here: see docs/new-family.md."""
 
 import pkgutil
 from collections import defaultdict
@@ -6,10 +6,9 @@ from typing import Any
 
 from torch import nn
 
-from hf_w8a8.attention.int8 import Int8Attention
 from hf_w8a8.compat.class_swap import class_path
 from hf_w8a8.fallback import import_or_log
-from hf_w8a8.fusion.family import Family, Int8DecoderFamily
+from hf_w8a8.fusion.family import Family
 
 _FAMILIES: dict[str, list[Family]] = defaultdict(list)
 _UNFUSED: set[Family] = set()
@@ -23,12 +22,9 @@ for _file in pkgutil.iter_modules(__path__, f"{__name__}."):
     _GRAPHED |= getattr(_module, "GRAPHED", {})
 
 
-def family_of(layer: nn.Module) -> Family | None:
-    """The description of the layer, if there is a fused block for it. The guard will say what is missing."""
-    family = description_of(layer)
-    if isinstance(family, Int8DecoderFamily):
-        return family if isinstance(getattr(layer, family.attention, None), Int8Attention) else None
-    return None if family in _UNFUSED else family
+def describes_fusion(family: Family | None) -> bool:
+    """One that is listed as `UNFUSED` serves smoothing alone."""
+    return family is not None and family not in _UNFUSED
 
 
 def description_of(layer: nn.Module) -> Family | None:

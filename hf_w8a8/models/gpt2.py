@@ -1,4 +1,4 @@
-"""GPT-2. It has no fused block, so the description serves smoothing alone."""
+"""GPT-2. No field says that it has no RoPE, so its fused layer is inferred."""
 
 from hf_w8a8.fusion.family import DecoderFamily, in_transformers
 

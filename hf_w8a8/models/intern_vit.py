@@ -3,7 +3,7 @@
 from hf_w8a8.fusion.family import EncoderFamily, in_transformers
 from hf_w8a8.graphs import GraphedTower
 
-_STAND_INS = "hf_w8a8.remote_code.internvl"
+_HOME = "hf_w8a8.remote_code.internvl"
 
 ENCODERS = [
     EncoderFamily(
@@ -18,7 +18,7 @@ ENCODERS = [
         layer_scales=("lambda_1", "lambda_2"),
     ),
     EncoderFamily(
-        f"{_STAND_INS}.vision.InternVisionEncoderLayer",
+        f"{_HOME}.vision.InternVisionEncoderLayer",
         "InternVLVisionRMSNorm",
         borrows_from=("transformers.models.internvl.",),
         attention="attn",
@@ -33,8 +33,8 @@ ENCODERS = [
 GRAPHED = dict.fromkeys(
     [
         in_transformers("internvl", "InternVLVisionModel"),
-        f"{_STAND_INS}.vision.InternVisionModel",
-        f"{_STAND_INS}.intern_s1.InternS1VisionModel",
+        f"{_HOME}.vision.InternVisionModel",
+        f"{_HOME}.intern_s1.InternS1VisionModel",
     ],
     GraphedTower,
 )

@@ -5,14 +5,14 @@ from collections.abc import Container, Sequence
 import torch
 from torch import nn
 
-from hf_w8a8.attention.int8 import SCALES, Int8Attention
+from hf_w8a8.attention.int8_module import SCALES, Int8Attention
 from hf_w8a8.compat.class_swap import class_path, mix_in, remove_mixins
-from hf_w8a8.fusion.family import Int8DecoderFamily, in_transformers
+from hf_w8a8.fusion.family import DecoderFamily, in_transformers
 
 PROJECTIONS = ("q_proj", "k_proj", "v_proj")
 _ATTENTION = in_transformers("opt", "OPTAttention")
-DECODERS = [
-    Int8DecoderFamily(
+UNFUSED = [
+    DecoderFamily(
         in_transformers("opt", "OPTDecoderLayer"),
         attention_norm="self_attn_layer_norm",
         out="self_attn.out_proj",

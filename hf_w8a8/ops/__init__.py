@@ -1,1 +1,1 @@
-"""The arithmetic of a quantized layer: its definition, and the routes that run it."""
+"""The arithmetic of a quantized layer: its definition, and the backends that run it."""

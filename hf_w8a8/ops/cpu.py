@@ -1,4 +1,4 @@
-"""The CPU's fast routes: our AVX2 extension, and oneDNN's INT8 product where the processor has VNNI."""
+"""The CPU's fast backends: our AVX2 extension, and oneDNN's INT8 product where the processor has VNNI."""
 
 import importlib.util
 

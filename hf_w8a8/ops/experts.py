@@ -3,22 +3,13 @@
 A pair is one token with one of its experts, `index[token, j]`. One whose index names no expert adds nothing.
 """
 
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import Any
 
 import torch
 
-from hf_w8a8.ops.blocks import Part
-
-
-class ExpertOps(NamedTuple):
-    """The signatures are those in `from_matmul`. Tensors are contiguous, aligned to 16 bytes, and were checked."""
-
-    group_pairs: Callable[[torch.Tensor, int], Any]
-    project_pairs: Callable[..., torch.Tensor]
-    weighted_sum: Callable[..., torch.Tensor]
-    # Only as a kernel. Elsewhere the model's own router runs.
-    choose_experts: Callable[..., tuple[torch.Tensor, torch.Tensor]] | None = None
+from hf_w8a8.ops.protocols import Matmul
+from hf_w8a8_kernels.operands import Weights
 
 
 def pairs_by_expert(index: torch.Tensor, experts: int) -> Iterator[tuple[int, torch.Tensor]]:
@@ -31,7 +22,11 @@ def pairs_by_expert(index: torch.Tensor, experts: int) -> Iterator[tuple[int, to
 
 
 def weighted_sum(
-    outputs: torch.Tensor, index: torch.Tensor, weights: torch.Tensor, experts: int, addend: torch.Tensor | None = None
+    outputs: torch.Tensor,
+    index: torch.Tensor,
+    weights: torch.Tensor,
+    experts: int,
+    addend: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """[tokens, top_k, N] to [tokens, N], summed in float32 in the order of the index."""
     has_expert = ((index >= 0) & (index < experts))[..., None]
@@ -42,14 +37,22 @@ def weighted_sum(
     return total if addend is None else total + addend
 
 
-def from_matmul(matmul: Callable[..., torch.Tensor]) -> ExpertOps:
-    """From a function with the signature of its namesake in `reference`."""
+class TorchExperts:
+    """`ExpertOps` around a way to multiply codes."""
 
-    def group_pairs(index: torch.Tensor, experts: int) -> Any:
+    def __init__(self, matmul: Matmul) -> None:
+        self._matmul = matmul
+
+    def choose_experts(self, logits: torch.Tensor, top_k: int, normalize: bool) -> tuple[torch.Tensor, torch.Tensor]:
+        """The index and the weights [tokens, top_k] of the largest shares of a softmax."""
+        weights, index = logits.float().softmax(-1).topk(top_k)
+        return index, weights / weights.sum(-1, keepdim=True) if normalize else weights
+
+    def group_pairs(self, index: torch.Tensor, experts: int) -> Any:
         return index.shape, list(pairs_by_expert(index, experts))
 
     def project_pairs(
-        codes: torch.Tensor, scales: torch.Tensor, groups: Any, stack: Part, dtype: torch.dtype
+        self, codes: torch.Tensor, scales: torch.Tensor, groups: Any, stack: Weights, dtype: torch.dtype
     ) -> torch.Tensor:
         """Codes [tokens, K] or [tokens, top_k, K] to [tokens, top_k, N], each pair through its own expert."""
         ((tokens, top_k), by_expert), (weight, weight_scale, bias) = groups, stack
@@ -57,7 +60,9 @@ def from_matmul(matmul: Callable[..., torch.Tensor]) -> ExpertOps:
         for expert, pairs in by_expert:
             rows = pairs // top_k if codes.ndim == 2 else pairs
             own = weight[expert], weight_scale[expert], None if bias is None else bias[expert]
-            out.flatten(0, 1)[pairs] = matmul(codes.flatten(0, -2)[rows], scales.flatten(0, -2)[rows], *own, dtype)
+            out.flatten(0, 1)[pairs] = self._matmul(
+                codes.flatten(0, -2)[rows], scales.flatten(0, -2)[rows], *own, dtype
+            )
         return out
 
-    return ExpertOps(group_pairs, project_pairs, weighted_sum)
+    weighted_sum = staticmethod(weighted_sum)

@@ -15,11 +15,11 @@ _OUTLYING = 6
 _LARGEST_DIVISOR = 4
 
 
-def center_of(keys: torch.Tensor) -> torch.Tensor:
+def key_affine_of(keys: torch.Tensor) -> torch.Tensor:
     """Float32 [batch, heads, 2, size]: the shift and the divisor for all keys of these sequences.
 
     The shift is the last token's key, since that token is real in a left-padded prompt. It removes a fixed value, but
-    not one that the rotary embedding turns. Against that, an outlying pair is divided by the root of its excess, which
+    not one that RoPE rotates. Against that, an outlying pair is divided by the root of its excess, which
     shares the excess evenly between the keys' rounding error and the queries that multiply it.
     """
     shift = keys[:, :, -1:].detach().float().nan_to_num(0, 0, 0)
@@ -29,9 +29,9 @@ def center_of(keys: torch.Tensor) -> torch.Tensor:
     return torch.cat([shift, divisor], 2)
 
 
-def encode_keys(keys: torch.Tensor, center: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+def encode_keys(keys: torch.Tensor, key_affine: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """Codes, and scales [batch, heads, tokens]."""
-    return encode_values(_rotate(((keys - center[:, :, :1]) / center[:, :, 1:]).to(keys.dtype)))
+    return encode_values(_rotate(((keys - key_affine[:, :, :1]) / key_affine[:, :, 1:]).to(keys.dtype)))
 
 
 def encode_values(values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -39,11 +39,13 @@ def encode_values(values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     return codes, scales[..., 0]
 
 
-def decode_keys(codes: torch.Tensor, scales: torch.Tensor, center: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+def decode_keys(
+    codes: torch.Tensor, scales: torch.Tensor, key_affine: torch.Tensor, dtype: torch.dtype
+) -> torch.Tensor:
     # Sums of codes are exact in float32, and in the GPU's tf32 too.
     keys = _rotate(codes.float(), exact=True).mul_(scales[..., None])
-    undo = center[:, :, 1:] * (ROTATION_BLOCK / math.gcd(codes.shape[-1], ROTATION_BLOCK))
-    return keys.mul_(undo).add_(center[:, :, :1]).to(dtype)
+    undo = key_affine[:, :, 1:] * (ROTATION_BLOCK / math.gcd(codes.shape[-1], ROTATION_BLOCK))
+    return keys.mul_(undo).add_(key_affine[:, :, :1]).to(dtype)
 
 
 def decode_values(codes: torch.Tensor, scales: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

@@ -6,7 +6,7 @@ import torch
 
 from hf_w8a8.ops import reference
 from hf_w8a8.ops.blocks import dense
-from hf_w8a8.ops.dispatch import route_for
+from hf_w8a8.ops.dispatch import backend_for
 
 FLOAT_TYPES = frozenset({torch.bfloat16, torch.float16, torch.float32})
 
@@ -76,7 +76,7 @@ def _run(
         static_scale = _checked("input_scale", static_scale, 1, device)
 
     tensors = x.contiguous(), weight.contiguous(), weight_scale.contiguous(), bias
-    return route_for(device).linear(*tensors, rotate, divisor, static_scale)
+    return backend_for(device).linear(*tensors, rotate, divisor, static_scale)
 
 
 def _checked(name: str, vector: torch.Tensor, length: int, device: torch.device) -> torch.Tensor:

@@ -5,23 +5,24 @@ from typing import Any, NamedTuple
 import torch
 
 from hf_w8a8.ops import reference
-from hf_w8a8.ops.blocks import Part, Rows, dense
-from hf_w8a8.ops.dispatch import Route, route_for
+from hf_w8a8.ops.blocks import dense
+from hf_w8a8.ops.dispatch import Backend, backend_for
 from hf_w8a8.ops.experts import pairs_by_expert
+from hf_w8a8_kernels.operands import Quantized, Weights
 
 
 class Experts(NamedTuple):
     """Gated MLPs. A stack is int8 [experts, N, stored_width(K)], float32 [experts, N, 1] and a bias [experts, N]."""
 
-    up: Part
+    up: Weights
     activation: str
-    down: Part
+    down: Weights
     rotate: bool
 
 
 def mix(
-    route: Route,
-    rows: Rows,
+    backend: Backend,
+    rows: Quantized,
     index: torch.Tensor,
     weights: torch.Tensor,
     experts: Experts,
@@ -29,11 +30,11 @@ def mix(
     addend: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """The tokens' `rows` to `dtype` [tokens, N]. `index` is int64. All tensors are dense and were checked."""
-    ops, count = route.experts, len(experts.up[0])
+    ops, count = backend.experts, len(experts.up.codes)
     groups = ops.group_pairs(index, count)
-    h: Any = ops.project_pairs(rows[0], rows[1], groups, experts.up, dtype)
-    h = route.blocks.activate_quantize(h, experts.activation, True, experts.rotate)
-    h = ops.project_pairs(*h, groups, experts.down, dtype)
+    h: Any = ops.project_pairs(rows.codes, rows.scales, groups, experts.up, dtype)
+    h = backend.blocks.activate_quantize(h, experts.activation, True, experts.rotate)
+    h = ops.project_pairs(h.codes, h.scales, groups, experts.down, dtype)
     return ops.weighted_sum(h, index, weights, count, addend)
 
 
@@ -47,10 +48,10 @@ def project_pairs(
     rotate: bool,
 ) -> torch.Tensor:
     """Float [tokens, K] or [tokens, top_k, K] to [tokens, top_k, N], with zeros for pairs that have no expert."""
-    route = route_for(x.device)
-    groups = route.experts.group_pairs(dense(index), len(weight))
-    rows = route.blocks.quantize_rows(x, rotate)
-    out = route.experts.project_pairs(*rows, groups, (weight, weight_scale, bias), x.dtype)
+    backend = backend_for(x.device)
+    groups = backend.experts.group_pairs(dense(index), len(weight))
+    rows = backend.blocks.quantize_rows(x, rotate)
+    out = backend.experts.project_pairs(*rows, groups, Weights(weight, weight_scale, bias), x.dtype)
     return out.masked_fill_(((index < 0) | (index >= len(weight)))[..., None], 0)
 
 

@@ -1,4 +1,4 @@
-"""The definition of each operation in plain torch. Every faster route is tested against it, and it runs anywhere."""
+"""The definition of each operation in plain torch. Every faster backend is tested against it, and it runs anywhere."""
 
 import functools
 import math

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import nn
 
-from hf_w8a8.attention.int8 import SCALES
+from hf_w8a8.attention.int8_module import SCALES
 from hf_w8a8.checkpoint.format import MARKER
 from hf_w8a8.checkpoint.headers import keys_in
 from hf_w8a8.checkpoint.identity import entry_beside

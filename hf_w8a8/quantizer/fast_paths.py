@@ -6,29 +6,35 @@ from collections import Counter
 from torch import nn
 from transformers import PreTrainedModel
 
-from hf_w8a8.attention.int8 import Int8Attention
-from hf_w8a8.compat.class_swap import mix_in, remove_mixins
+from hf_w8a8.attention.int8_module import Int8Attention
+from hf_w8a8.compat.cache import CACHE
+from hf_w8a8.compat.class_swap import mix_in, original_class, remove_mixins
 from hf_w8a8.config import W8A8Config
+from hf_w8a8.fallback import log_once
 from hf_w8a8.fusion import switch
-from hf_w8a8.fusion.family import DecoderFamily, MixtureFamily
+from hf_w8a8.fusion.arguments import parameters_of
+from hf_w8a8.fusion.candidates import Candidate, candidates
+from hf_w8a8.fusion.description import Attention
+from hf_w8a8.fusion.family import DecoderFamily
+from hf_w8a8.fusion.proof.prover import Findings
 from hf_w8a8.generation import mixin as generation
 from hf_w8a8.generation import stepper
 from hf_w8a8.generation.batching import FastBatching
-from hf_w8a8.graphs.cache import pool_of
+from hf_w8a8.graphs.cache import graphs_of
 from hf_w8a8.graphs.encoder import GraphedTower
 from hf_w8a8.graphs.prefill import GraphedPrompt
 from hf_w8a8.layers.experts import W8A8Experts
 from hf_w8a8.layers.linear import W8A8Linear
 from hf_w8a8.layers.patch_embedding import PatchProduct, cuts_patches
-from hf_w8a8.models import family_of, graph_mixin
-from hf_w8a8.ops.dispatch import route_for
+from hf_w8a8.models import describes_fusion, description_of, graph_mixin
+from hf_w8a8.ops.dispatch import backend_for
 
 
 def switch_on(model: nn.Module, config: W8A8Config) -> None:
     generators = []
+    if config.fuse:
+        _fuse_layers(model)
     for module in model.modules():
-        if config.fuse and (family := family_of(module)) and _has_int8_layers(module):
-            switch.fuse(module, family)
         if config.fuse and (mixin := graph_mixin(module)):
             mix_in(module, mixin)
             if _has_int8_layers(module):  # a tower that is left in float keeps its bits
@@ -44,6 +50,28 @@ def switch_on(model: nn.Module, config: W8A8Config) -> None:
     if config.kv_cache and all(reasons := [generation.why_no_cache(generator) for generator in generators]):
         cause = reasons[0] if reasons else "it does not generate"
         warnings.warn(f"kv_cache={config.kv_cache!r} has no effect on {type(model).__name__}: {cause}.", stacklevel=2)
+
+
+def _fuse_layers(model: nn.Module) -> None:
+    findings = Findings()
+    for candidate in candidates(model, description_of):
+        layer, family = candidate.layer, description_of(candidate.layer)
+        if not _has_int8_layers(layer) or (not family and _attends_across(candidate)):
+            continue
+        homes = original_class(layer).__module__, *(family.borrows_from if family else ())
+        declared = family if describes_fusion(family) else None
+        fusion = switch.Fusion(declared, homes, candidate.likely_form(), candidate.config, findings)
+        if reason := switch.fuse(layer, fusion):
+            if not candidate.is_declared:
+                switch.forget(layer)
+            elif family or (fusion.signature and fusion.signature.cache in fusion.signature.names):
+                log_once(f"{type(layer).__name__} runs unfused: {reason}")
+
+
+def _attends_across(candidate: Candidate) -> bool:
+    """Whether it is the decoder of an encoder-decoder, whose calls no fused layer takes."""
+    is_in_one = any(getattr(vars(owner).get("config"), "is_encoder_decoder", False) for owner in candidate.owners)
+    return is_in_one and any("encoder_hidden" in each.name for each in parameters_of(original_class(candidate.layer)))
 
 
 def switch_off(model: nn.Module) -> None:
@@ -62,8 +90,8 @@ def describe(model: nn.Module) -> dict[str, str]:
     fields = {"fusion": _describe_fusion(model)}
     if (generator := next(filter(generation.is_enabled, model.modules()), None)) is not None:
         fields["kv_cache"] = _describe_cache(generator)
-        fields["graphs"] = _describe_graphs(generator, stepper.why_not_now(generator))
-        if batching := pool_of(generator).batching:
+        fields["graphs"] = _describe_graphs(generator, stepper.unsupported_state(generator))
+        if batching := graphs_of(generator).batching:
             fields["batching"] = batching
     for part in model.modules():
         if mixin := graph_mixin(part):
@@ -75,13 +103,22 @@ def describe(model: nn.Module) -> dict[str, str]:
 
 
 def _describe_fusion(model: nn.Module) -> str:
-    layers = [(module, family) for module in model.modules() if (family := family_of(module))]
-    if not layers:
-        return "none (this model family has no fused block)"
-    reasons = Counter(switch.why_unfused(*layer) for layer in layers)
-    fused = reasons.pop(None, 0)
-    causes = "; ".join(f"{count} x {reason}" for reason, count in reasons.items())
-    return f"{fused} of {len(layers)}" + (f" ({causes})" if causes else "")
+    fused, total, remarks = 0, 0, Counter[str]()
+    for candidate in candidates(model, description_of):
+        reason: str | None = "fuse=False, or no INT8 layer in it"
+        called: list[str] = []
+        if fusion := switch.fusion_of(candidate.layer):
+            reason, called = fusion.state(candidate.layer)
+        elif not candidate.is_declared:
+            continue
+        elif _attends_across(candidate):
+            reason = "it has cross-attention"
+        fused, total = fused + (reason is None), total + 1
+        remarks.update([reason] if reason else [f"{path} is called as it is" for path in dict.fromkeys(called)])
+    if not total:
+        return "none (it has no layers of residual branches that we know)"
+    causes = "; ".join(f"{count} x {remark}" for remark, count in remarks.items())
+    return f"{fused} of {total}" + (f" ({causes})" if causes else "")
 
 
 def _describe_cache(model: PreTrainedModel) -> str:
@@ -91,29 +128,40 @@ def _describe_cache(model: PreTrainedModel) -> str:
         return "float"
     if reason := generation.why_no_cache(model):
         return f"float ({reason})"
-    return f"float in the last call ({reason})" if (reason := pool_of(model).cache_obstacle) else "INT8"
+    return f"float in the last call ({reason})" if (reason := graphs_of(model).cache_obstacle) else "INT8"
 
 
 def _why_no_graphs_of(part: PreTrainedModel) -> str | None:
-    if reason := pool_of(part).look_over(part):
+    if reason := graphs_of(part).look_over(part):
         return reason
     device = next(part.parameters()).device
-    return None if route_for(device).cache else f"the kernels do not run on {device}"
+    return None if backend_for(device).kernels else f"the kernels do not run on {device}"
 
 
 def _describe_graphs(model: PreTrainedModel, obstacle: str | None) -> str:
     if obstacle:
         return f"none ({obstacle})"
-    pool, use = pool_of(model), "second" if isinstance(model, GraphedPrompt | GraphedTower) else "first"
-    state = f"{len(pool.steps)} captured" if pool.steps else f"captured on {use} use"
-    return f"none in the last call ({pool.last_obstacle})" if pool.last_obstacle else state
+    graphs, use = graphs_of(model), "second" if isinstance(model, GraphedPrompt | GraphedTower) else "first"
+    state = f"{len(graphs.captured)} captured" if graphs.captured else f"captured on {use} use"
+    return f"none in the last call ({graphs.last_obstacle})" if graphs.last_obstacle else state
 
 
 def _attends_plainly(model: PreTrainedModel) -> bool:
-    """Of the decoders that we fuse, we know all that they ask of an attention function."""
+    """Where a decoder's attention is fused in every layer, we know all that it asks of an attention function."""
     config = model.config.get_text_config(decoder=True)
-    is_known = any(type(family_of(module)) in (DecoderFamily, MixtureFamily) for module in model.modules())
+    fusions = [fusion for module in model.modules() if (fusion := switch.fusion_of(module)) and fusion.config is config]
+    is_known = len(fusions) == getattr(config, "num_hidden_layers", None) and all(map(_hands_on_its_options, fusions))
+    is_known = is_known and not any(isinstance(module, Int8Attention) for module in model.modules())
     return is_known and getattr(config, "is_causal", True) and not getattr(config, "use_bidirectional_attention", False)
+
+
+def _hands_on_its_options(fusion: switch.Fusion) -> bool:
+    """The engine describes its batch in keywords. A family's file vouches for a layer that could not be probed yet."""
+    if (proof := fusion.proofs.get(fusion.form)) is None:
+        return isinstance(fusion.family, DecoderFamily)
+    body = proof.description.branches[0].body if proof.description else None
+    takes_cache = fusion.signature is not None and fusion.signature.cache == CACHE
+    return isinstance(body, Attention) and takes_cache and body.is_cached and body.keywords.all_but
 
 
 def _has_int8_layers(module: nn.Module) -> bool:

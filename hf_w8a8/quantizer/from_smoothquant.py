@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from hf_w8a8.attention.int8 import SCALES
+from hf_w8a8.attention.int8_module import SCALES
 from hf_w8a8.calibration import fold_metadata
 from hf_w8a8.calibration.recipe import Recipe
 from hf_w8a8.checkpoint import headers

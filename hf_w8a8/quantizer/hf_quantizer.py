@@ -20,7 +20,7 @@ from hf_w8a8.integrations import disk_offload, tensor_parallel, trainers
 from hf_w8a8.integrations.peft import offloaded_adapters
 from hf_w8a8.layers import experts, lm_head, shard, state_dicts
 from hf_w8a8.layers.linear import W8A8Linear, convert, features, is_linear, restore
-from hf_w8a8.layers.rotated import turn
+from hf_w8a8.layers.rotated import rotate_in_blocks
 from hf_w8a8.models import opt
 from hf_w8a8.ops.linear import FLOAT_TYPES
 from hf_w8a8.ops.reference import stored_width
@@ -258,7 +258,7 @@ class W8A8Quantizer(HfQuantizer):
             if isinstance(module, W8A8Linear):
                 block = vars(module).pop("rotation_block", None)
                 restore(module, torch.float32)
-                module.weight.data = turn(module.weight.data, block) if block else module.weight.data
+                module.weight.data = rotate_in_blocks(module.weight.data, block) if block else module.weight.data
                 fold_metadata.unfold(module)
                 module.weight.data = module.weight.data.to(dtype)
             elif isinstance(module, experts.W8A8Experts):

@@ -33,7 +33,7 @@ def quantize(model: Model, config: W8A8Config | None = None) -> Model:
     check_finite(model)
     recipe = quantizer.recipe = recipe_for(model, quantizer.quantization_config, layers.keys(), model.get_parameter)
     for name, layer in layers.items():
-        recipe.look_at(name, layer.get_parameter("weight"))
+        recipe.check_fingerprint(name, layer.get_parameter("weight"))
     recipe.check_weights()
 
     for name, parameter in model.named_parameters():

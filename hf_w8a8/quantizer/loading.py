@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from transformers import ConversionOps, PreTrainedModel
 
-from hf_w8a8.attention.int8 import SCALES
+from hf_w8a8.attention.int8_module import SCALES
 from hf_w8a8.calibration.recipe import Recipe
 from hf_w8a8.checkpoint.experts import STACKS
 from hf_w8a8.compat.private import get_dtype_plan, why_missing
@@ -47,7 +47,7 @@ class QuantizeOnLoad(ConversionOps):
                 continue
             layer = model.get_submodule(name)
             if self._is_sound(model, key, weight):
-                self.recipe.look_at(name, weight)
+                self.recipe.check_fingerprint(name, weight)
                 layer = self.recipe.convert(name, layer, weight)
                 tensors[key] = layer.weight
                 tensors |= dict(layer.named_buffers(name, recurse=False))

@@ -7,7 +7,7 @@ from typing import NoReturn
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from hf_w8a8.attention.int8 import Int8Attention
+from hf_w8a8.attention.int8_module import Int8Attention
 from hf_w8a8.calibration import fold_metadata
 from hf_w8a8.checkpoint import identity
 from hf_w8a8.checkpoint.format import Layout

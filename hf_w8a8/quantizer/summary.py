@@ -12,7 +12,7 @@ from torch import nn
 from hf_w8a8.layers import shard
 from hf_w8a8.layers.experts import W8A8Experts, is_experts
 from hf_w8a8.layers.linear import W8A8Linear, calibrated_buffers, is_linear
-from hf_w8a8.ops.dispatch import route_for
+from hf_w8a8.ops.dispatch import backend_for
 from hf_w8a8.quantizer.fast_paths import describe
 from hf_w8a8.selection.rules import expert_modules, linear_layers, stacked_experts
 
@@ -126,7 +126,7 @@ def _path(module: nn.Module, codes: torch.Tensor, scales: torch.Tensor) -> str:
     device = scales.device
     if device.type == "meta":
         device = torch.device(getattr(getattr(module, "_hf_hook", None), "execution_device", "meta"))
-    path = "meta" if device.type == "meta" else f"{device}: {route_for(device)}"  # nothing runs there, slowly or not
+    path = "meta" if device.type == "meta" else f"{device}: {backend_for(device)}"  # nothing runs there, slowly or not
     if device.type == "cuda" and codes.shape[-1] % 16:
         path += ", with narrow loads (the width is no multiple of 16; rotate=True pads it)"
     return path + ", offloaded" * codes.is_meta + shard.describe(module)

@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 from torch import nn
 from transformers import CONFIG_NAME, Conv1D, PreTrainedModel, WeightConverter
 
-from hf_w8a8.attention.int8 import Int8Attention
+from hf_w8a8.attention.int8_module import Int8Attention
 from hf_w8a8.checkpoint.format import write_entry
 from hf_w8a8.checkpoint.headers import headers_on_save
 from hf_w8a8.checkpoint.key_mapping import conversions_for_saving

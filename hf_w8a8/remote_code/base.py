@@ -9,13 +9,13 @@ from hf_w8a8.checkpoint.key_mapping import match_to_model
 from hf_w8a8.config import METHOD
 from hf_w8a8.fallback import log_once
 from hf_w8a8.layers.linear import is_linear
-from hf_w8a8.remote_code.own_code import NoStandIn, own_class
+from hf_w8a8.remote_code.own_code import NoReplacement, own_class
 
 _DEPTHS = (1, 2, 3)  # of a tensor under its layer, as in bitsandbytes' `weight.quant_state.bitsandbytes__nf4`
 
 
 def refuse(cause: str) -> NoReturn:
-    raise NoStandIn(
+    raise NoReplacement(
         f"hf_w8a8 has no class for this checkpoint: {cause}. "
         "Its own code runs instead if it is there and you pass trust_remote_code=True, or after "
         "hf_w8a8.set_stand_ins(False)."
@@ -32,7 +32,7 @@ def classes_named(config: Mapping[str, Any], known: Collection[str]) -> set[str]
     return names
 
 
-class StandInConfig:
+class ReplacementConfig:
     """A mixin for configs. It refuses a config.json that names some other class."""
 
     _known_classes: ClassVar[Collection[str]]
@@ -45,7 +45,7 @@ class StandInConfig:
         return super().from_dict(fields, **kwargs)  # type: ignore[misc]
 
 
-class StandIn:
+class Replacement:
     """A mixin for models. Variants share class names, so the tensors are checked too, before any is loaded."""
 
     # Tensors whose shapes tell a variant apart, and what to say about it.
@@ -58,7 +58,7 @@ class StandIn:
         place = pretrained_model_name_or_path
         try:
             return super().from_pretrained(place, *args, **kwargs)  # type: ignore[misc]
-        except NoStandIn as refusal:
+        except NoReplacement as refusal:
             auto_map = getattr(config := kwargs.get("config"), "auto_map", None) or {}
             published = cls.__name__.replace("HD", "")  # 4KHD's class has the name of VL's
             auto = next((key for key, value in auto_map.items() if value.endswith(f".{published}")), "")
@@ -74,7 +74,7 @@ class StandIn:
             stored = read_contents(model, checkpoint_files) if state_dict is None else match_to_model(model, state_dict)
             if cause := _misfit(model, {name: item.tensor for name, item in stored.items()}):
                 refuse(cause + model._other_variants)
-        stock: Any = super(StandIn, type(model))
+        stock: Any = super(Replacement, type(model))
         return stock._load_pretrained_model(model, state_dict, checkpoint_files, *args, **kwargs)
 
 

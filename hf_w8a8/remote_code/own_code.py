@@ -17,7 +17,7 @@ _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "r
 _GONE = ("past_key_values[0][0]", "past_key_value[0]", "from_legacy_cache(", "get_usable_length(")
 
 
-class NoStandIn(ValueError):
+class NoReplacement(ValueError):
     pass
 
 
@@ -29,13 +29,13 @@ def choosing_configs(stock: Callable[..., Any]) -> Callable[..., Any]:
         place = pretrained_model_name_or_path
         try:
             result = stock(cls, place, *args, **kwargs)
-        except NoStandIn:
+        except NoReplacement:
             fields = PreTrainedConfig.get_config_dict(place, **_hub_options(kwargs))[0]
             if (own := own_class(place, fields.get("auto_map"), "AutoConfig", kwargs)) is None:
                 raise
         else:
             config = result[0] if isinstance(result, tuple) else result
-            if not _is_stand_in(config) or not (auto_map := getattr(config, "auto_map", None)):
+            if not _is_replacement(config) or not (auto_map := getattr(config, "auto_map", None)):
                 return result
             reason = _why_replaced(place, config, kwargs)
             if reason or (own := own_class(place, auto_map, "AutoConfig", kwargs)) is None:
@@ -55,7 +55,7 @@ def choosing_tokenizers(stock: Callable[..., Any]) -> Callable[..., Any]:
     def from_pretrained(cls: Any, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any) -> Any:
         place = pretrained_model_name_or_path
         tokenizer = stock(cls, place, *args, **kwargs)
-        named = tokenizer.init_kwargs.get("auto_map") if _is_stand_in(tokenizer) else None
+        named = tokenizer.init_kwargs.get("auto_map") if _is_replacement(tokenizer) else None
         classes = named.get("AutoTokenizer") if isinstance(named, Mapping) else named
         if not classes or not _trees(place, [reference := classes[0] or classes[1]], kwargs):
             return tokenizer
@@ -136,5 +136,5 @@ def _hub_options(options: Mapping[str, Any]) -> dict[str, Any]:
     return {name: options[name] for name in _HUB_OPTIONS if name in options}
 
 
-def _is_stand_in(item: object) -> bool:
+def _is_replacement(item: object) -> bool:
     return type(item).__module__.startswith("hf_w8a8.remote_code.")

@@ -1,4 +1,4 @@
-"""A conversation with any chat model: through its chat template, or through a stand-in class's own `chat`."""
+"""A conversation with any chat model: through its chat template, or through a replacement class's own `chat`."""
 
 import functools
 from collections.abc import Generator, Sequence

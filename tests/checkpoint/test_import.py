@@ -13,7 +13,7 @@ from transformers import AutoModel, AutoModelForCausalLM, CompressedTensorsConfi
 import hf_w8a8
 from hf_w8a8 import W8A8Config
 from hf_w8a8.checkpoint.format import NEEDS_US
-from hf_w8a8.layers.rotated import turn
+from hf_w8a8.layers.rotated import rotate_in_blocks
 from tests.support import decoders, foreign, models
 from tests.support.foreign import BY_CHANNEL, DYNAMIC, STATIC, group, transform
 from tests.support.oracle import relative_error
@@ -168,7 +168,7 @@ def test_turning_is_the_product_with_a_sylvester_matrix(block):
     columns = torch.randperm(block)[:16]
     signs = torch.tensor([[(-1.0) ** (i & j).bit_count() for j in columns.tolist()] for i in range(block)])
     expected = rows.double().view(6, block) @ signs.double() / block**0.5
-    assert relative_error(turn(rows, block).view(6, block)[:, columns], expected) < 1e-6
+    assert relative_error(rotate_in_blocks(rows, block).view(6, block)[:, columns], expected) < 1e-6
 
 
 def test_copies_another_class_and_offload_keep_scales_and_rotation(tmp_path):

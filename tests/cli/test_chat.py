@@ -8,6 +8,7 @@ from safetensors.torch import load_file
 
 from hf_w8a8 import W8A8Config
 from hf_w8a8_cli.chat import command as chat_command
+from hf_w8a8_cli.commands import Chat
 from tests.support import commands, internlm, internvl, models
 from tests.support.commands import answer, error_of, invoke, results
 
@@ -105,7 +106,7 @@ def test_at_a_terminal_a_mistake_does_not_end_the_chat(folder, int8, monkeypatch
     typed = iter(["/image photo.png", "w1"])
     monkeypatch.setattr("sys.stdin.isatty", lambda: True)
     monkeypatch.setattr("builtins.input", lambda prompt: next(typed, "/exit"))
-    chat_command.chat(str(folder), max_new_tokens=8, device="cpu")
+    chat_command.run(Chat(str(folder), max_new_tokens=8, device="cpu"))
     printed = capsys.readouterr()
     assert "Error: This model takes no images" in printed.err
     assert printed.out == answer(int8(), "user w1 assistant") + "\n"

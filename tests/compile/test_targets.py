@@ -159,7 +159,7 @@ def test_every_gemm_tile_uses_int8_tensor_cores_and_asynchronous_loads(sm):
 @pytest.mark.parametrize(
     ("N", "dtype", "epilogue"),
     [
-        (4096, torch.bfloat16, {"has_addend": True, "has_gain": True}),
+        (4096, torch.bfloat16, {"has_addend": True, "has_factor": True}),
         (6840, torch.float16, {"gate": "gelu"}),
         (4100, torch.float16, {"has_addend": True}),
         (4096, torch.float32, {"has_addend": True}),
@@ -211,13 +211,13 @@ def test_merged_gemms_keep_wide_loads(sm, M):
 
 
 @each_target
-def test_the_fused_producers_compile(sm):
+def test_the_fused_quantizing_kernels_compile(sm):
     gpu, dtype = Gpu(0, sm, 132), torch.bfloat16
     programs = [
         norm.norm_quantize_program(gpu, 8192, dtype, "layer", True, True, False),
         activation.activation_program(gpu, 28672, dtype, "gelu_tanh", True, True, False),
-        rope.rotary_program(gpu, kv_cache.Heads(8, 256, dtype, True), 16, 256, dtype, "rms"),
-        rope.rotary_program(gpu, kv_cache.Heads(8, 128, dtype, True), 32, 128, dtype, None, interleaved=True),
+        rope.rope_program(gpu, kv_cache.Heads(8, 256, dtype, True), 16, 256, dtype, "rms"),
+        rope.rope_program(gpu, kv_cache.Heads(8, 128, dtype, True), 32, 128, dtype, None, interleaved=True),
     ]
     assert all("mma" in assembly(program) for program in programs)
 
@@ -249,7 +249,7 @@ def test_the_encoders_kernels_compile(sm, size, dtype):
         assert "mma" in assembly(segment_attention_program(gpu, tile, 16, size, dtype, True))
     for program in (
         encoder_qk.norm_program(gpu, 3200, dtype),
-        encoder_qk.turn_program(gpu, 16, size, dtype, dtype),
+        encoder_qk.rope_program(gpu, 16, size, dtype, dtype),
     ):
         assert "ld.global.v4" in assembly(program)
 

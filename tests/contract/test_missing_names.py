@@ -22,7 +22,14 @@ TABLE = {
 }
 # What the manuals of transformers and torch describe.
 DOCUMENTED = {
-    *("torch", "torch.nn.functional", "transformers", "transformers.generation", "transformers.modeling_outputs"),
+    *(
+        "torch",
+        "torch.nn.functional",
+        "torch.overrides",
+        "transformers",
+        "transformers.generation",
+        "transformers.modeling_outputs",
+    ),
     *("transformers.quantizers", "transformers.utils.logging", "transformers.utils.quantization_config"),
     *(
         f"torch.nn.modules.module.register_module_{kind}_registration_hook"
@@ -31,7 +38,7 @@ DOCUMENTED = {
     "transformers.modeling_utils.ALL_ATTENTION_FUNCTIONS",
 }
 # `import hf_w8a8` does without these, or does not load them.
-OPTIONAL = ("models/internlm/", "models/internvl/", "towers/", "cli/", "conversion/")
+OPTIONAL = ("remote_code/", "vision_tower/", "conversion/")
 
 
 def test_other_modules_import_only_documented_names():

@@ -18,7 +18,7 @@ from transformers import (
 from transformers.generation import utils
 from transformers.quantizers import AutoHfQuantizer
 
-from hf_w8a8.attention.int8 import _with_cached
+from hf_w8a8.attention.int8_module import _with_cached
 from hf_w8a8.compat import private
 from hf_w8a8.compat.cache import CACHE
 from hf_w8a8.compat.hooks import recorded_outputs

@@ -9,12 +9,11 @@ from transformers import GenerationMixin
 from transformers.models.llama import modeling_llama
 
 import hf_w8a8
-from hf_w8a8.attention import paged
 from hf_w8a8.compat import releases
 from hf_w8a8.compat.cache import CACHE
 from hf_w8a8.fallback import log_once
 from hf_w8a8.fusion import trial
-from hf_w8a8.generation import loop
+from hf_w8a8.generation import batch_attention, loop
 from tests.decode.test_batching import assert_follows, run
 from tests.support import decoders, models, opt, towers
 from tests.support.decoders import assert_same, generate
@@ -165,12 +164,12 @@ def test_continuous_batching_passes(kernel_device):
 
 
 def test_an_engine_that_describes_its_batch_in_another_way_keeps_its_attention(kernel_device, monkeypatch):
-    attend = paged.attend_in_batch
+    attend = batch_attention.attend_in_batch
 
     def misread(module, query, *args, **options):
         return attend(module, query.flip(1) if "read_index" in options else query, *args, **options)
 
-    monkeypatch.setattr(paged, "attend_in_batch", misread)
+    monkeypatch.setattr(batch_attention, "attend_in_batch", misread)
     ours, plain = one_layer(kernel_device)
     assert_follows(run(ours), plain)
     assert "its trial run gave other logits" in hf_w8a8.summary(ours).batching

@@ -5,13 +5,13 @@ import torch
 
 from hf_w8a8.ops import dispatch
 from tests.support import oracle
+from tests.support.backends import each_dtype
 from tests.support.interpreter import INTERPRETED
-from tests.support.routes import each_dtype
 
 
 @pytest.fixture
 def kernels(kernel_device):
-    return dispatch.kernel_route("").cache
+    return dispatch.kernel_backend("").kernels
 
 
 def exact(queries, keys, values, scaling, softcap, window=None):

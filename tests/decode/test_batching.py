@@ -5,8 +5,8 @@ import torch
 from transformers import AttentionInterface, ContinuousBatchingConfig, GenerationConfig
 
 import hf_w8a8
-from hf_w8a8.attention import paged
 from hf_w8a8.fallback import log_once
+from hf_w8a8.generation import batch_attention
 from hf_w8a8.ops import dispatch
 from tests.support import decoders, models
 
@@ -41,14 +41,14 @@ def assert_follows(results, model, tolerance=0.06):
 @pytest.fixture
 def calls(monkeypatch):
     """Whether each call of our attention function by the engine had a page table."""
-    seen, attend = [], paged.attend_in_batch
+    seen, attend = [], batch_attention.attend_in_batch
 
     def watched(*args, **options):
         if "block_table" in options:
             seen.append(options["block_table"] is not None)
         return attend(*args, **options)
 
-    monkeypatch.setattr(paged, "attend_in_batch", watched)
+    monkeypatch.setattr(batch_attention, "attend_in_batch", watched)
     log_once.cache_clear()
     return seen
 
@@ -59,7 +59,7 @@ def test_requests_get_the_tokens_of_a_plain_pass(any_device, family, calls, capl
     assert_follows(run(ours), plain)
     assert "unfused" not in caplog.text
     assert ours.config._attn_implementation == "sdpa"
-    if family != "granite" and dispatch.route_for(ours.device).cache:
+    if family != "granite" and dispatch.backend_for(ours.device).kernels:
         assert set(calls) == ({False} if getattr(ours.config, "sliding_window", None) else {False, True})
     else:
         assert not calls
@@ -113,7 +113,7 @@ def test_a_direct_call_beside_a_manager_is_right_or_refused(kernel_device):
         # The engine starts with a forward pass in its own thread, and the interpreter runs one kernel at a time.
         manager.add_request(PROMPTS[1], max_new_tokens=1)
         assert manager.get_result(timeout=120).error is None
-        if paged.SERVES_DIRECT_CALLS:
+        if batch_attention.SERVES_DIRECT_CALLS:
             torch.testing.assert_close(ours(**inputs).logits[:, -1], plain(**inputs).logits[:, -1], rtol=0, atol=0.06)
         else:
             with pytest.raises(RuntimeError, match="Stop its manager"):
@@ -163,7 +163,7 @@ def test_a_dequantized_model_is_left_to_transformers(calls):
 def test_a_name_that_does_not_reach_our_function_is_found_out(kernel_device, monkeypatch):
     """transformers then takes eager attention, which knows nothing of pages."""
     monkeypatch.setattr(AttentionInterface, "register", lambda name, function: None)
-    monkeypatch.setattr(paged, "NAME", "w8a8_unknown_flash")
+    monkeypatch.setattr(batch_attention, "NAME", "w8a8_unknown_flash")
     monkeypatch.setattr(AttentionInterface, "get_interface", lambda self, name, default: self.get(name, default))
     ours, plain = decoders.pair(device=kernel_device)
     assert_follows(run(ours), plain)

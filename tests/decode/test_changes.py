@@ -131,7 +131,7 @@ def test_a_change_by_another_thread_is_noticed(kernel_device, monkeypatch):
     change = OnThirdCall(functools.partial(add_hook, ours))
     monkeypatch.setattr(stepper.Stepper, "follow_up", lambda *arguments: change.put(None) or follow_up(*arguments))
     assert generate(ours, prompt(ours, 2), 4)[CACHE].get_seq_length() == 5
-    assert "has a hook" in hf_w8a8.summary(ours).graphs and stepper.pool_of(ours).last_obstacle
+    assert "has a hook" in hf_w8a8.summary(ours).graphs and stepper.graphs_of(ours).last_obstacle
 
 
 @pytest.mark.parametrize("family", ["llama", "phi3"])  # in our loop, and in transformers'

@@ -12,8 +12,8 @@ import hf_w8a8
 from hf_w8a8.compat.cache import CACHE
 from hf_w8a8.fallback import Uncapturable
 from hf_w8a8.fusion import attention
-from hf_w8a8.graphs.cache import pool_of
-from hf_w8a8.graphs.capture import Rehearsal
+from hf_w8a8.graphs.cache import graphs_of
+from hf_w8a8.graphs.capture import DryRun
 from tests.support import decoders, models
 from tests.support.decoders import assert_same, generate
 
@@ -36,7 +36,7 @@ def test_one_graph_serves_every_length_and_a_growing_cache_bit_for_bit(kernel_de
     for length in (126, 1):
         inputs = prompt(ours, length)
         assert_identical(generate(ours, inputs), generate(ours, inputs, disable_compile=True))
-    assert len(pool_of(ours).steps) == 1
+    assert len(graphs_of(ours).captured) == 1
 
 
 def test_an_unfused_model_reads_a_sliding_int8_cache_from_its_graph(kernel_device):
@@ -62,7 +62,7 @@ def test_the_pool_is_bounded(kernel_device, monkeypatch):
     ours, _ = small_pair(kernel_device)
     for batch in (1, 2):
         generate(ours, prompt(ours, 2, batch), tokens=2)
-    assert [layers[0][0].batch for layers, _ in pool_of(ours).steps] == [2]
+    assert [layers[0][0].batch for layers, _ in graphs_of(ours).captured] == [2]
 
 
 def test_a_changed_model_gets_a_new_graph_and_a_hooked_one_none(kernel_device):
@@ -87,7 +87,7 @@ def test_a_call_after_a_failed_one(kernel_device, monkeypatch, error):
 
     def failing(*arguments):
         calls.append(1)
-        if len(calls) == 2:  # the rehearsal, the capture
+        if len(calls) == 2:  # the dry run, the capture
             raise error("on purpose")
         return attend(*arguments)
 
@@ -95,7 +95,7 @@ def test_a_call_after_a_failed_one(kernel_device, monkeypatch, error):
     with pytest.raises(error, match="on purpose"):
         generate(ours, prompt(ours, 5))
     assert_identical(generate(ours, inputs, 2), generate(ours, inputs, 2, disable_compile=True))
-    assert len(pool_of(ours).steps) == 1
+    assert len(graphs_of(ours).captured) == 1
 
 
 def test_a_step_that_cannot_be_replayed_runs_without_a_graph(kernel_device):
@@ -113,9 +113,9 @@ def test_a_step_that_cannot_be_replayed_runs_without_a_graph(kernel_device):
         (lambda x, other: x + other, "no parameter, buffer or input"),
     ],
 )
-def test_what_a_rehearsal_stops_at(step, cause):
+def test_what_a_dry_run_stops_at(step, cause):
     x, other = torch.randn(3), torch.randn(3)
-    with Rehearsal([x], x.device):
+    with DryRun([x], x.device):
         assert (x * 2)[torch.arange(2)].shape == (2,)
         with pytest.raises(Uncapturable, match=cause):
             step(x, other)
@@ -124,8 +124,8 @@ def test_what_a_rehearsal_stops_at(step, cause):
 def test_a_copy_takes_no_graph_along_and_deleting_needs_no_collector(kernel_device):
     ours, _ = small_pair(kernel_device)
     result = generate(ours, prompt(ours, 2), 2)
-    assert not pool_of(copy.deepcopy(ours)).steps
-    (step,) = map(weakref.ref, pool_of(ours).steps.values())
+    assert not graphs_of(copy.deepcopy(ours)).steps
+    (step,) = map(weakref.ref, graphs_of(ours).captured.values())
     gc.collect()  # Triton's compiler leaves cycles that hold the frames which called it
     generate(ours, prompt(ours, 2), 2)
     model = weakref.ref(ours)
@@ -173,7 +173,7 @@ def test_threads_share_a_model_while_it_captures(own_streams):
 
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(run, prompts)) == expected
-    assert len(pool_of(ours).steps) == 3
+    assert len(graphs_of(ours).captured) == 3
 
 
 @torch.library.custom_op("tests::waits_for_the_gpu", mutates_args=())

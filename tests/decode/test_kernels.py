@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from hf_w8a8.attention import decode
-from hf_w8a8.kv_cache.layer import Form, GrowingLayer
+from hf_w8a8.kv_cache.layer import GrowingLayer, KVShape
 from hf_w8a8.ops import dispatch, kv
 from tests.support import oracle
-from tests.support.routes import each_dtype
+from tests.support.backends import each_dtype
 
 each_kind = pytest.mark.parametrize("int8", [False, True], ids=["float", "int8"])
 
@@ -35,7 +35,7 @@ def check(device, dtype, int8, batch=2, heads=2, group=3, size=64, tokens=150, w
     layer = GrowingLayer(int8, window)
     layer.update(keys[:, :, : tokens // 2], values[:, :, : tokens // 2])
     layer.update(keys[:, :, tokens // 2 : -1], values[:, :, tokens // 2 : -1])
-    place = layer.make_room(1)
+    cache_ref = layer.make_room(1)
     layer.update(keys[:, :, -1:], values[:, :, -1:])
     layer._dtypes = torch.float64, torch.float64  # what the codes stand for, with no further rounding
     seen = layer.visible_to(1)
@@ -50,7 +50,7 @@ def check(device, dtype, int8, batch=2, heads=2, group=3, size=64, tokens=150, w
         bias = torch.where(shown, 0 if mask == "bool" else torch.randn(batch, length), torch.finfo(dtype).min).to(dtype)
         passed = (shown if mask == "bool" else bias)[:, None, None].to(device)
     options = {"scaling": 0.9 * size**-0.5, "softcap": softcap}
-    out = decode.attend(queries, layer, place, Form.of(keys), passed, "eager", options)
+    out = decode.attend(queries, layer, cache_ref, KVShape.of(keys), passed, "eager", options)
     expected = exact_attention(queries, *seen, bias.double(), **options)
     assert oracle.relative_error(out, expected) < max(torch.finfo(dtype).eps, 5e-4 if int8 else 1e-5) * (1 + int8)
 
@@ -98,10 +98,10 @@ def test_both_writing_kernels_give_the_codes_of_the_definition(kernel_device, si
     alone.update(keys[:, :, 2:], values[:, :, 2:])
     qkv = torch.cat([keys, keys, values], 1)[:, :, 2:].transpose(1, 2).flatten(2).contiguous()
     cos = qkv.new_ones((1, 19, size))
-    rotary = dispatch.route_for(qkv.device).blocks.rotary
-    rotary(qkv, cos, 0 * cos, 2, 2, None, fused.claim(Form.of(keys), 19), True)
+    rotary = dispatch.backend_for(qkv.device).blocks.rotary
+    rotary(qkv, cos, 0 * cos, 2, 2, None, fused.claim(KVShape.of(keys), 19), True)
 
-    expected = kv.encode_keys(keys, kv.center_of(keys[:, :, :2])), kv.encode_values(values)
+    expected = kv.encode_keys(keys, kv.key_affine_of(keys[:, :, :2])), kv.encode_values(values)
     for layer in (alone, fused):
         for index, (codes, scales) in enumerate(expected):
             difference = (layer._buffers[index][:, :, :21].int() - codes).abs()
@@ -117,9 +117,9 @@ def test_a_nan_reaches_its_own_sequence_and_no_other(kernel_device, poisoned, in
     (queries, keys, values)[poisoned][1, 0, 0, 5] = torch.nan
     layer = GrowingLayer(int8)
     layer.update(keys[:, :, :-1], values[:, :, :-1])
-    place = layer.make_room(1)
+    cache_ref = layer.make_room(1)
     layer.update(keys[:, :, -1:], values[:, :, -1:])
-    out = decode.attend(queries[:, :, 0] / 9, layer, place, Form.of(keys), None, "sdpa", {})
+    out = decode.attend(queries[:, :, 0] / 9, layer, cache_ref, KVShape.of(keys), None, "sdpa", {})
     assert out.isnan().any(-1).flatten().tolist() == [False, True]
 
 
@@ -129,6 +129,6 @@ def test_the_center_is_that_of_the_definition(kernel_device, size, dtype):
     keys = states(2, 3, 5, size, dtype, kernel_device)[0]
     keys[0, 0, -1, :3] = torch.tensor([float("nan"), float("inf"), 900.0])
     keys[1, 1], keys[1, 2, -1, 1:] = 0, 0
-    expected = kv.center_of(keys)
+    expected = kv.key_affine_of(keys)
     assert expected[:, :, 1].unique().numel() > 3
-    torch.testing.assert_close(dispatch.route_for(keys.device).cache.center_of(keys), expected)
+    torch.testing.assert_close(dispatch.backend_for(keys.device).kernels.key_affine_of(keys), expected)

@@ -5,7 +5,7 @@ import torch
 
 import hf_w8a8
 from hf_w8a8.graphs import encoder as tower_graphs
-from hf_w8a8.graphs.cache import pool_of
+from hf_w8a8.graphs.cache import graphs_of
 from tests.support import decoders, towers
 from tests.support.towers import inputs, pair, tensors_of
 
@@ -67,7 +67,7 @@ def test_a_frequent_size_pushes_out_the_stalest_and_a_rare_one_does_not(kernel_d
     def sizes_after(*counts):
         for count in counts:
             ours(**inputs(ours, count))
-        return [key.bytes // one_image for key in pool_of(ours).steps]
+        return [key.bytes // one_image for key in graphs_of(ours).captured]
 
     assert sizes_after(2, 2, 1, 1, 3, 3, 3) == [2, 1]
     assert state(ours) == "none in the last call (other sizes hold all its graphs)"

@@ -8,12 +8,12 @@ import transformers
 
 import hf_w8a8
 from hf_w8a8 import models
-from hf_w8a8.graphs.cache import pool_of
+from hf_w8a8.graphs.cache import graphs_of
 from hf_w8a8.kv_cache.cache import GrowingCache
 from tests.support import decoders, interpreter, oracle
+from tests.support.backends import each_dtype
 from tests.support.interpreter import INTERPRETED
 from tests.support.processes import ROOT
-from tests.support.routes import each_dtype
 
 pytestmark = pytest.mark.usefixtures("without_gradients")
 
@@ -21,7 +21,7 @@ pytestmark = pytest.mark.usefixtures("without_gradients")
 @pytest.fixture
 def fused_only(monkeypatch):
     """Fails the test if a fused layer falls back."""
-    monkeypatch.setattr("hf_w8a8.fusion.admission.log_once", pytest.fail)
+    monkeypatch.setattr("hf_w8a8.fusion.switch.log_once", pytest.fail)
 
 
 @each_dtype
@@ -89,7 +89,7 @@ def test_each_rope_type_across_and_beyond_its_maximum_length(kind, any_device, f
         model=decoders.build(rope_parameters=rope, max_position_embeddings=10), device=any_device
     )
     decoders.assert_same(decoders.generate(ours), decoders.generate(plain))
-    assert len(pool_of(ours).steps) == (INTERPRETED or any_device == "cuda")
+    assert len(graphs_of(ours).captured) == (INTERPRETED or any_device == "cuda")
 
 
 @pytest.mark.parametrize("original_length", [6, 10], ids=["in the prompt", "while decoding"])

@@ -13,9 +13,9 @@ from hf_w8a8.compat.class_swap import mix_in
 from hf_w8a8.fallback import log_once
 from hf_w8a8.layers.patch_embedding import PatchProduct, cuts_patches
 from tests.support import decoders, interpreter, models, towers
+from tests.support.backends import each_dtype
 from tests.support.interpreter import INTERPRETED
 from tests.support.oracle import relative_error
-from tests.support.routes import each_dtype
 from tests.support.towers import inputs, pair, tensors_of
 
 pytestmark = pytest.mark.usefixtures("without_gradients")

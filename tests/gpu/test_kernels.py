@@ -1,4 +1,4 @@
-"""What only a GPU can show. tests/ops/test_routes.py holds the kernels' arithmetic."""
+"""What only a GPU can show. tests/ops/test_backends.py holds the kernels' arithmetic."""
 
 import random
 import threading
@@ -9,9 +9,9 @@ from torch import nn
 
 from hf_w8a8.layers.linear import convert
 from hf_w8a8.ops import reference
-from hf_w8a8.ops.dispatch import route_for
+from hf_w8a8.ops.dispatch import backend_for
 from hf_w8a8.ops.linear import linear
-from tests.ops.test_routes import operands
+from tests.ops.test_backends import operands
 from tests.support.oracle import relative_error
 
 pytestmark = pytest.mark.gpu
@@ -33,7 +33,7 @@ def rows(M, K):
 
 
 def test_layers_run_on_the_kernels():
-    assert str(route_for(torch.device("cuda:0"))).startswith("Triton kernels for sm_")
+    assert str(backend_for(torch.device("cuda:0"))).startswith("Triton kernels for sm_")
 
 
 @pytest.mark.parametrize(("N", "K"), [(4096, 4096), (11008, 3456), (3420, 1168), (1000, 3420), (4096, 11008)])

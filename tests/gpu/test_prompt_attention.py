@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from hf_w8a8.fusion import attention
-from hf_w8a8.ops.dispatch import route_for
+from hf_w8a8.ops.dispatch import backend_for
 from tests.support import decoders, models
 from tests.support.oracle import relative_error
 
@@ -14,7 +14,7 @@ pytestmark = pytest.mark.gpu
 
 @pytest.fixture
 def attend():
-    if (kernel := route_for(torch.device("cuda:0")).cache.attend_causally) is None:
+    if (kernel := backend_for(torch.device("cuda:0")).attend_causally) is None:
         pytest.skip("needs a Hopper GPU")
     return kernel
 

@@ -8,5 +8,5 @@ from tests.support.interpreter import INTERPRETED
 @pytest.fixture
 def ops(any_device):
     if INTERPRETED:
-        return dispatch.kernel_route("interpreted").blocks
-    return dispatch.route_for(torch.device(any_device, 0 if any_device == "cuda" else None)).blocks
+        return dispatch.kernel_backend("interpreted").blocks
+    return dispatch.backend_for(torch.device(any_device, 0 if any_device == "cuda" else None)).blocks

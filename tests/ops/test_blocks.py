@@ -1,4 +1,4 @@
-"""The operations of a fused block, on every route, against float64."""
+"""The operations of a fused block, on every backend, against float64."""
 
 import math
 
@@ -9,8 +9,8 @@ import torch
 from hf_w8a8.ops import dispatch, reference
 from hf_w8a8.ops.blocks import values_of
 from tests.support import oracle
+from tests.support.backends import each_dtype
 from tests.support.blocks import assert_close, exact_norm, random_norm, random_part
-from tests.support.routes import each_dtype
 
 
 def assert_are_codes_of(codes, scales, floats, rotate):
@@ -165,7 +165,7 @@ def test_low_rank_branches_act_on_their_rows_alone(ops, any_device, K, N, rank, 
 @pytest.mark.parametrize("gate", [None, "silu"])
 @pytest.mark.parametrize(("shape", "span"), [((1, 1379), slice(140, 1365)), ((3, 2100), slice(5, 6290))])
 def test_low_rank_branches_at_full_size(shape, span, gate):
-    ops = dispatch.route_for(torch.device("cuda", 0)).blocks
+    ops = dispatch.backend_for(torch.device("cuda", 0)).blocks
     check_low_rank(ops, "cuda", torch.bfloat16, shape, 4096, 1536, 256, span, shape[0] > 1, gate)
 
 

@@ -9,25 +9,25 @@ from tests.support.processes import python, without
 
 
 @pytest.fixture(autouse=True)
-def forget_routes():
-    dispatch.route_for.cache_clear()
+def forget_backends():
+    dispatch.backend_for.cache_clear()
     yield
-    dispatch.route_for.cache_clear()
+    dispatch.backend_for.cache_clear()
 
 
-def assert_multiplies(route):
+def assert_multiplies(backend):
     x, weight = torch.randn(3, 100), torch.randn(16, 100)
-    assert relative_error(route.linear(x, *reference.quantize_weight(weight, True), None, True), x @ weight.T) < 0.02
+    assert relative_error(backend.linear(x, *reference.quantize_weight(weight, True), None, True), x @ weight.T) < 0.02
 
 
 @pytest.mark.parametrize(("device", "cause"), [("cuda:0", "sm_75"), ("mps", "no kernels for mps")])
 def test_a_device_without_kernels_runs_through_torch_and_says_so_once(device, cause, monkeypatch, caplog):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (7, 5))
     with caplog.at_level(logging.WARNING, "hf_w8a8"):
-        routes = [dispatch.route_for(torch.device(device)) for _ in range(3)]
-    assert routes[0].name == "plain torch"
-    assert cause in str(routes[0])
-    assert_multiplies(routes[0])
+        backends = [dispatch.backend_for(torch.device(device)) for _ in range(3)]
+    assert backends[0].name == "plain torch"
+    assert cause in str(backends[0])
+    assert_multiplies(backends[0])
     assert len(caplog.messages) == 1
     assert cause in caplog.messages[0]
 
@@ -40,7 +40,7 @@ def test_hopper_without_nvrtc_gets_the_portable_gemm_and_says_so(monkeypatch):
     monkeypatch.setattr(self_test, "check_kernels", lambda device: None)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
     monkeypatch.setattr(tiles, "has_nvrtc", lambda: False)
-    assert "need NVRTC" in str(dispatch.route_for(torch.device("cuda:0")))
+    assert "need NVRTC" in str(dispatch.backend_for(torch.device("cuda:0")))
     assert tiles.choose_tile(program.Gpu(0, 90, 132), 4096, 4096, 4096, True).kind is tiles.Kind.PORTABLE
 
 
@@ -53,10 +53,10 @@ def test_a_gpu_on_which_no_kernel_can_be_built_runs_through_torch_and_says_why(m
 
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (8, 6))
     monkeypatch.setattr(self_test, "check_kernels", fail)
-    route = dispatch.route_for(torch.device("cuda:0"))
-    assert str(route) == "plain torch (the kernels fail here (PermissionError: the cache is read-only))"
-    assert str(route) in caplog.text
-    assert_multiplies(route)
+    backend = dispatch.backend_for(torch.device("cuda:0"))
+    assert str(backend) == "plain torch (the kernels fail here (PermissionError: the cache is read-only))"
+    assert str(backend) in caplog.text
+    assert_multiplies(backend)
 
 
 @pytest.mark.gpu
@@ -78,9 +78,9 @@ def test_a_missing_extension_is_reported(monkeypatch):
     monkeypatch.setattr(cpu, "has_avx2", lambda: True)
     monkeypatch.setattr(cpu, "EXTENSION_IS_BUILT", False)
     monkeypatch.delattr(cpu, "_avx2", raising=False)
-    route = dispatch.route_for(torch.device("cpu"))
-    assert_multiplies(route)
-    assert "not built" in str(route)
+    backend = dispatch.backend_for(torch.device("cpu"))
+    assert_multiplies(backend)
+    assert "not built" in str(backend)
 
 
 def test_a_saturating_vnni_product_is_not_used(monkeypatch):

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from hf_w8a8.ops import dispatch, reference
+from tests.support.backends import each_dtype
 from tests.support.blocks import assert_close, exact_norm, random_norm, random_part
-from tests.support.routes import each_dtype
 
 
 @each_dtype
@@ -17,9 +17,9 @@ def test_layer_scale_and_residual(ops, any_device, M, N, has_bias, dtype):
         M, N = min(M, 70), min(N, 130)
     codes, scales, _ = random_part(M, 320, False, dtype, any_device)
     part = random_part(N, 320, has_bias, dtype, any_device)
-    gain, residual = torch.randn(N).to(any_device, dtype), torch.randn(M, N).to(any_device, dtype)
-    expected = reference.matmul(codes.clamp_(min=-127), scales, *part, torch.float64) * gain + residual
-    assert_close(ops.project(codes, scales, [part], dtype, addend=residual, gain=gain), expected.cpu())
+    factor, residual = torch.randn(N).to(any_device, dtype), torch.randn(M, N).to(any_device, dtype)
+    expected = reference.matmul(codes.clamp_(min=-127), scales, *part, torch.float64) * factor + residual
+    assert_close(ops.project(codes, scales, [part], dtype, addend=residual, factor=factor), expected.cpu())
 
 
 @each_dtype
@@ -39,7 +39,7 @@ def test_the_two_axis_rotary_is_a_complex_product(ops, any_device, heads, size, 
     qkv = torch.randn(7, 3 * heads * size).to(any_device, dtype)
     angles = (torch.rand(7, size // 2) * 7).repeat(1, 2)
     before = qkv.cpu().double().view(7, 3, heads, size)
-    ops.turn_in_place(qkv, angles.cos().to(any_device), angles.sin().to(any_device))
+    ops.apply_rope_(qkv, angles.cos().to(any_device), angles.sin().to(any_device))
     turns = torch.polar(torch.tensor(1.0).double(), angles.double())[:, None, None, : size // 2]
     pairs = torch.complex(*before[:, :2].chunk(2, -1)) * turns
     assert_close(qkv.view(before.shape), torch.cat([torch.cat([pairs.real, pairs.imag], -1), before[:, 2:]], 1))
@@ -47,7 +47,7 @@ def test_the_two_axis_rotary_is_a_complex_product(ops, any_device, heads, size, 
 
 @pytest.fixture
 def attend(kernel_device):
-    return dispatch.kernel_route("kernels").blocks.attend_in_segments
+    return dispatch.kernel_backend("kernels").blocks.attend_in_segments
 
 
 def exact_attention(qkv, heads, scale, lengths):

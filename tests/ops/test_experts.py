@@ -1,4 +1,4 @@
-"""The operations of a mixture of experts, on every route, against float64."""
+"""The operations of a mixture of experts, on every backend, against float64."""
 
 import numpy as np
 import pytest
@@ -6,14 +6,16 @@ import torch
 
 from hf_w8a8.ops import dispatch
 from tests.support import oracle
+from tests.support.backends import each_dtype
 from tests.support.blocks import assert_close, random_part
 from tests.support.interpreter import INTERPRETED
-from tests.support.routes import each_dtype
 
 
 def ops_on(device):
     return (
-        dispatch.kernel_route("interpreted") if INTERPRETED else dispatch.route_for(torch.empty(0).to(device).device)
+        dispatch.kernel_backend("interpreted")
+        if INTERPRETED
+        else dispatch.backend_for(torch.empty(0).to(device).device)
     ).experts
 
 

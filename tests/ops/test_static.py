@@ -1,4 +1,4 @@
-"""Divisors, static scales and the operations that read and write codes, on every route, against float64."""
+"""Divisors, static scales and the operations that read and write codes, on every backend, against float64."""
 
 import numpy as np
 import pytest
@@ -7,9 +7,9 @@ import torch
 from hf_w8a8.ops import dispatch, int8_attention, reference
 from hf_w8a8.ops.linear import linear
 from tests.support import oracle
+from tests.support.backends import each_dtype
 from tests.support.blocks import assert_close, random_norm, random_part
 from tests.support.interpreter import INTERPRETED
-from tests.support.routes import each_dtype
 
 
 def assert_rounds(codes, exact):
@@ -22,7 +22,7 @@ def assert_rounds(codes, exact):
 @pytest.mark.parametrize(
     ("M", "K", "rotate"), [(37, 100, True), (5, 576, False), (3 if INTERPRETED else 65, 4200, True), (2, 16400, True)]
 )
-def test_every_producer_divides_and_saturates(ops, any_device, M, K, rotate, divides, is_static, dtype):
+def test_every_quantizing_kernel_divides_and_saturates(ops, any_device, M, K, rotate, divides, is_static, dtype):
     x, norm = torch.randn(M, K).to(any_device, dtype), random_norm("layer", K, dtype, any_device)
     # A GPU's division may be two bits off. With divisors of 8 bits, no quotient lies that close to a tie.
     divisor = torch.randn(K).exp().bfloat16().float().to(any_device) if divides else None
@@ -123,7 +123,7 @@ each_mask = pytest.mark.parametrize("mask_kind", [None, "bool", "float"])
     ("tokens", "length", "size"), [(1, 1, 64), (1, 301, 128), (7, 7, 16), (133, 133, 80), (70, 205, 32)]
 )
 def test_attention_on_codes(any_device, tokens, length, size, mask_kind):
-    kernels = dispatch.route_for(torch.device(any_device, 0 if any_device == "cuda" else None)).cache
+    kernels = dispatch.backend_for(torch.device(any_device, 0 if any_device == "cuda" else None)).kernels
     check_attention(
         kernels.attend_codes if kernels else int8_attention.attend_codes, any_device, 2, tokens, length, size, mask_kind
     )
@@ -133,7 +133,7 @@ def test_attention_on_codes(any_device, tokens, length, size, mask_kind):
 @each_mask
 @pytest.mark.parametrize(("tokens", "length", "size"), [(1, 2047, 128), (517, 517, 128), (300, 1500, 64)])
 def test_the_attention_kernel_at_full_size_is_the_definition(tokens, length, size, mask_kind):
-    attend = dispatch.route_for(torch.device("cuda", 0)).cache.attend_codes
+    attend = dispatch.backend_for(torch.device("cuda", 0)).kernels.attend_codes
     arguments, floats = check_attention(attend, "cuda", 5, tokens, length, size, mask_kind)
     assert oracle.relative_error(floats, int8_attention.attend_codes(*arguments, torch.float32)) < 1e-4
 

@@ -2,7 +2,7 @@
 
 import torch
 
-from hf_w8a8.ops.blocks import Norm
+from hf_w8a8_kernels.operands import Norm
 
 
 def assert_close(actual, expected, roundings=3):

@@ -15,21 +15,23 @@ DTYPES = {"i8": torch.int8, "i32": torch.int32, "i64": torch.int64, "fp16": torc
 
 
 def install(monkeypatch, everything=False):
-    """From now on the CPU's route has the kernels that attend or touch a cache or, much slower, all of them."""
+    """From now on the CPU's backend has the kernels that attend or touch a cache or, much slower, all of them."""
     from triton.runtime import interpreter
 
     from hf_w8a8_kernels.launch import program
 
-    route, gpu = dispatch.kernel_route("interpreted"), program.Gpu(device_index=-1, capability=80, multiprocessors=4)
+    backend, gpu = (
+        dispatch.kernel_backend("interpreted"),
+        program.Gpu(device_index=-1, capability=80, multiprocessors=4),
+    )
     if not everything:
-        by_torch = dispatch._torch_route("")
-        kept = {"rotary": route.blocks.rotary, "attend_in_segments": route.blocks.attend_in_segments}
-        route = route._replace(linear=by_torch.linear, blocks=by_torch.blocks._replace(**kept))
+        by_torch = dispatch._torch_backend("")
+        backend = backend._replace(linear=by_torch.linear, blocks=by_torch.blocks)
     for name, module in list(sys.modules.items()):
         if name.startswith("hf_w8a8_kernels.") and hasattr(module, "describe_gpu"):
             monkeypatch.setattr(module, "describe_gpu", lambda index: gpu)
-        if name.startswith("hf_w8a8.") and hasattr(module, "route_for"):
-            monkeypatch.setattr(module, "route_for", lambda device: route)
+        if name.startswith("hf_w8a8.") and hasattr(module, "backend_for"):
+            monkeypatch.setattr(module, "backend_for", lambda device: backend)
     monkeypatch.setattr(program.Program, "launch", launch)
 
     # Triton 3.6 turns a loop's bounds into integers in a way that NumPy 2.4 refuses.

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import hf_w8a8
-from hf_w8a8.attention.int8 import Int8Attention
+from hf_w8a8.attention.int8_module import Int8Attention
 from hf_w8a8.layers.experts import W8A8Experts
 from hf_w8a8.layers.folds import folds_of
 from hf_w8a8.layers.linear import W8A8Linear

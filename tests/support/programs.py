@@ -57,10 +57,10 @@ PROGRAMS = {
     "sum of experts": lambda gpu: routing.weighted_sum_program(gpu, 2048, 8, BF16, torch.float32, True),
     "low rank, in": lambda gpu: low_rank_half(gpu, 0),
     "low rank, out": lambda gpu: low_rank_half(gpu, 1),
-    "RoPE into a float cache": lambda gpu: rope.rotary_program(gpu, FLOAT_CACHE, 32, 128, BF16, None),
-    "RoPE into an INT8 cache": lambda gpu: rope.rotary_program(gpu, INT8_CACHE, 32, 128, BF16, "rms"),
+    "RoPE into a float cache": lambda gpu: rope.rope_program(gpu, FLOAT_CACHE, 32, 128, BF16, None),
+    "RoPE into an INT8 cache": lambda gpu: rope.rope_program(gpu, INT8_CACHE, 32, 128, BF16, "rms"),
     "cache write": lambda gpu: kv_cache.write_program(gpu, INT8_CACHE),
-    "cache center": lambda gpu: kv_cache.center_program(gpu, 8, 128, BF16),
+    "cache center": lambda gpu: kv_cache.key_affine_program(gpu, 8, 128, BF16),
     "step on a float cache": lambda gpu: decode.attention_program(gpu, FLOAT_CACHE, 4, True, False, torch.bool),
     "step on an INT8 cache": lambda gpu: decode.attention_program(gpu, INT8_CACHE, 4, True, False, torch.bool),
     "join of a step": lambda gpu: decode.join_program(gpu, 128, BF16, 16),
@@ -78,5 +78,5 @@ PROGRAMS = {
         gpu, tiles.choose_attention_tile(gpu, 1024, 80, 2), 16, 80, BF16, True
     ),
     "encoder q/k norms": lambda gpu: encoder_qk.norm_program(gpu, 3200, BF16),
-    "encoder RoPE": lambda gpu: encoder_qk.turn_program(gpu, 16, 80, BF16, BF16),
+    "encoder RoPE": lambda gpu: encoder_qk.rope_program(gpu, 16, 80, BF16, BF16),
 }

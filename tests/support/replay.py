@@ -29,13 +29,13 @@ class Recorder(TorchDispatchMode):
 
 
 def install(monkeypatch):
-    def record(rehearse, call, device):
-        rehearse()
+    def record(run_dry, call, device, memory):
+        run_dry()
         with Recorder() as recorder:
             result = call()
         return lambda: [step() for step in recorder.steps], result
 
     # The torch definitions, which stand in for some kernels here, keep their matrix between calls.
-    rehearsal, kept = capture.Rehearsal, hadamard_matrix(torch.device("cpu"))
-    monkeypatch.setattr(capture, "Rehearsal", lambda lasting, device: rehearsal([*lasting, kept], device))
+    dry_run, kept = capture.DryRun, hadamard_matrix(torch.device("cpu"))
+    monkeypatch.setattr(capture, "DryRun", lambda lasting, device: dry_run([*lasting, kept], device))
     monkeypatch.setattr(capture, "capture", record)

@@ -7,8 +7,8 @@ from torch import nn
 from transformers import LlamaForCausalLM, LlamaModel, PreTrainedModel
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
-from hf_w8a8.remote_code.base import StandIn
-from hf_w8a8.remote_code.internlm.rotary import RotaryAngles
+from hf_w8a8.remote_code.base import Replacement
+from hf_w8a8.remote_code.internlm.rope import RopeAngles
 
 
 class Decoder(LlamaModel):
@@ -21,13 +21,13 @@ class Decoder(LlamaModel):
         setattr(self, self._input_embed_layer, nn.Embedding(config.vocab_size, config.hidden_size, self.padding_idx))
         self.layers = nn.ModuleList(type(self)._layer_class(config, i) for i in range(config.num_hidden_layers))
         self.norm = LlamaRMSNorm(config.hidden_size, config.rms_norm_eps)
-        self.rotary_emb = RotaryAngles(config)
+        self.rotary_emb = RopeAngles(config)
         self.gradient_checkpointing = False
         self.post_init()
         self._tp_plan.pop("embed_tokens", None)  # transformers adds it, but the head that may share it stays whole
 
 
-class LanguageModel(StandIn, LlamaForCausalLM):
+class LanguageModel(Replacement, LlamaForCausalLM):
     _tp_plan = _pp_plan = _fsdp_plan = None
     _keys_to_ignore_on_load_unexpected: ClassVar = [r"rotary_emb\.inv_freq$"]
 

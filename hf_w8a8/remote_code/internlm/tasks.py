@@ -10,13 +10,13 @@ from transformers import (
     PreTrainedModel,
 )
 
-from hf_w8a8.remote_code.base import StandIn
+from hf_w8a8.remote_code.base import Replacement
 from hf_w8a8.remote_code.internlm.configuration import InternLM2Config, InternLMConfig
 from hf_w8a8.remote_code.internlm.internlm import InternLMModel
 from hf_w8a8.remote_code.internlm.internlm2 import InternLM2Model
 
 
-class _Task(StandIn):
+class _Task(Replacement):
     base_model_prefix = "model"
     _decoder_class: ClassVar[Any] = InternLM2Model
     _no_split_modules: ClassVar = ["InternLM2DecoderLayer", "LlamaDecoderLayer"]

@@ -7,7 +7,7 @@ from torch import nn
 from transformers import GenerationConfig, PreTrainedModel
 
 from hf_w8a8.compat.cache import CACHE
-from hf_w8a8.remote_code.base import StandIn, refuse
+from hf_w8a8.remote_code.base import Replacement, refuse
 from hf_w8a8.remote_code.internlm.chat import input_device, refuse_what_needs_ids
 from hf_w8a8.remote_code.internvl import projector
 from hf_w8a8.remote_code.internvl.chat import TileChat
@@ -16,7 +16,7 @@ from hf_w8a8.remote_code.internvl.templates import template_named
 from hf_w8a8.remote_code.internvl.vision import InternVisionModel, check_pixels
 
 
-class InternVLChatModel(TileChat, StandIn, PreTrainedModel):
+class InternVLChatModel(TileChat, Replacement, PreTrainedModel):
     """To transformers, only its language model generates. So that one gets the caches and graphs of decoding."""
 
     config: InternVLChatConfig

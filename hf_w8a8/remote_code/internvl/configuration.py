@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import transformers
 from transformers import AutoConfig, PreTrainedConfig
 
-from hf_w8a8.remote_code.base import StandInConfig, refuse
+from hf_w8a8.remote_code.base import ReplacementConfig, refuse
 from hf_w8a8.remote_code.internlm.internlm2 import InternLM2ForCausalLM
 
 # By their `model_type`.
@@ -21,7 +21,7 @@ _LANGUAGE_MODELS = {
 }
 
 
-class InternVisionConfig(StandInConfig, PreTrainedConfig):
+class InternVisionConfig(ReplacementConfig, PreTrainedConfig):
     model_type = "intern_vit_6b"
     base_config_key = "vision_config"
     _known_classes: ClassVar = {"InternVisionConfig", "InternVisionModel"}
@@ -43,7 +43,7 @@ class InternVisionConfig(StandInConfig, PreTrainedConfig):
     use_flash_attn: bool = True  # the authors' switch. `attn_implementation` decides here
 
 
-class InternVLChatConfig(StandInConfig, PreTrainedConfig):
+class InternVLChatConfig(ReplacementConfig, PreTrainedConfig):
     model_type = "internvl_chat"
     sub_configs: ClassVar = {"vision_config": InternVisionConfig, "llm_config": AutoConfig}
     attribute_map: ClassVar = {"text_config": "llm_config"}  # where `get_text_config` looks

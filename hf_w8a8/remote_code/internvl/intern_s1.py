@@ -16,18 +16,18 @@ from transformers import (
 )
 from transformers.models.internvl.modeling_internvl import InternVLMultiModalProjector
 
-from hf_w8a8.remote_code.base import StandIn, StandInConfig, refuse
+from hf_w8a8.remote_code.base import Replacement, ReplacementConfig, refuse
 
 _TEXT_MODELS = ("qwen3", "qwen3_moe")
 
 
-class InternS1VisionConfig(StandInConfig, InternVLVisionConfig):
+class InternS1VisionConfig(ReplacementConfig, InternVLVisionConfig):
     model_type = "interns1_vision"
     # The published `architectures` still has InternViT's name.
     _known_classes: ClassVar = {"InternS1VisionConfig", "InternS1VisionModel", "InternVisionModel"}
 
 
-class InternS1Config(StandInConfig, InternVLConfig):
+class InternS1Config(ReplacementConfig, InternVLConfig):
     model_type = "interns1"
     sub_configs: ClassVar = {"text_config": AutoConfig, "vision_config": InternS1VisionConfig}
     _known_classes: ClassVar = {"InternS1Config", "InternS1Model", "InternS1ForConditionalGeneration"}
@@ -45,13 +45,13 @@ class InternS1Config(StandInConfig, InternVLConfig):
         super().__post_init__(**kwargs)
 
 
-class InternS1VisionModel(StandIn, InternVLVisionModel):
+class InternS1VisionModel(Replacement, InternVLVisionModel):
     """A tower that was saved alone. Only a class from outside transformers wins over remote code."""
 
     config: InternS1VisionConfig
 
 
-class InternS1Model(StandIn, InternVLModel):
+class InternS1Model(Replacement, InternVLModel):
     config: InternS1Config
     _keys_to_ignore_on_load_unexpected: ClassVar = [r"^lm_head\."]
 
@@ -63,7 +63,7 @@ class InternS1Model(StandIn, InternVLModel):
         self.post_init()
 
 
-class InternS1ForConditionalGeneration(StandIn, InternVLForConditionalGeneration):
+class InternS1ForConditionalGeneration(Replacement, InternVLForConditionalGeneration):
     config: InternS1Config
 
     def __init__(self, config: InternS1Config) -> None:

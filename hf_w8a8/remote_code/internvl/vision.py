@@ -16,7 +16,7 @@ from transformers.models.internvl.modeling_internvl import (
 )
 from transformers.utils.output_capturing import capture_outputs
 
-from hf_w8a8.remote_code.base import StandIn, refuse
+from hf_w8a8.remote_code.base import Replacement, refuse
 from hf_w8a8.remote_code.internvl.configuration import InternVisionConfig
 
 _NORMS = {"layer_norm": nn.LayerNorm, "rms_norm": InternVLVisionRMSNorm}
@@ -92,7 +92,7 @@ class InternVisionEncoder(nn.Module):
         return BaseModelOutput(last_hidden_state=x)
 
 
-class InternVisionModel(StandIn, PreTrainedModel):
+class InternVisionModel(Replacement, PreTrainedModel):
     config: InternVisionConfig
     main_input_name = "pixel_values"
     input_modalities = ("image",)

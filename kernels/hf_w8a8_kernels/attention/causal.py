@@ -8,7 +8,7 @@ import functools
 import torch
 from triton import cdiv
 
-from hf_w8a8_kernels.attention.kv_cache import with_aligned_rows
+from hf_w8a8_kernels.common import with_aligned_rows
 from hf_w8a8_kernels.launch.cuda_program import SHARED_BYTES, CudaProgram
 from hf_w8a8_kernels.launch.cuda_source import assemble, product_from_registers, product_from_shared, type_name
 from hf_w8a8_kernels.launch.driver import tensor_map

@@ -26,7 +26,7 @@ template <int LENGTH>
 struct Ring {
   char (&tiles)[LENGTH][BOXES * BOX];
   Barriers<LENGTH>& barriers;
-  Turn<LENGTH> turn;
+  Pipeline<LENGTH> pipeline;
 
   DEVICE void init() {
     for (int i = 0; i < LENGTH; ++i) {
@@ -36,24 +36,24 @@ struct Ring {
   }
 
   DEVICE void fill(const TensorMap* map, int tile, int head, int batch) {
-    const u32 filled = address(&barriers.filled[turn.index]);
-    wait(address(&barriers.drained[turn.index]), turn.phase ^ 1);
+    const u32 filled = address(&barriers.filled[pipeline.index]);
+    wait(address(&barriers.drained[pipeline.index]), pipeline.phase ^ 1);
     arrive_expecting(filled, BOXES * BOX);
 #pragma unroll
     for (int box = 0; box < BOXES; ++box) {
-      load_box_of_head(address(tiles[turn.index]) + box * BOX, map, batch, head, tile * TOKENS, 64 * box, filled);
+      load_box_of_head(address(tiles[pipeline.index]) + box * BOX, map, batch, head, tile * TOKENS, 64 * box, filled);
     }
-    turn.advance();
+    pipeline.advance();
   }
 
   DEVICE u32 take() {
-    wait(address(&barriers.filled[turn.index]), turn.phase);
-    return address(tiles[turn.index]);
+    wait(address(&barriers.filled[pipeline.index]), pipeline.phase);
+    return address(tiles[pipeline.index]);
   }
 
   DEVICE void release() {
-    if (threadIdx.x % 32 == 0) arrive(address(&barriers.drained[turn.index]));
-    turn.advance();
+    if (threadIdx.x % 32 == 0) arrive(address(&barriers.drained[pipeline.index]));
+    pipeline.advance();
   }
 };
 

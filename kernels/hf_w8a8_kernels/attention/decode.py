@@ -1,7 +1,7 @@
 """Attention of one new token to a float or INT8 cache.
 
-A block takes all the query heads of one KV head, over one share of the tokens. The grid depends on the batch alone, and
-the shares are worked out on the GPU, so a captured launch serves every length. A second kernel joins the shares.
+A block takes all the query heads of one KV head, over one split of the tokens. The grid depends on the batch alone, and
+the splits are worked out on the GPU, so a captured launch serves every length. A second kernel joins the partials.
 """
 
 import functools
@@ -12,16 +12,18 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from hf_w8a8_kernels.attention.kv_cache import (
-    PLACE_TYPES,
+    CACHE_REF_TYPES,
+    MASK_ADDRESS,
+    MASK_STRIDE,
     Heads,
     from_table,
     locate_head,
     rotate_channels,
-    with_aligned_rows,
 )
-from hf_w8a8_kernels.gemm.portable import prefetch
+from hf_w8a8_kernels.common import float_product, prefetch, with_aligned_rows
 from hf_w8a8_kernels.launch.program import Gpu, Program, describe_gpu, element_type, multiple_of_16, pointer_to
-from hf_w8a8_kernels.quantize.rows import float_product, magnitude_bits, scale_of
+from hf_w8a8_kernels.operands import CacheRef, MaskRef
+from hf_w8a8_kernels.quantize.rows import magnitude_bits, scale_of
 
 _MAX_SPLITS = 64
 _LOG2_E = tl.constexpr(1.4426950408889634)
@@ -76,7 +78,7 @@ def _attention_kernel(
     queries: tl.tensor,
     query_stride: tl.tensor,
     out: tl.tensor,
-    shares: tl.tensor,
+    partials: tl.tensor,
     splits: tl.tensor,
     scaling: tl.tensor,
     softcap: tl.tensor,
@@ -85,7 +87,7 @@ def _attention_kernel(
     keys: tl.tensor,
     values: tl.tensor,
     scales: tl.tensor,
-    center: tl.tensor,
+    key_affine: tl.tensor,
     capacity: tl.tensor,
     slot: tl.tensor,
     mask: tl.tensor,
@@ -105,16 +107,16 @@ def _attention_kernel(
     DTYPE: tl.constexpr = queries.dtype.element_ty
     split, head = tl.program_id(0) % splits, (tl.program_id(0) // splits).to(tl.int64)
     batch = head // KV_HEADS
-    place = (table, keys, values, scales, center, capacity, slot)
-    key_rows, value_rows, key_scales, value_scales, centers, newest = locate_head(place, head, DTYPE, SIZE, ROTATION)
-    mask_address = from_table(table, 6, mask)
-    mask_row = mask_address.to(tl.pointer_type(MASK)) + batch * from_table(table, 7, mask_stride)
+    cache_ref = (table, keys, values, scales, key_affine, capacity, slot)
+    key_rows, value_rows, key_scales, value_scales, affine, newest = locate_head(cache_ref, head, DTYPE, SIZE, ROTATION)
+    mask_address = from_table(table, MASK_ADDRESS, mask)
+    mask_row = mask_address.to(tl.pointer_type(MASK)) + batch * from_table(table, MASK_STRIDE, mask_stride)
 
     oldest = tl.maximum(newest - window + 1, 0)
     first_tile = oldest // TOKENS
-    share = tl.cdiv(newest // TOKENS + 1 - first_tile, splits)
-    begin = (first_tile + split * share) * TOKENS
-    end = tl.minimum(begin + share * TOKENS, newest + 1)
+    tiles = tl.cdiv(newest // TOKENS + 1 - first_tile, splits)
+    begin = (first_tile + split * tiles) * TOKENS
+    end = tl.minimum(begin + tiles * TOKENS, newest + 1)
     mask_end = tl.where(mask_address == 0, 0, end)
     group, channels = tl.arange(0, ROWS), tl.arange(0, PADDED)[None, :]
     if OVERLAP:
@@ -130,9 +132,9 @@ def _attention_kernel(
 
     inside = (group[:, None] < GROUP) & (channels < SIZE)
     query_heads = head * GROUP + group
-    # Each share is its mean of the values, then the base-2 logarithm of its weight.
-    if shares is not None:
-        records = shares + (query_heads * splits + split) * (SIZE + 16)
+    # Each partial is its mean of the values, then the base-2 logarithm of its weight.
+    if partials is not None:
+        records = partials + (query_heads * splits + split) * (SIZE + 16)
         if begin >= end:
             tl.store(records + SIZE, float("-inf"), group < GROUP)
             return
@@ -142,9 +144,9 @@ def _attention_kernel(
     query = tl.load(queries + loaded * SIZE + channels, (loaded < GROUP) & (channels < SIZE), 0.0)
     if ROTATION:
         # Softmax does not see the keys' shift, but the soft cap does.
-        of_shift = _once(tl.sum(query * tl.load(centers + channels, channels < SIZE, 0.0), 1)) * scaling
+        of_shift = _once(tl.sum(query * tl.load(affine + channels, channels < SIZE, 0.0), 1)) * scaling
         # A quarter of the divisor is at most 1, so float16 cannot overflow.
-        query = (query * (0.25 * tl.load(centers + SIZE + channels, channels < SIZE, 0.0))).to(DTYPE)
+        query = (query * (0.25 * tl.load(affine + SIZE + channels, channels < SIZE, 0.0))).to(DTYPE)
         digits, unit = _in_two_digits(rotate_channels(query, ROTATION))
         unit *= scaling * (4 * 64 / ROTATION)
 
@@ -181,8 +183,8 @@ def _attention_kernel(
         scores = tl.where(visible[None, :], scores * _LOG2_E, float("-inf"))
 
         new_largest = tl.maximum(largest, tl.max(scores, 1))
-        fade, weight = tl.exp2(largest - new_largest)[:, None], tl.exp2(scores - new_largest[:, None])
-        largest, weights = new_largest, weights * fade + weight
+        rescale, weight = tl.exp2(largest - new_largest)[:, None], tl.exp2(scores - new_largest[:, None])
+        largest, weights = new_largest, weights * rescale + weight
         if ROTATION:
             # Times 127, a scale is in the range of the model's dtype.
             weight = (weight * (127 * tl.load(value_scales + slots, slots < end, 0.0))[None, :]).to(DTYPE)
@@ -190,16 +192,16 @@ def _attention_kernel(
             pair = tl.arange(0, PADDED // 2)[None, :]
             first_pair = (value_rows + tl.cast(start, tl.int64) * SIZE).to(tl.pointer_type(tl.int16))
             pairs = tl.load(first_pair + (tile[:, None] * (SIZE // 2) + pair), pair < SIZE // 2)
-            even = float_product(weight, _one_of_pair(pairs, DTYPE, PACKED, HIGH=False), even * fade)
-            odd = float_product(weight, _one_of_pair(pairs, DTYPE, PACKED, HIGH=True), odd * fade)
+            even = float_product(weight, _one_of_pair(pairs, DTYPE, PACKED, HIGH=False), even * rescale)
+            odd = float_product(weight, _one_of_pair(pairs, DTYPE, PACKED, HIGH=True), odd * rescale)
         else:
-            total = float_product(weight.to(DTYPE), tl.load(value_rows + offsets, held, 0), total * fade)
+            total = float_product(weight.to(DTYPE), tl.load(value_rows + offsets, held, 0), total * rescale)
 
     if ROTATION:
         total = tl.interleave(even, odd)
     weight_sum = tl.sum(weights, 1)
     mean = total / (tl.where(weight_sum == 0, 1.0, weight_sum)[:, None] * (127 if ROTATION else 1))
-    if shares is None:
+    if partials is None:
         tl.store(out + query_heads[:, None] * SIZE + channels, mean, inside)
     else:
         tl.store(records[:, None] + channels, mean, inside)
@@ -208,7 +210,7 @@ def _attention_kernel(
 
 @triton.jit
 def _join_kernel(
-    shares: tl.tensor,
+    partials: tl.tensor,
     out: tl.tensor,
     splits: tl.tensor,
     SIZE: tl.constexpr,
@@ -220,11 +222,11 @@ def _join_kernel(
         gdc_launch_dependents()
         gdc_wait()
     head, split, channels = tl.program_id(0), tl.arange(0, MAX_SPLITS)[:, None], tl.arange(0, PADDED)
-    records = shares + (head * splits + split) * (SIZE + 16)
+    records = partials + (head * splits + split) * (SIZE + 16)
     logarithms = tl.load(records + SIZE, split < splits, float("-inf"))
     means = tl.load(records + channels[None, :], (split < splits) & (channels[None, :] < SIZE))
     weights = tl.exp2(logarithms - tl.maximum(tl.max(logarithms), -3e38))
-    total = tl.sum(tl.where(weights == 0, 0.0, means * weights), 0)  # an empty share wrote no mean
+    total = tl.sum(tl.where(weights == 0, 0.0, means * weights), 0)  # an empty split wrote no mean
     weight_sum = tl.sum(weights)
     tl.store(out + head * SIZE + channels, total / tl.where(weight_sum == 0, 1.0, weight_sum), channels < SIZE)
 
@@ -241,7 +243,7 @@ def attention_program(
         "queries": tensor,
         "query_stride": multiple_of_16("i64"),
         "out": tensor,
-        "shares": multiple_of_16(pointer_to(torch.float32)) if is_split else None,
+        "partials": multiple_of_16(pointer_to(torch.float32)) if is_split else None,
         "splits": "i32",
         "scaling": "fp32",
         "softcap": "fp32" if is_capped else None,
@@ -255,14 +257,14 @@ def attention_program(
         "STAGES": stages,
         "PACKED": gpu.capability >= 90,
     }
-    types |= PLACE_TYPES | {"mask": "i64", "mask_stride": "i64"}
+    types |= CACHE_REF_TYPES | {"mask": "i64", "mask_stride": "i64"}
     return Program(_attention_kernel, gpu, types, constants, warps=4, stages=stages)
 
 
 @functools.cache
 def join_program(gpu: Gpu, size: int, dtype: torch.dtype, max_splits: int) -> Program:
     types: dict[str, str | None] = {
-        "shares": multiple_of_16(pointer_to(torch.float32)),
+        "partials": multiple_of_16(pointer_to(torch.float32)),
         "out": multiple_of_16(pointer_to(dtype)),
         "splits": "i32",
     }
@@ -271,9 +273,9 @@ def join_program(gpu: Gpu, size: int, dtype: torch.dtype, max_splits: int) -> Pr
     return Program(_join_kernel, gpu, types, constants, warps=4)
 
 
-def join_shares(gpu: Gpu, shares: torch.Tensor, out: torch.Tensor, splits: int) -> None:
-    join = join_program(gpu, shares.shape[1] - 16, out.dtype, 16 if splits <= 16 else _MAX_SPLITS)
-    join.launch(len(shares) // splits, shares.data_ptr(), out.data_ptr(), splits)
+def join_partials(gpu: Gpu, partials: torch.Tensor, out: torch.Tensor, splits: int) -> None:
+    join = join_program(gpu, partials.shape[1] - 16, out.dtype, 16 if splits <= 16 else _MAX_SPLITS)
+    join.launch(len(partials) // splits, partials.data_ptr(), out.data_ptr(), splits)
 
 
 def count_splits(gpu: Gpu, all_heads: int) -> int:
@@ -295,28 +297,26 @@ def _plan(
 def attend(
     queries: torch.Tensor,
     kv_heads: int,
-    place: tuple[int, ...],
+    cache_ref: CacheRef,
     int8: bool,
-    mask: tuple[torch.dtype, int, int],
+    mask: MaskRef,
     scaling: float,
     softcap: float | None,
     window: int | None,
 ) -> torch.Tensor:
-    """`queries` [batch, heads, size] attend to the slots up to `place`'s own, or to the last `window` of them.
+    """`queries` [batch, heads, size] attend to the slots up to `cache_ref`'s own, or to the last `window` of them.
 
-    `mask` is a dtype, the address of the first sequence's entry for slot 0, and the stride between sequences. A bool
-    mask hides slots and a float one is added; address 0, with bool, hides none. A table holds the two numbers after the
-    place's. The result is [batch, 1, heads * size].
+    With a table, the mask is the one in it. The result is [batch, 1, heads * size].
     """
     batch, query_heads, size = queries.shape
     queries, located = with_aligned_rows(queries if queries.stride(1) == size else queries.contiguous())
     gpu, heads = describe_gpu(queries.get_device()), Heads(kv_heads, size, queries.dtype, int8)
-    program, splits = _plan(gpu, heads, batch, query_heads // kv_heads, softcap is not None, mask[0])
+    program, splits = _plan(gpu, heads, batch, query_heads // kv_heads, softcap is not None, mask.dtype)
     out = queries.new_empty((batch, 1, query_heads * size))
-    shares = queries.new_empty((batch * query_heads * splits, size + 16), dtype=torch.float32) if splits > 1 else out
-    tensors = *located[:2], out.data_ptr(), shares.data_ptr()
+    partials = queries.new_empty((batch * query_heads * splits, size + 16), dtype=torch.float32) if splits > 1 else out
+    tensors = *located[:2], out.data_ptr(), partials.data_ptr()
     options = splits, scaling, softcap, min(window or 2**30, 2**30)
-    program.launch(batch * kv_heads * splits, *tensors, *options, *place, *mask[1:])
+    program.launch(batch * kv_heads * splits, *tensors, *options, *cache_ref, mask.address, mask.stride)
     if splits > 1:
-        join_shares(gpu, shares, out, splits)
+        join_partials(gpu, partials, out, splits)
     return out

@@ -22,8 +22,18 @@ from hf_w8a8_kernels.attention.int8_operands import (
     transposed_values,
     unpack_mask,
 )
-from hf_w8a8_kernels.attention.kv_cache import BUFFER, buffer_at, from_table, with_aligned_rows
-from hf_w8a8_kernels.gemm.portable import prefetch
+from hf_w8a8_kernels.attention.kv_cache import (
+    BUFFER,
+    CAPACITY,
+    KEYS,
+    MASK_ADDRESS,
+    MASK_STRIDE,
+    SLOT,
+    VALUES,
+    buffer_at,
+    from_table,
+)
+from hf_w8a8_kernels.common import prefetch, with_aligned_rows
 from hf_w8a8_kernels.launch.program import (
     Gpu,
     Program,
@@ -134,10 +144,10 @@ def _int8_attention_kernel(
     first = (blocks - 1 - tl.program_id(0) // sequences) * BLOCK_M  # the longest rows start first
     batch, head = (tl.program_id(0) % sequences // HEADS).to(tl.int64), (tl.program_id(0) % HEADS).to(tl.int64)
     if table is not None:
-        keys, values = buffer_at(table, 0, keys, tl.int8), buffer_at(table, 1, values, tl.int8)
-        head_stride = from_table(table, 4, 0) * SIZE
-        batch_stride, length = HEADS * head_stride, from_table(table, 5, 0).to(tl.int32) + 1
-        mask, mask_batch_stride = from_table(table, 6, 0), from_table(table, 7, 0)
+        keys, values = buffer_at(table, KEYS, keys, tl.int8), buffer_at(table, VALUES, values, tl.int8)
+        head_stride = from_table(table, CAPACITY, 0) * SIZE
+        batch_stride, length = HEADS * head_stride, from_table(table, SLOT, 0).to(tl.int32) + 1
+        mask, mask_batch_stride = from_table(table, MASK_ADDRESS, 0), from_table(table, MASK_STRIDE, 0)
     offset = batch * batch_stride + head * head_stride
     keys += offset
     if PREPARED:

@@ -1,7 +1,7 @@
 """Where kernels find one layer's KV cache, and the write into it.
 
 Keys and values are [batch, heads, capacity, size]. An INT8 cache also has float32 `scales` [batch, heads, 2, capacity],
-keys' then values', and a float32 `center` [batch, heads, 2, size]: what keys are shifted by, then divided by.
+keys' then values', and a float32 `key_affine` [batch, heads, 2, size]: what keys are shifted by, then divided by.
 Its capacity is a multiple of 128.
 """
 
@@ -14,18 +14,22 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from hf_w8a8_kernels.common import with_aligned_rows
 from hf_w8a8_kernels.launch.program import Gpu, Program, describe_gpu, multiple_of_16, pointer_to
+from hf_w8a8_kernels.operands import CacheRef, Column
 from hf_w8a8_kernels.quantize.rows import magnitude_bits, rotate_blocks, round_to_codes, scale_of
 
-# If `table` is not 0, the others are. It is then the address of their 64-bit values, in this order, and the kernel
-# reads them there as it runs. That lets one CUDA graph serve any cache.
 BUFFER = multiple_of_16(pointer_to(torch.int8))
-PLACE_TYPES = {
+CACHE_REF_TYPES = {
     "table": "i64",
-    **dict.fromkeys(("keys", "values", "scales", "center"), BUFFER),
+    **dict.fromkeys(("keys", "values", "scales", "key_affine"), BUFFER),
     "capacity": "i64",
     "slot": "i64",
 }
+
+
+# A kernel reads only constants of Triton's own type.
+KEYS, VALUES, SCALES, KEY_AFFINE, CAPACITY, SLOT, MASK_ADDRESS, MASK_STRIDE, _ = (tl.constexpr(int(c)) for c in Column)
 
 
 class Heads(NamedTuple):
@@ -62,23 +66,23 @@ def buffer_at(table: tl.tensor, INDEX: tl.constexpr, passed: tl.tensor, dtype: t
 
 @triton.jit
 def locate_head(
-    place: tl.tuple, head: tl.tensor, dtype: tl.constexpr, SIZE: tl.constexpr, ROTATION: tl.constexpr
+    cache_ref: tl.tuple, head: tl.tensor, dtype: tl.constexpr, SIZE: tl.constexpr, ROTATION: tl.constexpr
 ) -> tl.tuple:
-    """Keys, values, their scales, the center and the first free slot. `head` counts through the whole batch.
+    """Keys, values, their scales, `key_affine` and the first free slot. `head` counts through the whole batch.
 
     A table is filled before its graph starts, so this need not wait for the kernel before.
     """
     STORED: tl.constexpr = tl.int8 if ROTATION else dtype
-    table = place[0]
-    capacity = from_table(table, 4, place[5])
-    key_scales = buffer_at(table, 2, place[3], tl.float32) + 2 * head * capacity
+    table, keys, values, scales, key_affine, capacity, slot = cache_ref
+    capacity = from_table(table, CAPACITY, capacity)
+    key_scales = buffer_at(table, SCALES, scales, tl.float32) + 2 * head * capacity
     return (
-        buffer_at(table, 0, place[1], STORED) + head * capacity * SIZE,
-        buffer_at(table, 1, place[2], STORED) + head * capacity * SIZE,
+        buffer_at(table, KEYS, keys, STORED) + head * capacity * SIZE,
+        buffer_at(table, VALUES, values, STORED) + head * capacity * SIZE,
         key_scales,
         key_scales + capacity,
-        buffer_at(table, 3, place[4], tl.float32) + 2 * head * SIZE,
-        from_table(table, 5, place[6]).to(tl.int32),
+        buffer_at(table, KEY_AFFINE, key_affine, tl.float32) + 2 * head * SIZE,
+        from_table(table, SLOT, slot).to(tl.int32),
     )
 
 
@@ -98,18 +102,19 @@ def store_rows(
     ROTATION: tl.constexpr,
 ) -> None:
     """Writes one head's keys or values, [tokens, padded size] with zeros in the padding."""
+    keys, values, key_scales, value_scales, key_affine, slot = located
     channels = tl.arange(0, rows.shape[1])[None, :]
-    slots = (located[5] + tokens).to(tl.int64)
+    slots = (slot + tokens).to(tl.int64)
     if ROTATION:
         if ARE_KEYS:
-            shifted = rows.to(tl.float32) - tl.load(located[4] + channels, channels < SIZE, 0.0)
-            evened = shifted / tl.load(located[4] + SIZE + channels, channels < SIZE, 1.0)
+            shifted = rows.to(tl.float32) - tl.load(key_affine + channels, channels < SIZE, 0.0)
+            evened = shifted / tl.load(key_affine + SIZE + channels, channels < SIZE, 1.0)
             rows = rotate_channels(evened.to(rows.dtype), ROTATION)
         rows = rows.to(tl.float32)
         scale = scale_of(magnitude_bits(rows, rows.shape[0]))
-        tl.store(located[2 if ARE_KEYS else 3] + slots, scale, is_token)
+        tl.store((key_scales if ARE_KEYS else value_scales) + slots, scale, is_token)
         rows = round_to_codes(rows, scale)
-    target = located[0 if ARE_KEYS else 1] + slots[:, None] * SIZE + channels
+    target = (keys if ARE_KEYS else values) + slots[:, None] * SIZE + channels
     tl.store(target, rows, is_token[:, None] & (channels < SIZE))
 
 
@@ -128,7 +133,7 @@ def _write_kernel(
     keys: tl.tensor,
     values: tl.tensor,
     scales: tl.tensor,
-    center: tl.tensor,
+    key_affine: tl.tensor,
     capacity: tl.tensor,
     slot: tl.tensor,
     KV_HEADS: tl.constexpr,
@@ -140,8 +145,8 @@ def _write_kernel(
     program = tl.program_id(0).to(tl.int64)
     head, block = program % KV_HEADS, program // KV_HEADS
     batch, tokens = block // tl.cdiv(T, 16), block % tl.cdiv(T, 16) * 16 + tl.arange(0, 16)
-    place = (table, keys, values, scales, center, capacity, slot)
-    located = locate_head(place, batch * KV_HEADS + head, new_keys.dtype.element_ty, SIZE, ROTATION)
+    cache_ref = (table, keys, values, scales, key_affine, capacity, slot)
+    located = locate_head(cache_ref, batch * KV_HEADS + head, new_keys.dtype.element_ty, SIZE, ROTATION)
     if OVERLAP:
         gdc_wait()
         gdc_launch_dependents()
@@ -162,15 +167,15 @@ def write_program(gpu: Gpu, heads: Heads) -> Program:
     for name in ("key", "value"):
         types[f"new_{name}s"] = multiple_of_16(pointer_to(heads.dtype))
         types |= {f"{name}_{axis}_stride": multiple_of_16("i64") for axis in ("batch", "head", "token")}
-    return Program(_write_kernel, gpu, types | {"T": "i32"} | PLACE_TYPES, heads.constants(gpu), warps=4)
+    return Program(_write_kernel, gpu, types | {"T": "i32"} | CACHE_REF_TYPES, heads.constants(gpu), warps=4)
 
 
-def write(keys: torch.Tensor, values: torch.Tensor, place: tuple[int, ...], int8: bool) -> None:
-    """Puts float [batch, heads, tokens, size] into the slots from `place`'s on. `size` is a multiple of 16."""
+def write(keys: torch.Tensor, values: torch.Tensor, cache_ref: CacheRef, int8: bool) -> None:
+    """Puts float [batch, heads, tokens, size] into the slots from `cache_ref`'s on. `size` is a multiple of 16."""
     batch, kv_heads, T, size = keys.shape
     (keys, of_keys), (values, of_values) = with_aligned_rows(keys), with_aligned_rows(values)
     program = write_program(describe_gpu(keys.get_device()), Heads(kv_heads, size, keys.dtype, int8))
-    program.launch(batch * kv_heads * -(-T // 16), *of_keys, *of_values, T, *place)
+    program.launch(batch * kv_heads * -(-T // 16), *of_keys, *of_values, T, *cache_ref)
 
 
 @triton.jit
@@ -180,11 +185,11 @@ def _finite(values: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _center_kernel(
+def _key_affine_kernel(
     last_keys: tl.tensor,
     batch_stride: tl.tensor,
     head_stride: tl.tensor,
-    center: tl.tensor,
+    key_affine: tl.tensor,
     KV_HEADS: tl.constexpr,
     HALF: tl.constexpr,
     PADDED: tl.constexpr,
@@ -203,39 +208,27 @@ def _center_kernel(
     ranks = tl.sum((sizes[None, :] <= sizes[:, None]).to(tl.int32), 1)
     threshold = 6 * tl.min(tl.where(ranks > HALF // 2, sizes, float("inf")))
     divisor = tl.where(sizes > threshold, tl.minimum(tl.sqrt_rn(tl.div_rn(sizes, threshold)), 4.0), 1.0)
-    center += head * 4 * HALF + pair
-    tl.store(center, low, is_pair)
-    tl.store(center + HALF, high, is_pair)
-    tl.store(center + 2 * HALF, divisor, is_pair)
-    tl.store(center + 3 * HALF, divisor, is_pair)
+    key_affine += head * 4 * HALF + pair
+    tl.store(key_affine, low, is_pair)
+    tl.store(key_affine + HALF, high, is_pair)
+    tl.store(key_affine + 2 * HALF, divisor, is_pair)
+    tl.store(key_affine + 3 * HALF, divisor, is_pair)
 
 
 @functools.cache
-def center_program(gpu: Gpu, kv_heads: int, size: int, dtype: torch.dtype) -> Program:
+def key_affine_program(gpu: Gpu, kv_heads: int, size: int, dtype: torch.dtype) -> Program:
     types: dict[str, str | None] = {"last_keys": pointer_to(dtype), "batch_stride": "i64", "head_stride": "i64"}
     constants = {"KV_HEADS": kv_heads, "HALF": size // 2, "PADDED": triton.next_power_of_2(size // 2)}
-    types["center"], constants["OVERLAP"] = pointer_to(torch.float32), gpu.overlaps_launches
-    return Program(_center_kernel, gpu, types, constants, warps=4)
+    types["key_affine"], constants["OVERLAP"] = pointer_to(torch.float32), gpu.overlaps_launches
+    return Program(_key_affine_kernel, gpu, types, constants, warps=4)
 
 
-def center_of(keys: torch.Tensor) -> torch.Tensor:
-    """The `center` for sequences that begin with these keys: the last one, and divisors for its outlying pairs."""
+def key_affine_of(keys: torch.Tensor) -> torch.Tensor:
+    """The `key_affine` for sequences that begin with these keys: the last one, and divisors for its outlying pairs."""
     keys = keys if keys.stride(-1) == 1 else keys.contiguous()
     (batch, kv_heads, T, size), strides = keys.shape, keys.stride()
-    center = keys.new_empty((batch, kv_heads, 2, size), dtype=torch.float32)
+    key_affine = keys.new_empty((batch, kv_heads, 2, size), dtype=torch.float32)
     last = keys.data_ptr() + (T - 1) * strides[2] * keys.element_size()
-    program = center_program(describe_gpu(keys.get_device()), kv_heads, size, keys.dtype)
-    program.launch(batch * kv_heads, last, *strides[:2], center.data_ptr())
-    return center
-
-
-def with_aligned_rows(tensor: torch.Tensor) -> tuple[torch.Tensor, list[int]]:
-    """The tensor or a copy, with its address and all strides but the last."""
-    *strides, last = tensor.stride()
-    numbers = [
-        tensor.data_ptr(),
-        *[stride * (length > 1) for stride, length in zip(strides, tensor.shape, strict=False)],
-    ]
-    if last == 1 and math.gcd(*numbers) % 16 == 0:
-        return tensor, numbers
-    return with_aligned_rows(tensor.clone(memory_format=torch.contiguous_format))
+    program = key_affine_program(describe_gpu(keys.get_device()), kv_heads, size, keys.dtype)
+    program.launch(batch * kv_heads, last, *strides[:2], key_affine.data_ptr())
+    return key_affine

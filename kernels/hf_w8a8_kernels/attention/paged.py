@@ -7,9 +7,9 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from hf_w8a8_kernels.attention.decode import count_splits, join_shares
-from hf_w8a8_kernels.attention.kv_cache import with_aligned_rows
-from hf_w8a8_kernels.attention.varlen_causal import capped, take_in, token_types
+from hf_w8a8_kernels.attention.decode import count_splits, join_partials
+from hf_w8a8_kernels.attention.varlen_causal import capped, online_softmax_step, token_types
+from hf_w8a8_kernels.common import with_aligned_rows
 from hf_w8a8_kernels.launch.program import Gpu, Program, describe_gpu, multiple_of_16, pointer_to
 from hf_w8a8_kernels.tiles import AttentionTile, choose_packed_attention_tile
 
@@ -30,7 +30,7 @@ def _paged_attention_kernel(
     table: tl.tensor,
     bounds: tl.tensor,
     out: tl.tensor,
-    shares: tl.tensor,
+    partials: tl.tensor,
     table_stride: tl.tensor,
     splits: tl.tensor,
     scaling: tl.tensor,
@@ -57,7 +57,7 @@ def _paged_attention_kernel(
     heads, inside = head * GROUP + rows, (rows < GROUP)[:, None] & (channels < SIZE)
     query = tl.load(queries + sequence * query_stride + heads[:, None] * query_head_stride + channels, inside, 0.0)
 
-    # The first share starts from the new token, so that no block reads what another writes.
+    # The first tiles starts from the new token, so that no block reads what another writes.
     takes_new = (split == 0) & (past >= 0)
     is_new = channels < tl.where(takes_new, SIZE, 0)
     key = tl.load(keys + sequence * key_stride + head * key_head_stride + channels, is_new, 0.0)
@@ -72,9 +72,9 @@ def _paged_attention_kernel(
         tl.zeros((ROWS, PADDED), tl.float32) + value.to(tl.float32),
     )
 
-    share = tl.cdiv(tl.cdiv(past, KEYS), splits) * KEYS
-    end = tl.minimum((split + 1) * share, past)
-    for start in range(split * share, end, KEYS):
+    tiles = tl.cdiv(tl.cdiv(past, KEYS), splits) * KEYS
+    end = tl.minimum((split + 1) * tiles, past)
+    for start in range(split * tiles, end, KEYS):
         tokens = start + tile
         if PAGE % KEYS == 0:
             slots = tl.load(table + start // PAGE).to(tl.int64) * PAGE + (start % PAGE + tile)
@@ -82,14 +82,14 @@ def _paged_attention_kernel(
             slots = tl.load(table + tokens // PAGE, tokens < end, 0).to(tl.int64) * PAGE + tokens % PAGE
         offsets, held = slots[:, None] * WIDTH + (head * SIZE + channels), (tokens < end)[:, None] & (channels < SIZE)
         key_tile, value_tile = tl.load(key_pages + offsets, held, 0.0), tl.load(value_pages + offsets, held, 0.0)
-        state = take_in(state, query, key_tile, value_tile, (tokens < end)[None, :], scaling, softcap)
+        state = online_softmax_step(state, query, key_tile, value_tile, (tokens < end)[None, :], scaling, softcap)
 
     heads += sequence * (KV_HEADS * GROUP)
     mean = state[2] * (1.0 / tl.maximum(state[1], 1e-30))[:, None]
-    if shares is None:
+    if partials is None:
         tl.store(out + heads[:, None] * SIZE + channels, mean, inside)
     else:
-        records = shares + (heads * splits + split) * (SIZE + 16)
+        records = partials + (heads * splits + split) * (SIZE + 16)
         tl.store(records[:, None] + channels, mean, inside)
         tl.store(records + SIZE, state[0] + tl.log2(state[1]), rows < GROUP)
 
@@ -101,7 +101,7 @@ def paged_attention_program(
     """`page` is the shape of one: tokens, KV heads and their size."""
     floats, integers = multiple_of_16(pointer_to(dtype)), pointer_to(torch.int32)
     types = token_types(dtype) | {"key_pages": floats, "value_pages": floats, "table": integers, "bounds": integers}
-    types |= {"out": floats, "shares": multiple_of_16(pointer_to(torch.float32)) if is_split else None}
+    types |= {"out": floats, "partials": multiple_of_16(pointer_to(torch.float32)) if is_split else None}
     types |= {"table_stride": "i32", "splits": "i32", "scaling": "fp32", "softcap": "fp32" if is_capped else None}
     constants = {"KV_HEADS": page[1], "GROUP": group, "SIZE": page[2], "PADDED": triton.next_power_of_2(page[2])}
     constants |= {"PAGE": page[0], "ROWS": tile.queries, "KEYS": tile.keys, "OVERLAP": gpu.overlaps_launches}
@@ -131,10 +131,10 @@ def attend_paged(
     program = paged_attention_program(gpu, tile, pages[0].shape[1:], heads // kv_heads, *kinds)
     aligned = [with_aligned_rows(tensor) for tensor in (queries, keys, values)]
     out = queries.new_empty(queries.shape)
-    shares = queries.new_empty((sequences * heads * splits, size + 16), dtype=torch.float32) if splits > 1 else out
+    partials = queries.new_empty((sequences * heads * splits, size + 16), dtype=torch.float32) if splits > 1 else out
     addresses = [number for _, numbers in aligned for number in numbers]
-    addresses += (tensor.data_ptr() for tensor in (*pages, table, bounds, out, shares))
+    addresses += (tensor.data_ptr() for tensor in (*pages, table, bounds, out, partials))
     program.launch(sequences * kv_heads * splits, *addresses, table.stride(0), splits, scaling, softcap)
     if splits > 1:
-        join_shares(gpu, shares, out, splits)
+        join_partials(gpu, partials, out, splits)
     return out

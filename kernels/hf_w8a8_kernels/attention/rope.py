@@ -1,4 +1,4 @@
-"""From a merged q/k/v projection to attention's inputs: head norms, the rotary embedding and the cache write."""
+"""From a merged q/k/v projection to attention's inputs: head norms, RoPE and the cache write."""
 
 import functools
 
@@ -7,20 +7,47 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from hf_w8a8_kernels.attention.kv_cache import PLACE_TYPES, Heads, locate_head, store_rows
+from hf_w8a8_kernels.attention.kv_cache import CACHE_REF_TYPES, Heads, locate_head, store_rows
 from hf_w8a8_kernels.launch.program import Gpu, Program, describe_gpu, multiple_of_16, pointer_to
-from hf_w8a8_kernels.quantize.norm import Norm, with_gain
+from hf_w8a8_kernels.operands import CacheRef, HeadLayout, Norm, Rope
+from hf_w8a8_kernels.quantize.norm import with_weight
 
 _TOKENS = 16
-_NOWHERE = (0,) * len(PLACE_TYPES)
 
 
 @triton.jit
-def _partners(row: tl.tensor, channels: tl.tensor, is_row: tl.tensor, TURNED: tl.constexpr) -> tl.tensor:
-    """The first TURNED channels pair up, first half with second. Two loads keep both of them wide."""
-    above = tl.load(row + (channels + TURNED // 2), is_row & (channels < TURNED // 2), 0.0)
-    below = tl.load(row + (channels - TURNED // 2), is_row & (channels >= TURNED // 2) & (channels < TURNED), 0.0)
-    return tl.where(channels < TURNED // 2, above, below).to(tl.float32)
+def _partners(
+    row: tl.tensor, channels: tl.tensor, is_row: tl.tensor, ROPE_DIM: tl.constexpr, PAIRS: tl.constexpr
+) -> tl.tensor:
+    """The value that each channel rotates with."""
+    if PAIRS == "halves":  # two loads keep both of them wide
+        above = tl.load(row + (channels + ROPE_DIM // 2), is_row & (channels < ROPE_DIM // 2), 0.0)
+        is_upper = (channels >= ROPE_DIM // 2) & (channels < ROPE_DIM)
+        below = tl.load(row + (channels - ROPE_DIM // 2), is_row & is_upper, 0.0)
+        return tl.where(channels < ROPE_DIM // 2, above, below).to(tl.float32)
+    else:
+        own = tl.load(row + channels, is_row & (channels < ROPE_DIM), 0.0).to(tl.float32)
+        even, odd = tl.split(tl.reshape(own, (own.shape[0], own.shape[1] // 2, 2)))
+        return tl.interleave(odd, even)
+
+
+@triton.jit
+def _angles(
+    rows: tl.tensor,
+    is_row: tl.tensor,
+    OTHER: tl.constexpr,
+    ROPE_DIM: tl.constexpr,
+    PADDED: tl.constexpr,
+    PAIRS: tl.constexpr,
+) -> tl.tensor:
+    """A cosine or sine for each channel, and OTHER for those that do not rotate."""
+    if PAIRS == "neighbours_compact":
+        pairs = tl.arange(0, PADDED // 2)[None, :]
+        once = tl.load(rows + pairs, is_row & (pairs < ROPE_DIM // 2), OTHER).to(tl.float32)
+        return tl.interleave(once, once)
+    else:
+        channels = tl.arange(0, PADDED)[None, :]
+        return tl.load(rows + channels, is_row & (channels < ROPE_DIM), OTHER).to(tl.float32)
 
 
 @triton.jit
@@ -34,21 +61,21 @@ def _interleaved(head: tl.tensor, HEADS: tl.constexpr, KV_HEADS: tl.constexpr) -
 
 
 @triton.jit
-def _rotary_kernel(
+def _rope_kernel(
     qkv: tl.tensor,
     out: tl.tensor,
     cos: tl.tensor,
     sin: tl.tensor,
     angle_rows: tl.tensor,
-    query_gain: tl.tensor,
-    key_gain: tl.tensor,
+    query_weight: tl.tensor,
+    key_weight: tl.tensor,
     eps: tl.tensor,
     T: tl.tensor,
     table: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
     scales: tl.tensor,
-    center: tl.tensor,
+    key_affine: tl.tensor,
     capacity: tl.tensor,
     slot: tl.tensor,
     KV_HEADS: tl.constexpr,
@@ -57,7 +84,8 @@ def _rotary_kernel(
     ROTATION: tl.constexpr,
     OVERLAP: tl.constexpr,
     HEADS: tl.constexpr,
-    TURNED: tl.constexpr,
+    ROPE_DIM: tl.constexpr,
+    PAIRS: tl.constexpr,
     NORM: tl.constexpr,
     TOKENS: tl.constexpr,
     INTERLEAVED: tl.constexpr,
@@ -67,8 +95,8 @@ def _rotary_kernel(
     head, block = tl.program_id(0) % ALL_HEADS, tl.program_id(0) // ALL_HEADS
     batch = (block // tl.cdiv(T, TOKENS)).to(tl.int64)
     tokens = block % tl.cdiv(T, TOKENS) * TOKENS + tl.arange(0, TOKENS)
-    place = (table, keys, values, scales, center, capacity, slot)
-    located = locate_head(place, batch * KV_HEADS + (head - HEADS) % KV_HEADS, qkv.dtype.element_ty, SIZE, ROTATION)
+    cache_ref = (table, keys, values, scales, key_affine, capacity, slot)
+    located = locate_head(cache_ref, batch * KV_HEADS + (head - HEADS) % KV_HEADS, qkv.dtype.element_ty, SIZE, ROTATION)
     has_cache = (table | keys.to(tl.int64)) != 0
     if OVERLAP:
         gdc_launch_dependents()
@@ -85,65 +113,72 @@ def _rotary_kernel(
             store_rows(tl.load(source + channels, inside, 0.0), located, tokens, tokens < T, False, SIZE, ROTATION)
     else:
         own = tl.load(source + channels, inside, 0.0).to(tl.float32)
-        partner = _partners(source, channels, is_row, TURNED)
-        angles = (batch * angle_rows + tokens[:, None]) * TURNED + channels
-        cosine = tl.load(cos + angles, is_row & (channels < TURNED), 1.0).to(tl.float32)
-        sine = tl.load(sin + angles, is_row & (channels < TURNED), 0.0).to(tl.float32)
+        if PAIRS is not None:
+            partner = _partners(source, channels, is_row, ROPE_DIM, PAIRS)
+            angles = (batch * angle_rows + tokens[:, None]) * ROPE_DIM
+            cosine = _angles(cos + angles, is_row, 1.0, ROPE_DIM, PADDED, PAIRS)
+            sine = _angles(sin + angles, is_row, 0.0, ROPE_DIM, PADDED, PAIRS)
         if NORM is not None:
-            gain = query_gain if head < HEADS else key_gain
+            weight = query_weight if head < HEADS else key_weight
             factor = tl.rsqrt(tl.sum(own * own, 1) / SIZE + eps)[:, None]
-            own = with_gain(own * factor, tl.load(gain + channels, channels < SIZE, 0.0), NORM)
-            partner = with_gain(partner * factor, _partners(gain, channels, True, TURNED), NORM)
-        turned = (own * cosine + tl.where(channels < TURNED // 2, -partner, partner) * sine).to(out.dtype.element_ty)
-        tl.store(out + (rows * (HEADS + KV_HEADS) + head) * SIZE + channels, turned, inside)
+            own = with_weight(own * factor, tl.load(weight + channels, channels < SIZE, 0.0), NORM)
+            if PAIRS is not None:
+                partner = with_weight(partner * factor, _partners(weight, channels, True, ROPE_DIM, PAIRS), NORM)
+        if PAIRS is not None:
+            is_first = channels < ROPE_DIM // 2 if PAIRS == "halves" else channels % 2 == 0
+            own = own * cosine + tl.where(is_first, -partner, partner) * sine
+        result = own.to(out.dtype.element_ty)
+        tl.store(out + (rows * (HEADS + KV_HEADS) + head) * SIZE + channels, result, inside)
         if has_cache & (head >= HEADS):
-            store_rows(turned, located, tokens, tokens < T, True, SIZE, ROTATION)
+            store_rows(result, located, tokens, tokens < T, True, SIZE, ROTATION)
 
 
 @functools.cache
-def rotary_program(
+def rope_program(
     gpu: Gpu,
     heads: Heads,
     query_heads: int,
-    turned: int,
+    rope_dim: int,
     angle_dtype: torch.dtype,
     norm: str | None,
     interleaved: bool = False,
+    pairs: str | None = "halves",
 ) -> Program:
-    tensor, angles = multiple_of_16(pointer_to(heads.dtype)), multiple_of_16(pointer_to(angle_dtype))
+    tensor = multiple_of_16(pointer_to(heads.dtype))
+    angles = multiple_of_16(pointer_to(angle_dtype)) if pairs else None
     types: dict[str, str | None] = {"qkv": tensor, "out": tensor, "cos": angles, "sin": angles, "angle_rows": "i32"}
-    types |= dict.fromkeys(("query_gain", "key_gain"), tensor if norm else None) | {"eps": "fp32", "T": "i32"}
-    constants = heads.constants(gpu) | {"HEADS": query_heads, "TURNED": turned, "NORM": norm, "TOKENS": _TOKENS}
-    return Program(_rotary_kernel, gpu, types | PLACE_TYPES, constants | {"INTERLEAVED": interleaved}, warps=4)
+    types |= dict.fromkeys(("query_weight", "key_weight"), tensor if norm else None) | {"eps": "fp32", "T": "i32"}
+    constants = heads.constants(gpu) | {"HEADS": query_heads, "ROPE_DIM": rope_dim, "PAIRS": pairs, "NORM": norm}
+    constants |= {"TOKENS": _TOKENS, "INTERLEAVED": interleaved}
+    return Program(_rope_kernel, gpu, types | CACHE_REF_TYPES, constants, warps=4)
 
 
-def rotary(
+def queries_and_keys(
     qkv: torch.Tensor,
-    cos: torch.Tensor,
-    sin: torch.Tensor,
-    query_heads: int,
-    kv_heads: int,
+    layout: HeadLayout,
+    rope: Rope | None,
     norms: tuple[Norm, Norm] | None,
-    place: tuple[int, ...] | None = None,
+    cache_ref: CacheRef | None = None,
     int8: bool = False,
-    *,
-    interleaved: bool = False,
 ) -> torch.Tensor:
-    """`qkv` [batch, tokens, width] to queries and keys [batch, tokens, query_heads + kv_heads, size].
+    """`qkv` [batch, tokens, width] to queries and keys [batch, tokens, heads + kv_heads, size].
 
-    With a `place`, keys and values also go into that cache. `cos` and `sin` are [batch or 1, tokens, turned channels].
-    The two RMS norms, of queries and of keys, differ only in their weights. All tensors are contiguous and aligned.
+    With a `cache_ref`, keys and values also go into that cache. The two RMS norms, of each head of queries and of keys,
+    differ only in their weights. All tensors are contiguous and aligned.
     """
-    batch, T, width = qkv.shape
+    (batch, T, width), (query_heads, kv_heads, interleaved) = qkv.shape, layout
     size = width // (query_heads + 2 * kv_heads)
-    kind, gains, eps = None, (0, 0), 0.0
+    kind, weights, eps = None, (0, 0), 0.0
     if norms:
-        kind, gains, eps = norms[0][0], (norms[0][1].data_ptr(), norms[1][1].data_ptr()), norms[0][3]
-    heads = Heads(kv_heads, size, qkv.dtype, int8)
-    gpu = describe_gpu(qkv.get_device())
-    program = rotary_program(gpu, heads, query_heads, cos.shape[-1], cos.dtype, kind, interleaved)
+        kind, weights, eps = norms[0].kind, (norms[0].weight.data_ptr(), norms[1].weight.data_ptr()), norms[0].eps
+    rope_dim, angle_dtype, pairs, angles = 0, qkv.dtype, None, (0, 0, 0)
+    if rope:
+        cos, sin, pairs = rope
+        rope_dim, angle_dtype = cos.shape[-1], cos.dtype
+        angles = cos.data_ptr(), sin.data_ptr(), T if cos.shape[0] > 1 else 0
+    gpu, heads = describe_gpu(qkv.get_device()), Heads(kv_heads, size, qkv.dtype, int8)
+    program = rope_program(gpu, heads, query_heads, rope_dim, angle_dtype, kind, interleaved, pairs)
     out = qkv.new_empty((batch, T, query_heads + kv_heads, size))
     blocks = batch * -(-T // _TOKENS) * (query_heads + 2 * kv_heads)
-    angles = cos.data_ptr(), sin.data_ptr(), T if cos.shape[0] > 1 else 0
-    program.launch(blocks, qkv.data_ptr(), out.data_ptr(), *angles, *gains, eps, T, *(place or _NOWHERE))
+    program.launch(blocks, qkv.data_ptr(), out.data_ptr(), *angles, *weights, eps, T, *(cache_ref or CacheRef()))
     return out

@@ -10,10 +10,9 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from hf_w8a8_kernels.attention.kv_cache import with_aligned_rows
 from hf_w8a8_kernels.attention.varlen_encoder import find_segment
+from hf_w8a8_kernels.common import float_product, with_aligned_rows
 from hf_w8a8_kernels.launch.program import Gpu, Program, describe_gpu, multiple_of_16, pointer_to
-from hf_w8a8_kernels.quantize.rows import float_product
 from hf_w8a8_kernels.tiles import AttentionTile, choose_packed_attention_tile
 
 _LOG2_E = tl.constexpr(1.4426950408889634)
@@ -29,7 +28,7 @@ def capped(scores: tl.tensor, scaling: tl.tensor, softcap: tl.tensor) -> tl.tupl
 
 
 @triton.jit
-def take_in(
+def online_softmax_step(
     state: tl.tuple,
     query: tl.tensor,
     keys: tl.tensor,
@@ -45,9 +44,9 @@ def take_in(
         scores = tl.where(visible, scores, float("-inf"))
     new_largest = tl.maximum(largest, tl.max(scores, 1) * factor)
     weights = tl.exp2(tl.fma(scores, factor, (new_largest * -1.0)[:, None]))
-    fade = tl.exp2(largest - new_largest)
-    total = float_product(weights.to(query.dtype), values, total * fade[:, None])
-    return new_largest, tl.fma(weight_sum, fade, tl.sum(weights, 1)), total
+    rescale = tl.exp2(largest - new_largest)
+    total = float_product(weights.to(query.dtype), values, total * rescale[:, None])
+    return new_largest, tl.fma(weight_sum, rescale, tl.sum(weights, 1)), total
 
 
 @triton.jit
@@ -114,7 +113,7 @@ def _packed_attention_kernel(
         for key in range(0, begin, KEYS):
             key_tile = tl.load(keys + key * key_stride, channels < SIZE, 0.0)
             value_tile = tl.load(values + key * value_stride, channels < SIZE, 0.0)
-            state = take_in(state, query, key_tile, value_tile, None, scaling, softcap)
+            state = online_softmax_step(state, query, key_tile, value_tile, None, scaling, softcap)
     else:
         begin = tl.maximum(past + first + 1 - window, 0)
     for key in range(begin, end, KEYS):
@@ -123,7 +122,7 @@ def _packed_attention_kernel(
             visible &= (key + tile)[None, :] > own - window
         key_tile = tl.load(keys + key * key_stride, held, 0.0)
         value_tile = tl.load(values + key * value_stride, held, 0.0)
-        state = take_in(state, query, key_tile, value_tile, visible, scaling, softcap)
+        state = online_softmax_step(state, query, key_tile, value_tile, visible, scaling, softcap)
 
     mean = state[2] * (1.0 / tl.maximum(state[1], 1e-30))[:, None]
     tl.store(out + (packed * (KV_HEADS * GROUP) + heads) * SIZE + channels, mean, inside)

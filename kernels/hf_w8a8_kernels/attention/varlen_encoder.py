@@ -11,8 +11,8 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from hf_w8a8_kernels.common import float_product
 from hf_w8a8_kernels.launch.program import Gpu, Program, address_of, describe_gpu, multiple_of_16, pointer_to
-from hf_w8a8_kernels.quantize.rows import float_product
 from hf_w8a8_kernels.tiles import FloatTile, choose_attention_tile
 
 
@@ -61,7 +61,7 @@ def _load(
 
 
 @triton.jit
-def _take_in(
+def _online_softmax_step(
     state: tl.tuple,
     queries: tl.tuple,
     keys: tl.tensor,
@@ -131,12 +131,12 @@ def _segment_attention_kernel(
     whole = length // BLOCK_N * BLOCK_N
     for key in range(0, whole, BLOCK_N):
         keys = qkv + (tl.cast(key, tl.int64) * (3 * WIDTH) + WIDTH) + tl.arange(0, BLOCK_N) * (3 * WIDTH)
-        state = _take_in(state, queries, keys, None, scale, WIDTH, SIZE, MAIN, REST)
+        state = _online_softmax_step(state, queries, keys, None, scale, WIDTH, SIZE, MAIN, REST)
     # A class token leaves a single key over, so the last ones go in narrow blocks.
     for key in tl.range(whole, length, LAST_N, num_stages=1):
         last = key + tl.arange(0, LAST_N)
         last_keys = qkv + WIDTH + last.to(tl.int64) * (3 * WIDTH)
-        state = _take_in(state, queries, last_keys, last < length, scale, WIDTH, SIZE, MAIN, REST)
+        state = _online_softmax_step(state, queries, last_keys, last < length, scale, WIDTH, SIZE, MAIN, REST)
 
     inverse = (1.0 / state[1])[:, None]
     out += (start + rows).to(tl.int64)[:, None] * WIDTH + head * SIZE

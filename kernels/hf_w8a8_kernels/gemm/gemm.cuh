@@ -1,4 +1,4 @@
-// What both GEMMs share. gemm_hopper.py defines `Out`, `Bias` and the names in capitals that no file here does.
+// What both GEMMs share. hopper.py defines `Out`, `Bias`, `Factor` and the names in capitals that no file here does.
 
 constexpr bool GATED = GATE != Gate::none, WRITES_CODES = sizeof(Out) == 1;
 
@@ -13,7 +13,7 @@ struct Part {
 struct Arguments {
   const char* codes;
   const float* scales;
-  const Out* gain;
+  const Factor* factor;
   const Out* addend;
   Out* out;
   Part parts[3];
@@ -37,13 +37,13 @@ struct Source {
     row = column - (int)a.parts[part].start;
   }
 
-  // A gain, or the step of an INT8 output, is folded into both.
+  // A factor, or the step of an INT8 output, is folded into both.
   DEVICE float2 scale_and_bias(const Arguments& a) const {
     const Part& own = a.parts[part];
-    float gain = 1.0f;
-    if (HAS_GAIN && exists) gain = a.gain[column];
-    if (WRITES_CODES) gain = 1.0f / *own.out_scale;
-    return {exists ? own.scale[row] * gain : 0.0f, HAS_BIAS && exists ? (float)own.bias[row] * gain : 0.0f};
+    float factor = 1.0f;
+    if (HAS_FACTOR && exists) factor = a.factor[column];
+    if (WRITES_CODES) factor = 1.0f / *own.out_scale;
+    return {exists ? own.scale[row] * factor : 0.0f, HAS_BIAS && exists ? (float)own.bias[row] * factor : 0.0f};
   }
 };
 

@@ -46,7 +46,7 @@ DEVICE int first_loaded_row(const Arguments& a, int row) { return min(row, (int)
 
 DEVICE void load_operands(Shared& shared, const Arguments& a, const TensorMap* codes, const TensorMap* weights[3]) {
   const int rank = blockIdx.x % PAIR;
-  Turn<STAGES> stage;
+  Pipeline<STAGES> stage;
   prefetch_map(codes), prefetch_map(weights[0]);
   wait_for_previous_kernel();
   work_through(a, [&](int row, int column, auto width) {
@@ -82,7 +82,7 @@ DEVICE void load_operands(Shared& shared, const Arguments& a, const TensorMap* c
 
 DEVICE void load_columns(Shared& shared, const Arguments& a) {
   const int thread = threadIdx.x % 64;
-  Turn<1> turn;
+  Pipeline<1> pipeline;
   work_through(a, [&](int, int column, auto width) {
     constexpr int RUNS = width.value / 64;
     float2 factors[RUNS];
@@ -90,14 +90,14 @@ DEVICE void load_columns(Shared& shared, const Arguments& a) {
     for (int run = 0; run < RUNS; ++run) {
       factors[run] = Source<64>(a, column + 64 * run + thread).scale_and_bias(a);
     }
-    wait(address(&shared.columns_drained), turn.phase ^ 1);
+    wait(address(&shared.columns_drained), pipeline.phase ^ 1);
 #pragma unroll
     for (int run = 0; run < RUNS; ++run) {
       shared.column_scales[64 * run + thread] = factors[run].x;
       shared.biases[64 * run + thread] = factors[run].y;
     }
     arrive(address(&shared.columns_filled));
-    turn.advance();
+    pipeline.advance();
   });
 }
 
@@ -109,7 +109,7 @@ struct Writer {
   const Arguments& a;
   const TensorMap* map;
   const int lane = threadIdx.x % 32, warp = __shfl_sync(~0u, threadIdx.x / 32, 0), width = GATED ? a.N / 2 : a.N;
-  Turn<SLOTS> slot;
+  Pipeline<SLOTS> slot;
 
   // In pieces of 16 bytes, as `write` adds them.
   DEVICE void fetch_addend(uint4 (&pieces)[4], int row, int column) {
@@ -169,8 +169,8 @@ struct Writer {
 DEVICE void multiply_tiles(Shared& shared, const Arguments& a, const TensorMap* out) {
   const int lane = threadIdx.x % 32, warp = __shfl_sync(~0u, threadIdx.x / 32, 0), steps = ceil_div(a.K, BLOCK_K);
   Writer<Out> writer{shared, a, out};
-  Turn<STAGES> stage;
-  Turn<1> columns;
+  Pipeline<STAGES> stage;
+  Pipeline<1> columns;
   auto release = [&](u32 index) {
     if (PAIR == 1 && lane == 0) arrive(address(&shared.drained[index]));
     if (PAIR == 2 && lane < 2) arrive_in_block(address(&shared.drained[index]), lane);

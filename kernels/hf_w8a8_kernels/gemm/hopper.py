@@ -22,12 +22,13 @@ _FIELDS = f"5Q{5 * MAX_PARTS}Q5q"  # `Arguments` in gemm.cuh
 def _source(file: str, operands: Operands, constants: dict[str, int], *generated: str) -> str:
     constants = constants | {
         "HAS_BIAS": operands.bias_dtype is not None,
-        "HAS_GAIN": operands.has_gain,
+        "HAS_FACTOR": operands.factor_dtype is not None,
         "HAS_ADDEND": operands.has_addend,
         "RELU": operands.relu,
         "ROUGH": operands.dtype is torch.bfloat16,
     }
-    types = f"typedef {type_name(operands.dtype)} Out; typedef {type_name(operands.bias_dtype or torch.float32)} Bias;"
+    dtypes = {"Out": operands.dtype, "Bias": operands.bias_dtype, "Factor": operands.factor_dtype}
+    types = "".join(f"typedef {type_name(dtype or torch.float32)} {name};" for name, dtype in dtypes.items())
     gate = f"constexpr Gate GATE = Gate::{operands.gate or 'none'};"
     return assemble(constants, (*generated, types, gate), "gemm/gemm.cuh", f"gemm/{file}")
 

@@ -9,7 +9,7 @@ import torch
 
 from hf_w8a8_kernels.gemm.plan import plan_gemm
 from hf_w8a8_kernels.launch.program import address_of, describe_gpu, weights_are_steady
-from hf_w8a8_kernels.quantize.rows import Calibrated, calibrated_by, producer_blocks, quantize_program
+from hf_w8a8_kernels.quantize.rows import Calibrated, calibrated_by, count_blocks, quantize_program
 
 
 def linear(
@@ -51,7 +51,7 @@ def _plan(
     gpu = describe_gpu(device_index)
     multiply = plan_gemm(gpu, M, (N,), width, dtype, bias_dtype, weight_aligned).run
     quantizer = quantize_program(gpu, shape[-1], dtype, rotate, x_aligned, calibrated)
-    quantize, blocks = quantizer.launch, producer_blocks(quantizer, M)
+    quantize, blocks = quantizer.launch, count_blocks(quantizer, M)
     scales_offset = M * width + -(M * width) % 16
     scratch_bytes = scales_offset + 4 * M
 

@@ -12,13 +12,11 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from hf_w8a8_kernels.gemm.portable import tile_origin
+from hf_w8a8_kernels.common import tile_origin
 from hf_w8a8_kernels.launch.program import Gpu, Program, address_of, describe_gpu, multiple_of_16, pointer_to
+from hf_w8a8_kernels.operands import LowRank
 from hf_w8a8_kernels.quantize.activation import activate
 from hf_w8a8_kernels.tiles import FloatTile, choose_low_rank_tiles, count_tiles
-
-# down [rank, K], up [N, rank], scaling
-Branch = tuple[torch.Tensor, torch.Tensor, float]
 
 
 @triton.jit
@@ -156,7 +154,7 @@ def plan_low_rank(
 def add_low_rank(
     base: torch.Tensor,
     x: torch.Tensor,
-    branches: Sequence[Branch],
+    branches: Sequence[LowRank],
     span: slice,
     gaps: torch.Tensor | None,
     gate: str | None = None,

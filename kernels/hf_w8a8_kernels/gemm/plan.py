@@ -10,17 +10,15 @@ import torch
 
 from hf_w8a8_kernels.gemm.portable import MAX_PARTS, NO_SCALES, Operands, portable_program
 from hf_w8a8_kernels.launch.program import Gpu, address_of, describe_gpu
+from hf_w8a8_kernels.operands import Weights
 from hf_w8a8_kernels.tiles import Kind, Tile, choose_tile, count_tiles, rows_in_whole_rounds
 
 # Rows and columns are 32-bit in the kernels (addresses are 64-bit), with room for a last, partial tile.
 MAX_ROWS = 2**30
 
-# weight, weight_scale, bias
-Part = tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]
-
 
 class Plan(NamedTuple):
-    """`run` takes the addresses of codes, scales, gain, addend and output, then each part's three. 0 is none.
+    """`run` takes the addresses of codes, scales, factor, addend and output, then each part's three. 0 is none.
 
     An INT8 output also needs the addresses of three `out_scales`.
     """
@@ -58,7 +56,7 @@ def plan_gemm(
     aligned: bool,
     has_addend: bool = False,
     gate: str | None = None,
-    has_gain: bool = False,
+    factor_dtype: torch.dtype | None = None,
     one_scale: bool = False,
     relu: bool = False,
 ) -> Plan:
@@ -67,7 +65,7 @@ def plan_gemm(
     if max(M, N) > MAX_ROWS:
         raise ValueError(f"The INT8 GEMM takes at most {MAX_ROWS} rows and columns, not {M} x {N}.")
     operands = Operands(K, dtype, bias_dtype, len(widths), has_addend, aligned, N % 16 == 0)
-    operands = operands._replace(has_gain=has_gain, one_scale=one_scale, relu=relu)
+    operands = operands._replace(factor_dtype=factor_dtype, one_scale=one_scale, relu=relu)
     if gate and N >= 128:
         tile = choose_tile(gpu, M, N + -N % 128, K, aligned, gated=True)
         if tile.can_gate:
@@ -87,10 +85,10 @@ def _one_after_another(first: Plan, rest: Plan, rows: int, operands: Operands) -
     of_codes, of_scales = rows * operands.K, 0 if operands.one_scale else 4 * rows
     of_out = rows * first.width * operands.dtype.itemsize
 
-    def run(codes: int, scales: int, gain: int, addend: int, out: int, *parts: int, **options: Sequence[int]) -> None:
-        first.run(codes, scales, gain, addend, out, *parts, **options)
+    def run(codes: int, scales: int, factor: int, addend: int, out: int, *parts: int, **options: Sequence[int]) -> None:
+        first.run(codes, scales, factor, addend, out, *parts, **options)
         rest.run(
-            codes + of_codes, scales + of_scales, gain, addend and addend + of_out, out + of_out, *parts, **options
+            codes + of_codes, scales + of_scales, factor, addend and addend + of_out, out + of_out, *parts, **options
         )
 
     return first._replace(run=run)
@@ -99,25 +97,40 @@ def _one_after_another(first: Plan, rest: Plan, rows: int, operands: Operands) -
 def project(
     codes: torch.Tensor,
     scales: torch.Tensor,
-    parts: Sequence[Part],
+    parts: Sequence[Weights],
     dtype: torch.dtype,
     addend: torch.Tensor | None = None,
     gate: str | None = None,
-    gain: torch.Tensor | None = None,
+    factor: torch.Tensor | float | None = None,
 ) -> torch.Tensor:
-    """The `matmul`s with up to three parts side by side, times `gain` [N], plus `addend`, in one kernel.
+    """The `matmul`s with up to three parts side by side, times a `factor` or [N] of them, plus `addend`, in one kernel.
 
     The parts' biases are all None or all of one dtype. `addend` is like the result, and starts on a 16-byte boundary.
     `gate` names an activation. If the kernel for this shape can, it gives activation(first half) * second half, padded
     with zeros to a multiple of 64. The result's width shows that. `scales` of shape [1] serves all rows.
     """
-    return _launch(codes, scales, parts, dtype, addend, gate, gain)
+    if isinstance(factor, float | int):
+        factor = _repeated(factor, sum(len(codes) for codes, _, _ in parts), codes.device)
+    return _launch(codes, scales, parts, dtype, addend, gate, factor)
+
+
+_factors: dict[tuple[float, int, torch.device], torch.Tensor] = {}  # never dropped, since graphs hold their addresses
+
+
+def _repeated(factor: float, width: int, device: torch.device) -> torch.Tensor:
+    if (vector := _factors.get(key := (factor, width, device))) is None:
+        vector = torch.full((width,), factor, dtype=torch.float32, device=device)
+        # In a capture it is filled only by a replay. Outside, another stream may be the next to read it.
+        if vector.is_cuda and not torch.cuda.is_current_stream_capturing():
+            torch.cuda.current_stream(device).synchronize()
+            _factors[key] = vector
+    return vector
 
 
 def project_to_codes(
     codes: torch.Tensor,
     scales: torch.Tensor,
-    parts: Sequence[Part],
+    parts: Sequence[Weights],
     dtype: torch.dtype,
     out_scales: Sequence[torch.Tensor],
     relu: bool = False,
@@ -130,11 +143,11 @@ def project_to_codes(
 def _launch(
     codes: torch.Tensor,
     scales: torch.Tensor,
-    parts: Sequence[Part],
+    parts: Sequence[Weights],
     dtype: torch.dtype,
     addend: torch.Tensor | None,
     gate: str | None,
-    gain: torch.Tensor | None,
+    factor: torch.Tensor | None,
     out_scales: Sequence[int] = NO_SCALES,
     relu: bool = False,
 ) -> torch.Tensor:
@@ -149,10 +162,10 @@ def _launch(
     if not (M and N):
         return codes.new_empty((*leading, N), dtype=dtype)
     gpu, bias_dtype = describe_gpu(codes.get_device()), None if bias is None else bias.dtype
-    epilogue = addend is not None, gate, gain is not None, scales.ndim == 1, relu
+    epilogue = addend is not None, gate, None if factor is None else factor.dtype, scales.ndim == 1, relu
     plan = plan_gemm(gpu, M, tuple(widths), K, dtype, bias_dtype, low_bits % 16 == 0, *epilogue)
     out = codes.new_empty((*leading, plan.width), dtype=dtype)
-    of_rows = address, scales.data_ptr(), address_of(gain), address_of(addend), out.data_ptr()
+    of_rows = address, scales.data_ptr(), address_of(factor), address_of(addend), out.data_ptr()
     plan.run(*of_rows, *addresses, out_scales=out_scales)
     return out
 
@@ -170,4 +183,4 @@ def matmul(
     int8 codes [..., K] and weight [N, K]; float32 scales [..., 1] and weight_scale [N, 1]; float bias [N].
     The caller sees to it that all of them are contiguous and on one GPU.
     """
-    return project(codes, scales, [(weight, weight_scale, bias)], dtype)
+    return project(codes, scales, [Weights(weight, weight_scale, bias)], dtype)

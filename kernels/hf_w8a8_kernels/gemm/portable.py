@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from hf_w8a8_kernels.common import prefetch, tile_origin
 from hf_w8a8_kernels.launch.program import Gpu, Program, multiple_of_16, pointer_to
 from hf_w8a8_kernels.quantize.rows import saturate_to_codes
 from hf_w8a8_kernels.tiles import Tile
@@ -29,15 +30,9 @@ class Operands(NamedTuple):
     even_n: bool  # N is a multiple of 16
     gate: str | None = None  # an activation: the first half of the columns goes through it and multiplies the second
     half: int = 0  # the width of each of those halves
-    has_gain: bool = False
+    factor_dtype: torch.dtype | None = None
     one_scale: bool = False  # for all rows of the codes
     relu: bool = False  # before an int8 output is rounded
-
-
-@triton.jit
-def prefetch(lines: tl.tensor) -> None:
-    """Draws the 128 bytes at each address into L2. That is safe before `gdc_wait`, since L2 also sees later writes."""
-    tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [lines], tl.int32, False, 1)
 
 
 @triton.jit
@@ -82,20 +77,10 @@ def output_codes(steps: tl.tensor, RELU: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def tile_origin(tile: tl.tensor, M: tl.tensor, N: tl.tensor, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr) -> tl.tuple:
-    """Tiles run down bands of 2048 rows, so that those in flight share operands in L2."""
-    BAND: tl.constexpr = 2048 // BLOCK_M
-    per_band = BAND * ((N + BLOCK_N - 1) // BLOCK_N)
-    first = tile // per_band * BAND
-    height = min((M + BLOCK_M - 1) // BLOCK_M - first, BAND)
-    return (first + tile % per_band % height) * BLOCK_M, tile % per_band // height * BLOCK_N
-
-
-@triton.jit
 def _portable_gemm_kernel(
     codes: tl.tensor,
     scales: tl.tensor,
-    gain: tl.tensor,
+    factor: tl.tensor,
     addend: tl.tensor,
     out: tl.tensor,
     weight_0: tl.tensor,
@@ -164,8 +149,8 @@ def _portable_gemm_kernel(
     if bias_0 is not None:
         bias = tl.load(of_columns((bias_0, bias_1, bias_2), starts, columns), columns < N)
         result += bias.to(tl.float32)[None, :]
-    if gain is not None:
-        result *= tl.load(gain + columns, columns < N).to(tl.float32)[None, :]
+    if factor is not None:
+        result *= tl.load(factor + columns, columns < N).to(tl.float32)[None, :]
     if addend is not None:
         if not EARLY:
             added = tl.load(addend + offsets, inside)
@@ -181,7 +166,7 @@ def _types(operands: Operands) -> dict[str, str | None]:
     types: dict[str, str | None] = {
         "codes": matrix,
         "scales": pointer_to(torch.float32),
-        "gain": pointer_to(operands.dtype) if operands.has_gain else None,
+        "factor": pointer_to(operands.factor_dtype) if operands.factor_dtype else None,
         "addend": out if operands.has_addend else None,
         "out": out,
     }

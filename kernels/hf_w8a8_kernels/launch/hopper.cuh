@@ -24,7 +24,7 @@ DEVICE void let_next_kernel_start() { asm volatile("griddepcontrol.launch_depend
 
 // A place in a ring of barriers.
 template <int LENGTH>
-struct Turn {
+struct Pipeline {
   u32 index = 0, phase = 0;
   DEVICE void advance() {
     if (++index == LENGTH) index = 0, phase ^= 1;

@@ -10,10 +10,10 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from hf_w8a8_kernels.gemm.plan import Part
-from hf_w8a8_kernels.gemm.portable import tile_origin
+from hf_w8a8_kernels.common import tile_origin
 from hf_w8a8_kernels.launch.program import Gpu, Program, address_of, describe_gpu, multiple_of_16, pointer_to
 from hf_w8a8_kernels.moe.routing import Groups
+from hf_w8a8_kernels.operands import Weights
 from hf_w8a8_kernels.tiles import GroupedTile, choose_grouped_tile
 
 
@@ -106,7 +106,7 @@ def grouped_program(
 
 
 def project_pairs(
-    codes: torch.Tensor, scales: torch.Tensor, groups: Groups, stack: Part, dtype: torch.dtype
+    codes: torch.Tensor, scales: torch.Tensor, groups: Groups, stack: Weights, dtype: torch.dtype
 ) -> torch.Tensor:
     """Codes [tokens, K] or [tokens, top_k, K] to [tokens, top_k, N]. The rows of pairs without an expert mean nothing.
 

@@ -11,8 +11,8 @@ import torch
 import triton
 import triton.language as tl
 
+from hf_w8a8_kernels.common import first_row
 from hf_w8a8_kernels.launch.program import Gpu, Program, address_of, describe_gpu, multiple_of_16, pointer_to
-from hf_w8a8_kernels.quantize.rows import first_row
 from hf_w8a8_kernels.tiles import choose_group_height
 
 _INDEX = pointer_to(torch.int64)

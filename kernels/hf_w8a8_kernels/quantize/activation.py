@@ -6,15 +6,16 @@ import torch
 import triton
 import triton.language as tl
 
+from hf_w8a8_kernels.common import first_row
 from hf_w8a8_kernels.launch.program import Gpu, Program, describe_gpu, multiple_of_16, pointer_to
+from hf_w8a8_kernels.operands import Quantized
 from hf_w8a8_kernels.quantize.rows import (
     UNCALIBRATED,
     Calibrated,
     calibrated_by,
-    first_row,
-    produce,
-    producer_program,
+    launch_quantizing,
     quantize_tile,
+    quantizing_program,
 )
 
 
@@ -46,6 +47,10 @@ def activate(values: tl.tensor, FUNCTION: tl.constexpr) -> tl.tensor:
         return _times_sigmoid(values, 1.5957691216057308 * (values + 0.044715 * values * values * values))
     elif FUNCTION == "gelu_quick":
         return _times_sigmoid(values, 1.702 * values)
+    elif FUNCTION == "relu":
+        return tl.where(values < 0, 0.0, values)  # unlike a maximum, this keeps a NaN
+    elif FUNCTION == "relu2":
+        return tl.where(values < 0, 0.0, values * values)
     else:
         tl.static_assert(FUNCTION == "gelu")
         return _gelu(values)
@@ -106,7 +111,7 @@ def activation_program(
     calibrated: Calibrated = UNCALIBRATED,
 ) -> Program:
     x, options = multiple_of_16(pointer_to(dtype)), {"FUNCTION": function, "GATED": gated}
-    return producer_program(
+    return quantizing_program(
         _activate_quantize_kernel, gpu, {"x": x}, options, K, dtype, rotate, calibrated, True, keep_floats, True
     )
 
@@ -119,9 +124,9 @@ def activate_quantize(
     keep_floats: bool = False,
     divisor: torch.Tensor | None = None,
     static_scale: torch.Tensor | None = None,
-) -> tuple[torch.Tensor, ...]:
+) -> Quantized:
     """`x` is contiguous and starts on a 16-byte boundary. If `gated`, its first half is the gate."""
     K = x.shape[-1] // (2 if gated else 1)
     gpu, calibrated = describe_gpu(x.get_device()), calibrated_by(divisor, static_scale)
     program = activation_program(gpu, K, x.dtype, function, gated, rotate, keep_floats, calibrated)
-    return produce(program, x, divisor, static_scale)
+    return launch_quantizing(program, x, divisor, static_scale)

@@ -9,23 +9,24 @@ import torch
 import triton
 import triton.language as tl
 
+from hf_w8a8_kernels.common import first_row
 from hf_w8a8_kernels.launch.program import Gpu, Program, address_of, describe_gpu, multiple_of_16, pointer_to
+from hf_w8a8_kernels.operands import Norm, Quantized
 from hf_w8a8_kernels.quantize.rows import (
     UNCALIBRATED,
     Calibrated,
     calibrated_by,
-    first_row,
-    produce,
-    producer_program,
+    launch_quantizing,
     quantize_tile,
+    quantizing_program,
     tile_indices,
 )
 from hf_w8a8_kernels.tiles import goes_in_pieces
 
 
 @triton.jit
-def with_gain(normed: tl.tensor, weight: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
-    """KIND is "rms", "layer" or "rms_plus_one", whose weight is the gain less one."""
+def with_weight(normed: tl.tensor, weight: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
+    """KIND is "rms", "layer" or "rms_plus_one", as in `Norm`."""
     if KIND == "rms_plus_one":
         return normed * (1.0 + weight.to(tl.float32))
     else:
@@ -46,7 +47,7 @@ def _row_means(values: tl.tensor, K: tl.constexpr, ROWS: tl.constexpr) -> tl.ten
 @triton.jit
 def _moment(
     x: tl.tensor,
-    center: tl.tensor,
+    mean: tl.tensor,
     first: tl.tensor,
     M: tl.tensor,
     POWER: tl.constexpr,
@@ -59,8 +60,8 @@ def _moment(
         # Spelled as in `quantize_tile`, so that the compiler loads the row once.
         inside = (first + row < M) & (start + column < K)
         values = tl.load(x + (row * K + (start + column)), inside, 0.0).to(tl.float32)
-        if center is not None:
-            values = tl.where(inside, values - center, 0.0)
+        if mean is not None:
+            values = tl.where(inside, values - mean, 0.0)
         if POWER == 2:
             values *= values
         if start == 0:
@@ -83,17 +84,17 @@ def _statistics(
 ) -> tl.tuple:
     """What to subtract from each row, and what to multiply it by then."""
     if KIND == "layer":
-        center = _moment(x, None, first, M, 1, K, ROWS, SPAN)
-        return center, tl.rsqrt(_moment(x, center, first, M, 2, K, ROWS, SPAN) + eps)
+        mean = _moment(x, None, first, M, 1, K, ROWS, SPAN)
+        return mean, tl.rsqrt(_moment(x, mean, first, M, 2, K, ROWS, SPAN) + eps)
     else:
         return 0.0, tl.rsqrt(_moment(x, None, first, M, 2, K, ROWS, SPAN) + eps)
 
 
 @triton.jit
 def _normed(operands: tl.tuple, row: tl.tensor, column: tl.tensor, inside: tl.tensor, K: tl.constexpr) -> tl.tensor:
-    x, weight, center, factor = operands[:4]
+    x, weight, mean, factor = operands[:4]
     values = tl.load(x + (row * K + column), inside, 0.0).to(tl.float32)
-    values = with_gain((values - center) * factor, tl.load(weight + column, column < K, 0.0), operands[5])
+    values = with_weight((values - mean) * factor, tl.load(weight + column, column < K, 0.0), operands[5])
     if operands[4] is not None:
         values += tl.load(operands[4] + column, column < K, 0.0).to(tl.float32)
     return values.to(x.dtype.element_ty)
@@ -121,10 +122,10 @@ def _norm_quantize_kernel(
 ) -> None:
     first = first_row(ROWS, OVERLAP, early)
     x += first * K
-    center, factor = _statistics(x, first, M, eps, KIND, K, ROWS, SPAN)
+    mean, factor = _statistics(x, first, M, eps, KIND, K, ROWS, SPAN)
     quantize_tile(
         _normed,
-        (x, weight, center, factor, bias, KIND),
+        (x, weight, mean, factor, bias, KIND),
         (divisor, static_scale),
         (codes, scales, floats),
         first,
@@ -150,11 +151,11 @@ def _norm_add_kernel(
     KIND: tl.constexpr,
 ) -> None:
     first = first_row(1, OVERLAP) * K
-    center, factor = _statistics(x + first, 0, 1, eps, KIND, K, 1, SPAN)
+    mean, factor = _statistics(x + first, 0, 1, eps, KIND, K, 1, SPAN)
     row, column = tile_indices(1, SPAN)
     for start in range(0, K, SPAN):
         at = start + column
-        normed = _normed((x + first, weight, center, factor, bias, KIND), row, at, at < K, K)
+        normed = _normed((x + first, weight, mean, factor, bias, KIND), row, at, at < K, K)
         tl.store(
             out + first + at, normed.to(tl.float32) + tl.load(residual + first + at, at < K).to(tl.float32), at < K
         )
@@ -178,7 +179,7 @@ def norm_quantize_program(
     in_pieces: bool = False,
 ) -> Program:
     inputs, options = _input_types(dtype, has_bias), {"KIND": kind}
-    return producer_program(
+    return quantizing_program(
         _norm_quantize_kernel, gpu, inputs, options, K, dtype, rotate, calibrated, True, keep_floats, True, in_pieces
     )
 
@@ -191,10 +192,6 @@ def norm_add_program(gpu: Gpu, K: int, dtype: torch.dtype, kind: str, has_bias: 
     return Program(_norm_add_kernel, gpu, types, constants, warps=8)
 
 
-# kind, weight, bias, eps
-Norm = tuple[str, torch.Tensor, torch.Tensor | None, float]
-
-
 def norm_quantize(
     x: torch.Tensor,
     norm: Norm,
@@ -202,13 +199,13 @@ def norm_quantize(
     keep_floats: bool = False,
     divisor: torch.Tensor | None = None,
     static_scale: torch.Tensor | None = None,
-) -> tuple[torch.Tensor, ...]:
+) -> Quantized:
     kind, weight, bias, eps = norm
     gpu, calibrated = describe_gpu(x.get_device()), calibrated_by(divisor, static_scale)
     K, has_bias = x.shape[-1], bias is not None
     in_pieces = static_scale is not None and goes_in_pieces(x.numel() // K, K)
     program = norm_quantize_program(gpu, K, x.dtype, kind, has_bias, rotate, keep_floats, calibrated, in_pieces)
-    return produce(program, x, divisor, static_scale, weight.data_ptr(), address_of(bias), eps)
+    return launch_quantizing(program, x, divisor, static_scale, weight.data_ptr(), address_of(bias), eps)
 
 
 def norm_add(x: torch.Tensor, norm: Norm, residual: torch.Tensor) -> torch.Tensor:

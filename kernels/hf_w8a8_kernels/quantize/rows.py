@@ -1,6 +1,6 @@
 """Float rows to INT8 codes with one scale a row, after an optional Hadamard rotation in blocks of 64.
 
-A producer is a kernel that does this to rows which it computes on the way. All of them share `quantize_tile`.
+A quantizing kernel does this to rows which it computes on the way. All of them share `quantize_tile`.
 Calibration may add a float32 `divisor` for each channel, and a `static_scale` for all rows, at which codes saturate.
 A minus sign on that scale only lets them reach -128.
 """
@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import torch
 import triton
 import triton.language as tl
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from hf_w8a8_kernels.common import first_row, float_product
 from hf_w8a8_kernels.launch.program import (
     Gpu,
     Program,
@@ -22,15 +22,7 @@ from hf_w8a8_kernels.launch.program import (
     pointer_to,
     weights_are_steady,
 )
-
-
-@triton.jit
-def float_product(left: tl.tensor, right: tl.tensor, total: tl.tensor) -> tl.tensor:
-    """On tensor cores, and for float32 still to its full precision."""
-    if left.dtype == tl.float32:
-        return tl.dot(left, right, total, input_precision="tf32x3")
-    else:
-        return tl.dot(left, right, total)
+from hf_w8a8_kernels.operands import Quantized
 
 
 @triton.jit
@@ -77,17 +69,6 @@ def round_to_codes(values: tl.tensor, scale: tl.tensor) -> tl.tensor:
 @triton.jit
 def saturate_to_codes(steps: tl.tensor, lowest: tl.tensor = -127.0) -> tl.tensor:
     return (tl.minimum(tl.maximum(steps, lowest), 127.0) + 12582912.0).to(tl.int32, bitcast=True).to(tl.int8)
-
-
-@triton.jit
-def first_row(ROWS: tl.constexpr, OVERLAP: tl.constexpr, early: tl.tensor = 0) -> tl.tensor:
-    """Of this block's ROWS rows, once the kernel before this one has written them. See `steady_weights` for `early`."""
-    if OVERLAP:
-        if early != 0:
-            gdc_launch_dependents()
-        gdc_wait()
-        gdc_launch_dependents()
-    return tl.program_id(0).to(tl.int64) * ROWS
 
 
 @triton.jit
@@ -205,7 +186,7 @@ def _quantize_kernel(
 
 
 class Calibrated(NamedTuple):
-    """Which of calibration's tensors a producer is compiled for."""
+    """Which of calibration's tensors a quantizing kernel is compiled for."""
 
     divisor: bool = False
     static_scale: bool = False
@@ -224,7 +205,7 @@ def padded_width(K: int, rotate: bool) -> int:
     return K + -K % 64 if rotate else K
 
 
-def producer_program(
+def quantizing_program(
     kernel: Any,
     gpu: Gpu,
     inputs: dict[str, str | None],
@@ -272,22 +253,22 @@ def producer_program(
     return Program(kernel, gpu, inputs | outputs, constants | options, warps=4)
 
 
-def producer_blocks(program: Program, M: int) -> int:
+def count_blocks(program: Program, M: int) -> int:
     return -(-M // program.constants["ROWS"])
 
 
-def produce(
+def launch_quantizing(
     program: Program, x: torch.Tensor, divisor: torch.Tensor | None, static_scale: torch.Tensor | None, *inputs: float
-) -> tuple[torch.Tensor, ...]:
-    """Launch a producer on the rows of `x`: codes, scales and, if the program keeps them, the float rows."""
+) -> Quantized:
+    """Launch a quantizing kernel on the rows of `x`: codes, scales and, if the program keeps them, the float rows."""
     leading, K = x.shape[:-1], program.constants["K"]
     codes = x.new_empty((*leading, padded_width(K, program.constants["ROTATE"])), dtype=torch.int8)
     scales = x.new_empty((*leading, 1), dtype=torch.float32)
     floats = x.new_empty((*leading, K)) if program.types["floats"] else None
     if M := scales.numel():
         outputs = address_of(divisor), address_of(static_scale), codes.data_ptr(), scales.data_ptr(), address_of(floats)
-        program.launch(producer_blocks(program, M), x.data_ptr(), *inputs, *outputs, M, weights_are_steady.get())
-    return (codes, scales) if floats is None else (codes, scales, floats)
+        program.launch(count_blocks(program, M), x.data_ptr(), *inputs, *outputs, M, weights_are_steady.get())
+    return Quantized(codes, scales, floats)
 
 
 @functools.cache
@@ -295,14 +276,14 @@ def quantize_program(
     gpu: Gpu, K: int, dtype: torch.dtype, rotate: bool, aligned: bool, calibrated: Calibrated = UNCALIBRATED
 ) -> Program:
     x = multiple_of_16(pointer_to(dtype), aligned)
-    return producer_program(_quantize_kernel, gpu, {"x": x}, {}, K, dtype, rotate, calibrated, aligned)
+    return quantizing_program(_quantize_kernel, gpu, {"x": x}, {}, K, dtype, rotate, calibrated, aligned)
 
 
 def quantize_rows(
     x: torch.Tensor, rotate: bool, divisor: torch.Tensor | None = None, static_scale: torch.Tensor | None = None
-) -> tuple[torch.Tensor, ...]:
+) -> tuple[torch.Tensor, torch.Tensor]:
     """Float [..., K] to int8 codes [..., K] and float32 scales [..., 1]. `rotate` pads K to a multiple of 64."""
     x = x.contiguous()
     gpu, calibrated = describe_gpu(x.get_device()), calibrated_by(divisor, static_scale)
     program = quantize_program(gpu, x.shape[-1], x.dtype, rotate, x.data_ptr() % 16 == 0, calibrated)
-    return produce(program, x, divisor, static_scale)
+    return launch_quantizing(program, x, divisor, static_scale)[:2]

@@ -11,8 +11,8 @@ from hf_w8a8.compat.cache import CACHE
 from hf_w8a8.layers.partial_lora import ImageTokens
 from hf_w8a8.quantizer.fast_paths import switch_off
 from tests.support import decoders, internlm, models, oracle
+from tests.support.backends import each_dtype
 from tests.support.internlm import edited, load
-from tests.support.routes import each_dtype
 
 pytestmark = pytest.mark.usefixtures("without_gradients")
 NAMES = {
@@ -95,7 +95,7 @@ def spans(model, batch=2):
 
 @each_dtype
 def test_fusing_changes_only_the_order_of_sums(folder_of, kind, dtype, monkeypatch):
-    monkeypatch.setattr("hf_w8a8.fusion.admission.log_once", pytest.fail)
+    monkeypatch.setattr("hf_w8a8.fusion.switch.log_once", pytest.fail)
     ours, plain = decoders.pair(model=load(folder_of(kind)), dtype=dtype)
     assert torch.equal(ours(models.ids(2, 9)).logits, plain(models.ids(2, 9)).logits)
     if "intern" not in kind:

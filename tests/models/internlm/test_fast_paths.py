@@ -8,7 +8,7 @@ import torch
 
 import hf_w8a8
 from hf_w8a8.compat.cache import CACHE
-from hf_w8a8.graphs.cache import pool_of
+from hf_w8a8.graphs.cache import graphs_of
 from tests.support import decoders, interpreter, oracle
 from tests.support.internlm import load, photo, question, tokenizer_of, traced_chat
 from tests.support.interpreter import INTERPRETED
@@ -93,9 +93,9 @@ def test_the_towers_graph_follows_changes(pair):
     for hook in hooks:
         hook.remove()
     assert_encode_alike(ours, plain)
-    assert len(pool_of(towers[0]).steps) == 1
-    assert not pool_of(copy.deepcopy(towers[0])).steps
-    assert not pool_of(ours.cpu().vit.vision_tower.vision_model).steps
+    assert len(graphs_of(towers[0]).steps) == 1
+    assert not graphs_of(copy.deepcopy(towers[0])).steps
+    assert not graphs_of(ours.cpu().vit.vision_tower.vision_model).steps
 
 
 def test_where_the_tower_has_no_graph(pair, monkeypatch):
@@ -105,7 +105,7 @@ def test_where_the_tower_has_no_graph(pair, monkeypatch):
     assert hf_w8a8.summary(ours).tower_graphs.startswith("none in the last call (gradients are on")
     monkeypatch.setattr("hf_w8a8.graphs.encoder.MAX_WORK", 0)
     assert_encode_alike(ours, plain, count=2)
-    assert not pool_of(ours.vit.vision_tower.vision_model).steps
+    assert not graphs_of(ours.vit.vision_tower.vision_model).captured
 
 
 @pytest.fixture

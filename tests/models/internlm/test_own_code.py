@@ -28,7 +28,7 @@ class InternLM2ForCausalLM(transformers.PreTrainedModel):
         return past_key_values.get_seq_length()
 """
 TOKENIZER = """
-from hf_w8a8.models.internlm.tokenizer import InternLMTokenizer
+from hf_w8a8.remote_code.internlm.tokenizer import InternLMTokenizer
 class InternLM2Tokenizer(InternLMTokenizer):
     pass
 """

@@ -8,7 +8,7 @@ from transformers import AutoModel, AutoModelForCausalLM, DynamicCache, StaticCa
 
 import hf_w8a8
 from hf_w8a8 import Int8Cache, W8A8Config
-from hf_w8a8.attention.int8 import Int8Attention
+from hf_w8a8.attention.int8_module import Int8Attention
 from hf_w8a8.compat.cache import CACHE
 from hf_w8a8.quantizer.fast_paths import switch_off
 from tests.support import decoders, models, opt

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
+from hf_w8a8.attention.interface import attend
+from hf_w8a8.attention.problem import Packed, Problem
 from hf_w8a8.compat.cache import CACHE, takes_options, update_cache
-from hf_w8a8.ops.dispatch import cache_kernels
 
 # The engine builds no masks for a name with "flash" in it. It gets a prefix where the engine's own functions have one.
 NAME = "paged|" * ("paged|sdpa" in AttentionInterface()) + "w8a8_paged_flash"
@@ -52,17 +53,9 @@ def attend_in_batch(
     if (cache := options.pop("cache", None)) is not None:  # the attention module has not seen it
         update = update_cache if takes_options(type(cache)) else _update_older_cache
         key, value = update(cache, key, value, module.layer_idx, options)
-    kernels, key_bounds = cache_kernels(query.device), options["cu_seq_lens_k"]
-    scaling, softcap = options.get("scaling") or query.shape[3] ** -0.5, options.get("softcap")
-    queries, keys, values = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
-
-    if (table := options["block_table"]) is not None:
-        pages = options["k_cache"], options["v_cache"]
-        _check_dtypes(queries, keys, values, *pages)
-        return kernels.attend_paged(queries, keys, values, pages, table, key_bounds, scaling, softcap)[None], None
-    _check_dtypes(queries, keys, values)
-    bounds, window = (options["cu_seq_lens_q"], key_bounds), options.get("sliding_window") or None
-    return kernels.attend_packed(queries, keys, values, bounds, scaling, softcap, window)[None], None
+    pages = None if options["block_table"] is None else (options["k_cache"], options["v_cache"])
+    out = attend(Problem(module, query, Packed(key, value, pages), None, options))
+    return out.unflatten(-1, (query.shape[1], -1)), None
 
 
 def _update_older_cache(
@@ -81,9 +74,3 @@ def _update_older_cache(
         pages = [each[place].unflatten(0, (-1, cache.block_size)) for each in (cache.key_cache, cache.value_cache)]
     options.update(k_cache=pages[0], v_cache=pages[1], block_table=options["block_table"][group])
     return keys, values
-
-
-def _check_dtypes(*tensors: torch.Tensor) -> None:
-    """The kernels take bare addresses."""
-    if len(kinds := {(tensor.dtype, tensor.device) for tensor in tensors}) > 1:
-        raise TypeError(f"Queries, keys, values and their cache need one dtype and one device, but have {kinds}.")

@@ -1,4 +1,4 @@
-"""The family's rotary angles."""
+"""The family's RoPE angles."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 
-class RotaryAngles(nn.Module):
+class RopeAngles(nn.Module):
     """Dynamic scaling follows from the positions of each call, on their device.
 
     transformers' own module reads the length on the host, which stalls every step, and remembers earlier calls.

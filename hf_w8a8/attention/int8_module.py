@@ -8,13 +8,14 @@ import torch.nn.functional as F
 from torch import nn
 from transformers import Cache, DynamicCache, DynamicLayer
 
-from hf_w8a8.attention.decode import Handle
+from hf_w8a8.attention.interface import attend
+from hf_w8a8.attention.problem import Codes, Problem
 from hf_w8a8.compat.cache import CACHE, update_cache
 from hf_w8a8.compat.hooks import may_record
-from hf_w8a8.fallback import Uncapturable, log_once
+from hf_w8a8.fallback import Uncapturable
+from hf_w8a8.kv_cache.table import Handle
 from hf_w8a8.layers.linear import KeepsScales
 from hf_w8a8.ops import int8_attention
-from hf_w8a8.ops.dispatch import route_for
 from hf_w8a8.ops.linear import FLOAT_TYPES
 from hf_w8a8.ops.reference import to_codes
 
@@ -74,7 +75,7 @@ class Int8Attention(KeepsScales):
             if isinstance(keys, Handle):
                 if mask is not keys.layer.mask:
                     raise Uncapturable("its attention takes a mask of its own")
-                return keys.place[0], None
+                return keys.cache_ref.table, None
             if keys.dtype is not torch.int8 or values.shape != keys.shape:
                 raise ValueError(f"An all-INT8 model keeps codes, but this {type(cache).__name__} holds {keys.dtype}.")
             if mask is None and cache.is_compileable:  # a static cache also returns its empty slots
@@ -93,20 +94,7 @@ class Int8Attention(KeepsScales):
         return (keys, values), mask
 
     def _attend(self, queries: torch.Tensor, context: Any, mask: Any, scales: Sequence[torch.Tensor], out: Any) -> Any:
-        attend = int8_attention.attend_codes
-        # The compiler and the tracer cannot see our launches.
-        if not (torch.compiler.is_compiling() or torch.jit.is_tracing()) and (
-            kernels := route_for(queries.device).cache
-        ):
-            if self.head_dim % 16 or self.head_dim > 128:
-                log_once("INT8 attention runs in plain torch: the kernel needs heads of a multiple of 16, up to 128")
-            elif all(scale.device == queries.device and scale.dtype is torch.float32 for scale in scales):
-                return kernels.attend_codes(queries, context, mask, scales, self.scaling, out)
-            else:
-                raise TypeError(f"INT8 attention needs float32 scales on {queries.device}.")
-        if isinstance(context, int):
-            raise Uncapturable("its heads are too large for the INT8 attention kernel")
-        return attend(queries, context, mask, scales, self.scaling, out)
+        return attend(Problem(self, queries, Codes(context, scales, out), mask, {"scaling": self.scaling}))
 
     def _zero_with_gradient(
         self, floats: list[torch.Tensor], context: Any, mask: torch.Tensor | None, scales: Sequence[torch.Tensor]

@@ -1,0 +1,26 @@
+"""The one place that chooses the code for an attention."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from hf_w8a8.attention import kernels, stock
+from hf_w8a8.attention.problem import Cached, Codes, Dense, Merged, Packed, Problem
+
+# For each kind of context, from the fastest to the most general. One that cannot serve gives None.
+BACKENDS: dict[type, tuple[Callable[[Problem[Any]], torch.Tensor | None], ...]] = {
+    Cached: (kernels.decode,),
+    Dense: (kernels.causal_prefill, stock.sdpa_without_cudnn, stock.own_function),
+    Merged: (kernels.segments, stock.own_function_by_segment),
+    Packed: (kernels.paged_decode, kernels.packed_prefill),
+    Codes: (kernels.on_codes, stock.definition_on_codes),
+}
+
+
+def attend(problem: Problem[Any]) -> torch.Tensor:
+    """[batch, tokens, heads * size]."""
+    for backend in BACKENDS[type(problem.context)]:
+        if (out := backend(problem)) is not None:
+            return out
+    raise NotImplementedError(f"No backend serves this attention over {type(problem.context).__name__} keys.")

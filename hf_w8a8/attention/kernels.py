@@ -1,0 +1,103 @@
+"""The backends that run our kernels."""
+
+from typing import Any
+
+import torch
+
+from hf_w8a8.attention.problem import Cached, Codes, Dense, Merged, Packed, Problem, is_standard
+from hf_w8a8.fallback import log_once
+from hf_w8a8.kv_cache.table import locate_mask
+from hf_w8a8.ops.dispatch import backend_for, kernels_for
+
+_FOR_THE_MODEL = {"output_hidden_states", "return_dict", "use_cache", "scaling", "dropout"}
+
+
+def decode(problem: Problem[Cached]) -> torch.Tensor:
+    (layer, cache_ref, kv_shape), options = problem.context, problem.options
+    # transformers' SDPA ignores the cap where it does not refuse it.
+    softcap = None if problem.implementation == "sdpa" else options.get("softcap")
+    window, mask = layer.sliding_window or options.get("sliding_window"), locate_mask(problem.mask, cache_ref)
+    return kernels_for(kv_shape.device).attend(
+        problem.queries.squeeze(2), kv_shape.kv_heads, cache_ref, layer.int8, mask, problem.scaling, softcap, window
+    )
+
+
+def causal_prefill(problem: Problem[Dense]) -> torch.Tensor | None:
+    """What transformers' SDPA computes without a mask."""
+    queries, (keys, values), options = problem.queries, problem.context, problem.options
+    kernel = backend_for(queries.device).attend_causally
+    if not kernel or problem.mask is not None or problem.implementation != "sdpa" or not is_standard("sdpa"):
+        return None
+    if options.get("softcap") is not None or options.get("position_bias") is not None or not problem.is_causal:
+        return None
+    if type(keys) is not torch.Tensor or type(values) is not torch.Tensor:
+        return None
+    (batch, heads, tokens, size), kv_heads = queries.shape, keys.shape[1]
+    expected = (batch, kv_heads, tokens, size), queries.dtype, queries.device
+    if heads % kv_heads or any((item.shape, item.dtype, item.device) != expected for item in (keys, values)):
+        return None
+    fits = size in (64, 128) and queries.dtype.itemsize == 2 and problem.scaling > 0
+    return kernel(queries, keys, values, problem.scaling, problem.last_only) if fits else None
+
+
+def segments(problem: Problem[Merged]) -> torch.Tensor | None:
+    (qkv, bounds), (_, heads, tokens, size) = problem.context, problem.queries.shape
+    if (kernels := backend_for(qkv.device).kernels) is None:
+        return None
+    is_plain = problem.mask is None and not problem.is_causal and _asks_nothing_else(problem.options)
+    if not (is_plain and is_standard(problem.implementation) and size <= 128 and problem.scaling > 0):
+        if bounds is not None:
+            log_once(f"{type(problem.module).__name__} runs window by window: it is custom, or its heads are too wide")
+        return None
+    if bounds is not None:
+        return kernels.attend_in_segments(qkv, heads, problem.scaling, bounds.to(qkv.device, torch.int32).contiguous())
+    # On an H100, our smaller tiles waste less than cuDNN's on a length such as 1025, and lose on wider heads.
+    beats_cudnn = size <= 64 and tokens <= 2048 and qkv.itemsize == 2
+    return kernels.attend_in_segments(qkv, heads, problem.scaling, None) if beats_cudnn else None
+
+
+def _asks_nothing_else(options: dict[str, Any]) -> bool:
+    return all(options[name] is None or options[name] is False for name in options.keys() - _FOR_THE_MODEL)
+
+
+def paged_decode(problem: Problem[Packed]) -> torch.Tensor | None:
+    if (pages := problem.context.pages) is None:
+        return None
+    (queries, keys, values), options = _token_first(problem), problem.options
+    table, bounds = options["block_table"], options["cu_seq_lens_k"]
+    return (
+        kernels_for(queries.device)
+        .attend_paged(queries, keys, values, pages, table, bounds, problem.scaling, options.get("softcap"))
+        .flatten(1)[None]
+    )
+
+
+def packed_prefill(problem: Problem[Packed]) -> torch.Tensor:
+    (queries, keys, values), options = _token_first(problem), problem.options
+    bounds, window = (options["cu_seq_lens_q"], options["cu_seq_lens_k"]), options.get("sliding_window") or None
+    return (
+        kernels_for(queries.device)
+        .attend_packed(queries, keys, values, bounds, problem.scaling, options.get("softcap"), window)
+        .flatten(1)[None]
+    )
+
+
+def _token_first(problem: Problem[Packed]) -> list[torch.Tensor]:
+    keys, values, pages = problem.context
+    # The kernels take bare addresses.
+    if len(kinds := {(each.dtype, each.device) for each in (problem.queries, keys, values, *(pages or ()))}) > 1:
+        raise TypeError(f"Queries, keys, values and their cache need one dtype and one device, but have {kinds}.")
+    return [tensor[0].transpose(0, 1) for tensor in (problem.queries, keys, values)]
+
+
+def on_codes(problem: Problem[Codes]) -> torch.Tensor | None:
+    queries, (context, scales, out) = problem.queries, problem.context
+    # The compiler and the tracer cannot see our launches.
+    if torch.compiler.is_compiling() or torch.jit.is_tracing() or not (kernels := backend_for(queries.device).kernels):
+        return None
+    if queries.shape[3] % 16 or queries.shape[3] > 128:
+        log_once("INT8 attention runs in plain torch: the kernel needs heads of a multiple of 16, up to 128")
+        return None
+    if not all(scale.device == queries.device and scale.dtype is torch.float32 for scale in scales):
+        raise TypeError(f"INT8 attention needs float32 scales on {queries.device}.")
+    return kernels.attend_codes(queries, context, problem.mask, scales, problem.scaling, out)

@@ -1,0 +1,88 @@
+"""What is asked of attention. The kind of `context` says where the keys and values are."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import torch
+
+from hf_w8a8.compat.known_code import why_unknown_attention
+from hf_w8a8.kv_cache.layer import GrowingLayer, KVShape
+from hf_w8a8.kv_cache.table import TableLayer
+from hf_w8a8_kernels.operands import CacheRef
+
+Context = TypeVar("Context")
+
+
+@dataclass(slots=True)
+class Problem(Generic[Context]):
+    """`queries` are [batch, heads, tokens, size]. `mask` and `options` are those of transformers' attention functions.
+
+    With `last_only`, nobody reads the result's rows before the last token's.
+    """
+
+    module: Any
+    queries: torch.Tensor
+    context: Context
+    mask: Any
+    options: dict[str, Any]
+    last_only: bool = False
+
+    @property
+    def implementation(self) -> str:
+        return self.module.config._attn_implementation
+
+    @property
+    def scaling(self) -> float:
+        return self.options.get("scaling") or self.queries.shape[3] ** -0.5
+
+    @property
+    def is_causal(self) -> bool:
+        """Where there is no mask."""
+        asked = self.options.get("is_causal")
+        return getattr(self.module, "is_causal", True) if asked is None else asked
+
+
+class Dense(NamedTuple):
+    """[batch, kv_heads, tokens, size] each, or whatever a cache has returned for them."""
+
+    keys: Any
+    values: Any
+
+
+class Cached(NamedTuple):
+    """In one of our caches, up to the one new token that `cache_ref` points to."""
+
+    layer: GrowingLayer | TableLayer
+    cache_ref: CacheRef
+    kv_shape: KVShape
+
+
+class Merged(NamedTuple):
+    """Beside the queries in an encoder's projection. With `bounds`, it is [tokens, q + k + v] and holds segments."""
+
+    qkv: torch.Tensor
+    bounds: torch.Tensor | None
+
+
+class Packed(NamedTuple):
+    """Sequences end to end, between the engine's bounds. With `pages`, only their new tokens are here."""
+
+    keys: torch.Tensor
+    values: torch.Tensor
+    pages: tuple[torch.Tensor, torch.Tensor] | None
+
+
+class Codes(NamedTuple):
+    """INT8 like the queries, or in a captured step the address of a table. `out` is a dtype or a static scale."""
+
+    keys_and_values: Any
+    scales: Sequence[torch.Tensor]
+    out: Any
+
+
+def is_standard(implementation: str | None) -> bool:
+    """Whether our kernels compute what this attention implementation of transformers does."""
+    name = implementation or ""
+    has_the_name = name in ("sdpa", "eager") or ("flash" in name and "paged" not in name)
+    return has_the_name and not why_unknown_attention(name)

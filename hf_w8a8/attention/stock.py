@@ -1,0 +1,89 @@
+"""The backends that run on torch: SDPA, the model's own attention function, and the definition on codes."""
+
+import sys
+from typing import Any
+
+import torch
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+from hf_w8a8.attention.problem import Codes, Dense, Merged, Problem, is_standard
+from hf_w8a8.compat.private import efficient_attention, flash_attention, why_missing
+from hf_w8a8.fallback import Uncapturable
+from hf_w8a8.ops.int8_attention import attend_codes
+
+# Scores in one layer from which cuDNN's speed repays its plan within the one prompt.
+_PLAN_PAYS = 2**30
+
+
+def sdpa_without_cudnn(problem: Problem[Dense]) -> torch.Tensor | None:
+    """What transformers' SDPA computes. On Hopper that prefers cuDNN, which takes 60 ms to plan each new shape.
+
+    Prompts seldom have the same length twice. torch's switch would turn cuDNN off for all threads.
+    """
+    queries, (keys, values), mask = problem.queries, problem.context, problem.mask
+    if not queries.is_cuda or problem.implementation != "sdpa" or not is_standard("sdpa"):
+        return None
+    if any(problem.options.get(name) is not None for name in ("softcap", "position_bias")):
+        return None
+    batch, heads, count, size = queries.shape
+    expected = queries.dtype, queries.device, size
+    if any(
+        type(item) is not torch.Tensor or (item.dtype, item.device, item.shape[-1]) != expected
+        for item in (keys, values)
+    ):
+        return None
+    length, backends = keys.shape[2], torch.backends.cuda
+    if batch * heads * count * length >= _PLAN_PAYS or why_missing(flash_attention, efficient_attention):
+        return None
+
+    if mask is None:
+        is_causal = count > 1 and problem.is_causal
+        params = backends.SDPAParams(queries, keys, values, None, 0.0, is_causal, True)
+        if size % 8 or (is_causal and count != length) or not backends.can_use_flash_attention(params):
+            return None
+        out = flash_attention(queries, keys, values, 0.0, is_causal, scale=problem.scaling)[0]
+    else:
+        if type(mask) is not torch.Tensor or mask.ndim != 4 or mask.shape[3] != length or mask.device != queries.device:
+            return None
+        # The kernel needs each row of the mask aligned.
+        bias = queries.new_zeros((*mask.shape[:3], length + -length % 16))[..., :length]
+        bias = bias.masked_fill_(~mask, -torch.inf) if mask.dtype is torch.bool else bias.copy_(mask)
+        if heads != keys.shape[1]:
+            keys, values = (item.repeat_interleave(heads // item.shape[1], 1) for item in (keys, values))
+        if not backends.can_use_efficient_attention(
+            backends.SDPAParams(queries, keys, values, bias, 0.0, False, False)
+        ):
+            return None
+        bias = bias.expand(batch, heads, count, length)
+        out = efficient_attention(queries, keys, values, bias, False, scale=problem.scaling)[0]
+    return out.transpose(1, 2).reshape(batch, count, -1)
+
+
+def eager_function(module: torch.nn.Module) -> Any:
+    """Each model's file has its own."""
+    return getattr(sys.modules[type(module).__module__], "eager_attention_forward", None)
+
+
+def own_function(problem: Problem[Dense]) -> torch.Tensor:
+    function = ALL_ATTENTION_FUNCTIONS.get_interface(problem.implementation, eager_function(problem.module))
+    out = function(problem.module, problem.queries, *problem.context, problem.mask, **problem.options)[0]
+    return out.reshape(len(problem.queries), problem.queries.shape[2], -1)
+
+
+def own_function_by_segment(problem: Problem[Merged]) -> torch.Tensor:
+    (qkv, bounds), heads = problem.context, problem.queries.shape[1]
+
+    def attend(batch: torch.Tensor) -> torch.Tensor:
+        queries, keys, values = batch.unflatten(-1, (3, heads, -1)).permute(2, 0, 3, 1, 4)
+        return own_function(Problem(problem.module, queries, Dense(keys, values), problem.mask, problem.options))
+
+    if bounds is None:
+        return attend(qkv)
+    return torch.cat([attend(segment[None])[0] for segment in qkv.split(bounds.diff().tolist())])
+
+
+def definition_on_codes(problem: Problem[Codes]) -> torch.Tensor:
+    context, scales, out = problem.context
+    if isinstance(context, int):
+        raise Uncapturable("its heads are too large for the INT8 attention kernel")
+    return attend_codes(problem.queries, context, problem.mask, scales, problem.scaling, out)

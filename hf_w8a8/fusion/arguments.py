@@ -1,0 +1,109 @@
+"""How a model calls its layers. A proof holds for one form of call."""
+
+import functools
+import inspect
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from torch import nn
+from transformers import Cache, EncoderDecoderCache
+
+from hf_w8a8.compat.cache import CACHE
+from hf_w8a8.compat.class_swap import original_class
+from hf_w8a8.fallback import Unfusable
+from hf_w8a8.layers.partial_lora import IMAGE_TOKENS
+
+MASK, ANGLES, BOUNDS = "attention_mask", "position_embeddings", "cu_seqlens"
+_CACHES = (CACHE, "past_key_values", "layer_past", "cache")
+# A probe knows what these mean, and tries them both given and absent.
+KNOWN = frozenset({MASK, "position_ids", "use_cache", IMAGE_TOKENS})
+
+
+class OddCall(Unfusable):
+    """The call is of a kind that the fused layer does not take. The model will likely make the next one so too."""
+
+    def __init__(self, reason: str = "it was not called as its model calls it") -> None:
+        super().__init__(reason)
+
+
+class Form(NamedTuple):
+    """`axes` is 2 for packed tokens. `others` are the arguments that are given and that we do not know."""
+
+    axes: int
+    width: int
+    rope_dim: int
+    is_eager: bool
+    others: frozenset[str] = frozenset()
+
+
+class Signature(NamedTuple):
+    """`names` are the layer's parameters, the first for the stream. `read` are all that its children's code names."""
+
+    names: tuple[str, ...]
+    defaults: dict[str, Any]
+    required: frozenset[str]
+    takes_any: bool
+    read: frozenset[str]
+    cache: str
+    unknown: frozenset[str]
+
+    @classmethod
+    def of(cls, layer: nn.Module, children: Iterable[nn.Module]) -> "Signature":
+        parameters = parameters_of(original_class(layer))
+        named = [each for each in parameters if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)]
+        if not named:
+            raise OddCall("its forward names no input")
+        names = tuple(each.name for each in named)
+        defaults = {each.name: each.default for each in named if each.default is not each.empty}
+        read = frozenset(names).union(*(_names_in(original_class(child)) for child in children))
+        cache = next((name for name in _CACHES if name in names), CACHE)
+        takes_any = parameters[-1].kind is inspect.Parameter.VAR_KEYWORD
+        unknown = read - KNOWN - {names[0], cache, ANGLES, BOUNDS}
+        return cls(names, defaults, frozenset(names - defaults.keys()), takes_any, read, cache, unknown)
+
+    def takes(self, name: str) -> bool:
+        return name in self.names or (self.takes_any and (name in self.read or name == self.cache))
+
+    def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        arguments = dict(zip(self.names, args, strict=False), **kwargs)
+        if len(arguments) != len(args) + len(kwargs) or not self.required.issubset(arguments):
+            raise OddCall
+        if not (self.takes_any or arguments.keys() <= set(self.names)):
+            raise OddCall
+        if any(
+            isinstance(value, Cache) and name != self.cache for name, value in kwargs.items() if name not in self.names
+        ):
+            raise OddCall
+        if isinstance(arguments.get(self.cache), EncoderDecoderCache):
+            raise OddCall("its cache is an encoder-decoder's")
+        return arguments
+
+    def form_of(self, arguments: dict[str, Any], is_eager: bool) -> Form:
+        given = self.unknown.intersection(arguments)
+        others = frozenset(name for name in given if arguments[name] is not None and arguments[name] is not False)
+        x, rope_dim = arguments[self.names[0]], 0
+        if (angles := arguments.get(ANGLES)) is not None:
+            if isinstance(angles, tuple | list) and len(angles) == 2 and getattr(angles[0], "ndim", 0) == x.ndim:
+                rope_dim = angles[0].shape[-1]
+            else:
+                others |= {ANGLES}
+        if x.ndim != 2 and arguments.get(BOUNDS) is not None:
+            others |= {BOUNDS}
+        return Form(x.ndim, x.shape[-1], rope_dim, is_eager, others)
+
+
+@functools.cache
+def parameters_of(kind: Any) -> list[inspect.Parameter]:
+    """Those of its `forward`, after `self`."""
+    return list(inspect.signature(kind.forward).parameters.values())[1:]
+
+
+@functools.cache
+def _names_in(kind: Any) -> frozenset[str]:
+    """Its parameters, and the strings by which it might look into `kwargs`."""
+    if not kind.__module__.startswith(("torch.", "hf_w8a8.layers.")) and hasattr(
+        own := inspect.unwrap(kind.forward), "__code__"
+    ):
+        strings = (constant for constant in own.__code__.co_consts if isinstance(constant, str))
+        return frozenset({*(each.name for each in parameters_of(kind)), *filter(str.isidentifier, strings)})
+    return frozenset()

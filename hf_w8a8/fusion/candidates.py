@@ -1,0 +1,64 @@
+"""Which modules of a model may be layers, and how the model will likely call them."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from torch import nn
+from transformers import GradientCheckpointingLayer
+
+from hf_w8a8.compat.class_swap import original_class
+from hf_w8a8.fusion.arguments import BOUNDS, Form, parameters_of
+from hf_w8a8.layers.linear import features, is_linear
+
+_LIBRARIES = ("transformers.models.", "hf_w8a8.remote_code.")
+
+
+class Candidate(NamedTuple):
+    """`owners` are the modules around it, the nearest first. Its model calls it a layer if it `is_declared`."""
+
+    layer: nn.Module
+    owners: tuple[nn.Module, ...]
+    is_declared: bool
+
+    @property
+    def config(self) -> Any:
+        """That of its attention."""
+        configs = (vars(module).get("config") for module in (*self.layer.modules(), *self.owners))
+        return next((config for config in configs if config is not None), None)
+
+    def likely_form(self) -> Form:
+        """A wrong guess only moves the proof to the first call."""
+        layer = self.layer
+        axes = 2 if any(each.name == BOUNDS for each in parameters_of(original_class(layer))) else 3
+        inputs = [features(module)[1] for module in layer.modules() if is_linear(module)]
+        norms = [len(each) for child in layer.children() for each in child.parameters(recurse=False) if each.ndim == 1]
+        width = next((size for size in norms if size in inputs), inputs[0])
+        head_dim = next((vars(module)["head_dim"] for module in layer.modules() if "head_dim" in vars(module)), 0)
+        ropes = (child for owner in self.owners for child in owner.children())
+        sizes = (
+            2 * len(each)
+            for child in ropes
+            for name, each in child.named_buffers(recurse=False)
+            if name.endswith("inv_freq")
+        )
+        rope_dim = next(sizes, head_dim if any("rotary_emb" in owner._modules for owner in self.owners) else 0)
+        is_eager = getattr(self.config, "_attn_implementation", None) == "eager"
+        return Form(axes, width, head_dim if axes == 2 else rope_dim, is_eager)
+
+
+def candidates(
+    module: nn.Module, is_named: Callable[[nn.Module], Any], owners: tuple[nn.Module, ...] = ()
+) -> Iterator[Candidate]:
+    """The named layers, and the innermost layers of code that we know. Other code may do what no probe can see."""
+    if is_named(module):
+        yield Candidate(module, owners, True)
+        return
+    is_listed = bool(owners) and isinstance(owners[0], nn.ModuleList | nn.ModuleDict)
+    if is_listed and original_class(module).__module__.startswith(_LIBRARIES):
+        inner = (child for child in module.modules() if child is not module)
+        if not any(isinstance(child, GradientCheckpointingLayer) or is_named(child) for child in inner):
+            if any(map(is_linear, module.modules())):
+                yield Candidate(module, owners, isinstance(module, GradientCheckpointingLayer))
+            return
+    for child in module.children():
+        yield from candidates(child, is_named, (module, *owners))

@@ -1,0 +1,98 @@
+"""What rules out the fused layer: code that it would skip, and calls that it does not serve.
+
+This runs on every call, because users add hooks and adapters at any time.
+"""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from hf_w8a8.compat.hooks import has_global_hooks, intercepted, is_replica, recorded_outputs
+from hf_w8a8.compat.known_code import why_overridden, why_patched
+from hf_w8a8.compat.private import active_collector, why_missing
+from hf_w8a8.fallback import Unfusable
+from hf_w8a8.fusion.arguments import OddCall
+from hf_w8a8.layers.linear import W8A8Linear
+from hf_w8a8.layers.shard import W8A8LinearShard
+from hf_w8a8.ops.linear import FLOAT_TYPES
+
+TRAINING = "the model is in training mode"
+_GRADIENTS = "gradients are on (use torch.no_grad)"
+_PLAIN_HOMES = ("torch.nn.", "transformers.", "kernels.", "hf_w8a8.")
+_RECORDED_OUTSIDE = {"hidden_states", "router_logits"}  # from modules that the fused layer still calls
+
+
+def check_input(x: Any) -> None:
+    if type(x) is not torch.Tensor or x.dtype not in FLOAT_TYPES or x.ndim not in (2, 3) or not x.numel() or x.is_meta:
+        raise OddCall("its input is no plain batch of tokens")
+    if torch.is_autocast_enabled(x.device.type):
+        raise Unfusable("autocast is on")
+
+
+def check_mode(layer: nn.Module, arguments: dict[str, Any], cache: Any, config: Any) -> None:
+    if layer.training:
+        raise Unfusable(TRAINING)
+    if arguments.get("output_attentions") or getattr(config, "output_attentions", False):
+        raise Unfusable("output_attentions is set")
+    # Not every model tells its layers.
+    if not why_missing(active_collector) and (wanted := recorded_outputs().keys() - _RECORDED_OUTSIDE):
+        raise Unfusable(f"output_{min(wanted)} is set")
+    if torch.is_grad_enabled():
+        # With frozen weights and inputs, gradients may still be wanted for the mask, or for a prefix in the cache.
+        states = map(vars, getattr(cache, "layers", ()))
+        cached = [each for state in states for each in (*state.values(), *state.get("_buffers", ()))]
+        given = [
+            each for value in arguments.values() for each in (value if isinstance(value, tuple | list) else [value])
+        ]
+        if any(torch.is_tensor(each) and each.requires_grad for each in (*given, *cached, *layer.parameters())):
+            raise Unfusable(_GRADIENTS)
+
+
+def children_of(layer: nn.Module, homes: tuple[str, ...], called: str | None = None) -> dict[str, Any]:
+    """By their paths, with the layer itself under "". The child that is `called` may be anything.
+
+    Raises `Unfusable` if calling the layer would do more than their classes' own code.
+    """
+    if reason := why_patched(type(layer), homes) or why_overridden(layer, homes):
+        raise Unfusable(reason)
+    if has_global_hooks():
+        raise Unfusable("there is a hook on all modules")
+    if is_replica(layer):
+        raise Unfusable("it is a replica of nn.DataParallel")
+    children: dict[str, Any] = {"": layer}
+    _collect(layer, "", homes, called, children, set())
+    return children
+
+
+def _collect(
+    module: nn.Module, prefix: str, homes: tuple[str, ...], called: str | None, found: dict[str, Any], known: set[type]
+) -> None:
+    for name, child in module._modules.items():
+        if child is None:
+            continue
+        found[path := prefix + name] = child
+        if path == called:
+            continue
+        if reason := intercepted(child):
+            raise Unfusable(f"{path} {reason}")
+        if (kind := type(child)) not in known:
+            _check_class(kind, path, homes)
+            known.add(kind)
+        if not isinstance(child, W8A8Linear):
+            if reason := why_overridden(child, homes):
+                raise Unfusable(f"{path} was patched: {reason}")
+            if child.training and (child._modules or kind is nn.Dropout):
+                raise Unfusable(TRAINING)
+            _collect(child, f"{path}.", homes, called, found, known)
+
+
+def _check_class(kind: type, path: str, homes: tuple[str, ...]) -> None:
+    if not kind.__module__.startswith(homes) and not kind.__module__.startswith(_PLAIN_HOMES):
+        if kind.__module__.startswith("peft."):
+            raise Unfusable(f"{path} has an adapter (merge it to generate faster)")
+        raise Unfusable(f"{path} was replaced ({kind.__module__}.{kind.__name__})")
+    if issubclass(kind, W8A8LinearShard):
+        raise Unfusable(f"{path} is split across processes")
+    if reason := why_patched(kind, homes):
+        raise Unfusable(reason)

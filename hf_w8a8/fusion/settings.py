@@ -1,0 +1,60 @@
+"""What a proof takes for granted besides the layer's code. A change of it calls for a new proof."""
+
+import copy
+from typing import Any
+
+from torch import nn
+
+from hf_w8a8.layers.linear import is_linear
+
+ABSENT = object()
+_NO_SETTINGS = ("training", "forward", "gradient_checkpointing")
+
+
+def settings_of(module: nn.Module) -> dict[str, Any]:
+    """Its public attributes, as they are now."""
+    own = vars(module).items()
+    return {name: _kept(value) for name, value in own if name[0] != "_" and name not in _NO_SETTINGS}
+
+
+def _kept(value: Any) -> Any:
+    return copy.copy(value) if isinstance(value, list | dict | set) else value
+
+
+class Settings:
+    """The classes and attributes of a layer's children, and the entries of configs that its code has read."""
+
+    def __init__(self, children: dict[str, Any]) -> None:
+        self._classes = {path: type(child) for path, child in children.items()}
+        own = ((path, settings_of(child)) for path, child in children.items() if not is_linear(child))
+        self._attributes = {path: (list(found), list(found.values())) for path, found in own if found}
+        self._entries: dict[tuple[int, str], tuple[Any, str, Any]] = {}
+
+    def read(self, config: Any, name: str) -> Any:
+        value = getattr(config, name, ABSENT)
+        self._entries[id(config), name] = config, name, _kept(value)
+        return _kept(value)
+
+    def leave_out(self, called: str | None) -> None:
+        """A body that is called as it is may change."""
+        inside = f"{called}."
+        self._classes = {path: kind for path, kind in self._classes.items() if not path.startswith(inside)}
+        self._attributes = {path: own for path, own in self._attributes.items() if not f"{path}.".startswith(inside)}
+
+    def hold(self, children: dict[str, Any]) -> bool:
+        if list(map(type, children.values())) != list(self._classes.values()):
+            return False
+        try:
+            for path, (names, values) in self._attributes.items():
+                if list(map(vars(children[path]).get, names)) != values:
+                    return False
+            return all(getattr(config, name, ABSENT) == value for config, name, value in self._entries.values())
+        except (KeyError, RuntimeError):  # a child has another name, or two tensors have no single truth
+            return False
+
+    def key(self) -> str:
+        """Equal for layers that are likely to have one description."""
+        plain = bool, int, float, str, type(None)
+        pairs = (pair for names, values in self._attributes.values() for pair in zip(names, values, strict=True))
+        values = [value for name, value in pairs if isinstance(value, plain) and not name.startswith("layer_i")]
+        return repr([*self._classes.items(), *values])

@@ -1,0 +1,67 @@
+"""All of a model that its graphs depend on, and what in it rules them out."""
+
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel
+
+from hf_w8a8.compat.class_swap import original_class
+from hf_w8a8.compat.hooks import intercepted
+from hf_w8a8.compat.known_code import why_overridden, why_patched
+from hf_w8a8.graphs.dynamic_rope import LiftedRope
+
+PLAIN = (bool, int, float, str, type(None))
+_PLAIN_TYPES = frozenset(PLAIN)
+OFFLOADED, SPREAD = "layers are offloaded", "the model is on several devices"
+
+
+def state_of(model: PreTrainedModel, tensors: list[torch.Tensor] | None = None) -> list[Any]:
+    """It delays every first token, so it reads the modules' dictionaries and not torch's iterators."""
+    config = model.config.get_text_config(decoder=True)
+    state, modules = [config._attn_implementation, *_settings(vars(config))], [model]
+    for module in modules:
+        if module is None:
+            continue
+        own = vars(module)
+        modules += own["_modules"].values()
+        state += id(module), type(module), id(own.get("forward")), own.get("_compiled_call_impl") is None
+        state += *own["_forward_hooks"], *own["_forward_pre_hooks"], own["training"]
+        if not isinstance(module, LiftedRope):
+            state += _settings(own, with_functions=module is not model)  # libraries wrap its `generate` for a call
+            for tensor in (*own["_parameters"].values(), *own["_buffers"].values()):
+                if tensor is not None:
+                    state += tensor.data_ptr(), tensor.shape, tensor.dtype
+                    if tensors is not None:
+                        tensors.append(tensor.data)
+    return state
+
+
+def _settings(attributes: dict[str, Any], with_functions: bool = False) -> list[Any]:
+    return [
+        value if type(value) in _PLAIN_TYPES else id(value)
+        for name, value in attributes.items()
+        if name[0] != "_" and (type(value) in _PLAIN_TYPES or (with_functions and callable(value)))
+    ]
+
+
+def homes_of(model: PreTrainedModel) -> tuple[str, ...]:
+    """We know the file of a layer that we fuse, wherever it is."""
+    return tuple({original_class(module).__module__ for module in model.modules() if "_w8a8_fusion" in vars(module)})
+
+
+def unsupported_modules(model: PreTrainedModel, homes: tuple[str, ...]) -> str | None:
+    devices = {tensor.device for tensor in model.parameters()}
+    if torch.device("meta") in devices:
+        return OFFLOADED
+    if len(devices) > 1:
+        return SPREAD
+    for name, module in model.named_modules():
+        if module.training:
+            return "the model is in training mode"
+        if type(module).__module__.startswith("peft."):
+            return "the model has PEFT adapters"
+        if reason := "is compiled" if module._compiled_call_impl else intercepted(module):
+            return f"{name or 'the model'} {reason}"
+        if not why_patched(type(module), homes) and (reason := why_overridden(module, homes)):
+            return f"{name or 'the model'} was patched: {reason}"
+    return None

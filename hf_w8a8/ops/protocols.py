@@ -1,0 +1,203 @@
+"""What a backend offers. Tensors that reach it are contiguous, aligned to 16 bytes, and were checked.
+
+`blocks` and `experts` define the operations in torch. The GPU's backend is a module with the same functions.
+"""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from hf_w8a8_kernels.operands import CacheRef, HeadLayout, LowRank, MaskRef, Norm, Quantized, Rope, Weights
+
+
+class Linear(Protocol):
+    def __call__(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        weight_scale: Tensor,
+        bias: Tensor | None,
+        rotate: bool,
+        divisor: Tensor | None = None,
+        static_scale: Tensor | None = None,
+    ) -> Tensor: ...
+
+
+class QuantizeRows(Protocol):
+    def __call__(
+        self, x: Tensor, rotate: bool, divisor: Tensor | None = None, static_scale: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]: ...
+
+
+class Matmul(Protocol):
+    def __call__(
+        self,
+        codes: Tensor,
+        scales: Tensor,
+        weight: Tensor,
+        weight_scale: Tensor,
+        bias: Tensor | None,
+        dtype: torch.dtype,
+    ) -> Tensor: ...
+
+
+class BlockOps(Protocol):
+    """The steps of a fused layer."""
+
+    def quantize_rows(
+        self, x: Tensor, rotate: bool, divisor: Tensor | None = None, static_scale: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]: ...
+
+    def norm_quantize(
+        self,
+        x: Tensor,
+        norm: Norm,
+        rotate: bool,
+        keep_floats: bool = False,
+        divisor: Tensor | None = None,
+        static_scale: Tensor | None = None,
+    ) -> Quantized: ...
+
+    def activate_quantize(
+        self,
+        x: Tensor,
+        function: str,
+        gated: bool,
+        rotate: bool,
+        keep_floats: bool = False,
+        divisor: Tensor | None = None,
+        static_scale: Tensor | None = None,
+    ) -> Quantized: ...
+
+    def project(
+        self,
+        codes: Tensor,
+        scales: Tensor,
+        parts: Sequence[Weights],
+        dtype: torch.dtype,
+        addend: Tensor | None = None,
+        gate: str | None = None,
+        factor: Tensor | float | None = None,
+    ) -> Tensor: ...
+
+    def project_to_codes(
+        self,
+        codes: Tensor,
+        scales: Tensor,
+        parts: Sequence[Weights],
+        dtype: torch.dtype,
+        out_scales: Sequence[Tensor],
+        relu: bool = False,
+    ) -> Tensor: ...
+
+    def add_low_rank(
+        self,
+        base: Tensor,
+        x: Tensor,
+        branches: Sequence[LowRank],
+        span: slice,
+        gaps: Tensor | None,
+        gate: str | None = None,
+    ) -> Tensor: ...
+
+    def norm_add(self, x: Tensor, norm: Norm, residual: Tensor) -> Tensor: ...
+
+    def queries_and_keys(
+        self, qkv: Tensor, layout: HeadLayout, rope: Rope | None, norms: tuple[Norm, Norm] | None
+    ) -> Tensor: ...
+
+    def norm_in_place(self, qkv: Tensor, norms: tuple[Norm, Norm]) -> None: ...
+
+    def apply_rope_(self, qkv: Tensor, cos: Tensor, sin: Tensor) -> None: ...
+
+
+class ExpertOps(Protocol):
+    """The steps of a mixture of experts. Only the backend that made the `groups` can read them."""
+
+    def choose_experts(self, logits: Tensor, top_k: int, normalize: bool) -> tuple[Tensor, Tensor]: ...
+
+    def group_pairs(self, index: Tensor, experts: int) -> Any: ...
+
+    def project_pairs(
+        self, codes: Tensor, scales: Tensor, groups: Any, stack: Weights, dtype: torch.dtype
+    ) -> Tensor: ...
+
+    def weighted_sum(
+        self, outputs: Tensor, index: Tensor, weights: Tensor, experts: int, addend: Tensor | None = None
+    ) -> Tensor: ...
+
+
+class Kernels(Protocol):
+    """What only a GPU has: attention, and the writes to a KV cache that is found by its addresses."""
+
+    def key_affine_of(self, keys: Tensor) -> Tensor: ...
+
+    def write(self, keys: Tensor, values: Tensor, cache_ref: CacheRef, int8: bool) -> None: ...
+
+    def queries_and_keys(
+        self,
+        qkv: Tensor,
+        layout: HeadLayout,
+        rope: Rope | None,
+        norms: tuple[Norm, Norm] | None,
+        cache_ref: CacheRef | None = None,
+        int8: bool = False,
+    ) -> Tensor: ...
+
+    def attend(
+        self,
+        queries: Tensor,
+        kv_heads: int,
+        cache_ref: CacheRef,
+        int8: bool,
+        mask: MaskRef,
+        scaling: float,
+        softcap: float | None,
+        window: int | None,
+    ) -> Tensor: ...
+
+    def attend_codes(
+        self,
+        queries: Tensor,
+        context: tuple[Tensor, Tensor] | int,
+        mask: Tensor | None,
+        scales: Sequence[Tensor],
+        scaling: float,
+        out: torch.dtype | Tensor,
+    ) -> Tensor: ...
+
+    def attend_packed(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        bounds: tuple[Tensor, Tensor],
+        scaling: float,
+        softcap: float | None,
+        window: int | None,
+    ) -> Tensor: ...
+
+    def attend_paged(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        pages: tuple[Tensor, Tensor],
+        table: Tensor,
+        bounds: Tensor,
+        scaling: float,
+        softcap: float | None,
+    ) -> Tensor: ...
+
+    def attend_in_segments(self, qkv: Tensor, heads: int, scale: float, bounds: Tensor | None) -> Tensor: ...
+
+    def steady_weights(self) -> AbstractContextManager[None]: ...
+
+
+class CausalAttention(Protocol):
+    def __call__(
+        self, queries: Tensor, keys: Tensor, values: Tensor, scaling: float, last_only: bool = False
+    ) -> Tensor: ...

@@ -1,0 +1,45 @@
+"""The kernels that every supported GPU has, under the names of their torch definitions."""
+
+from hf_w8a8_kernels.attention.decode import attend
+from hf_w8a8_kernels.attention.encoder_qk import apply_rope_, norm_in_place
+from hf_w8a8_kernels.attention.int8 import attend_codes
+from hf_w8a8_kernels.attention.kv_cache import key_affine_of, write
+from hf_w8a8_kernels.attention.paged import attend_paged
+from hf_w8a8_kernels.attention.rope import queries_and_keys
+from hf_w8a8_kernels.attention.varlen_causal import attend_packed
+from hf_w8a8_kernels.attention.varlen_encoder import attend_in_segments
+from hf_w8a8_kernels.gemm.linear import linear
+from hf_w8a8_kernels.gemm.low_rank import add_low_rank
+from hf_w8a8_kernels.gemm.plan import project, project_to_codes
+from hf_w8a8_kernels.launch.program import steady_weights
+from hf_w8a8_kernels.moe.grouped_gemm import project_pairs
+from hf_w8a8_kernels.moe.routing import choose_experts, group_pairs, weighted_sum
+from hf_w8a8_kernels.quantize.activation import activate_quantize
+from hf_w8a8_kernels.quantize.norm import norm_add, norm_quantize
+from hf_w8a8_kernels.quantize.rows import quantize_rows
+
+__all__ = [
+    "activate_quantize",
+    "add_low_rank",
+    "apply_rope_",
+    "attend",
+    "attend_codes",
+    "attend_in_segments",
+    "attend_packed",
+    "attend_paged",
+    "choose_experts",
+    "group_pairs",
+    "key_affine_of",
+    "linear",
+    "norm_add",
+    "norm_in_place",
+    "norm_quantize",
+    "project",
+    "project_pairs",
+    "project_to_codes",
+    "quantize_rows",
+    "queries_and_keys",
+    "steady_weights",
+    "weighted_sum",
+    "write",
+]
