@@ -2,15 +2,18 @@
 
 import contextlib
 import warnings
+from types import SimpleNamespace
 
 import torch
 import torch.nn.functional as F
 from common import graph_timer, header, in_turns, row, start
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from hf_w8a8.attention.decode import attend
+from hf_w8a8.attention.interface import attend
+from hf_w8a8.attention.problem import Cached, Problem
 from hf_w8a8.kv_cache.layer import GrowingLayer, KVShape
 
+MODULE = SimpleNamespace(config=SimpleNamespace(_attn_implementation="sdpa"))
 CASES = [(32, 4096), (1, 32768), (32, 2048), (1, 512)]
 BACKENDS = {"cuDNN": SDPBackend.CUDNN_ATTENTION, "flash": SDPBackend.FLASH_ATTENTION}
 
@@ -31,7 +34,9 @@ def timers(batch, tokens):
     floats, codes = ([filled(*pair, int8) for pair in states] for int8 in (False, True))
 
     def ours(layers, mask):
-        return graph_timer(lambda i: attend(queries, *layers[i % copies], mask, "sdpa", {}), 4 * copies)
+        return graph_timer(
+            lambda i: attend(Problem(MODULE, queries[:, :, None], Cached(*layers[i % copies]), mask, {})), 4 * copies
+        )
 
     def sdpa(index):
         F.scaled_dot_product_attention(queries[:, :, None], *states[index % copies], enable_gqa=True)

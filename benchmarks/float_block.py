@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import nn
 
-from hf_w8a8.ops.dispatch import backend_for
+from hf_w8a8.ops.dispatch import backend_for, kernels_for
 
 
 @triton.jit
@@ -31,10 +31,11 @@ class FloatBlock(nn.Module):
         self.down = nn.Buffer(F.pad(mlp.down_proj.weight, (0, padding)))
 
     def forward(self, x, cu_seqlens, position_embeddings, **unused):
-        ops, block, attention = backend_for(x.device).blocks, self.block, self.block.attn
+        ops, kernels = backend_for(x.device).blocks, kernels_for(x.device)
+        block, attention = self.block, self.block.attn
         qkv = attention.qkv(F.rms_norm(x, x.shape[1:], block.norm1.weight, 1e-6))
         ops.apply_rope_(qkv, *position_embeddings)
-        x = x + attention.proj(ops.attend_in_segments(qkv, attention.num_heads, attention.scaling, cu_seqlens))
+        x = x + attention.proj(kernels.attend_in_segments(qkv, attention.num_heads, attention.scaling, cu_seqlens))
         halves = F.linear(F.rms_norm(x, x.shape[1:], block.norm2.weight, 1e-6), self.up, self.up_bias)
         gated = halves.new_empty(len(x), width := self.down.shape[1])
         _swiglu[(len(x),)](halves, gated, width, triton.next_power_of_2(width), num_warps=8)

@@ -54,7 +54,7 @@ def streamed_first(chat):
 
 
 def as_if_new(model, measure):
-    graphs_of(model.model).met.clear()
+    graphs_of(model.model)._calls.clear()
     return measure()
 
 

@@ -5,6 +5,7 @@ import inspect
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+import torch
 from torch import nn
 from transformers import Cache, EncoderDecoderCache
 
@@ -32,7 +33,9 @@ class Form(NamedTuple):
     axes: int
     width: int
     rope_dim: int
+    dtype: torch.dtype
     is_eager: bool
+    has_two_caches: bool = False  # as an encoder-decoder has
     others: frozenset[str] = frozenset()
 
 
@@ -74,8 +77,6 @@ class Signature(NamedTuple):
             isinstance(value, Cache) and name != self.cache for name, value in kwargs.items() if name not in self.names
         ):
             raise OddCall
-        if isinstance(arguments.get(self.cache), EncoderDecoderCache):
-            raise OddCall("its cache is an encoder-decoder's")
         return arguments
 
     def form_of(self, arguments: dict[str, Any], is_eager: bool) -> Form:
@@ -89,7 +90,10 @@ class Signature(NamedTuple):
                 others |= {ANGLES}
         if x.ndim != 2 and arguments.get(BOUNDS) is not None:
             others |= {BOUNDS}
-        return Form(x.ndim, x.shape[-1], rope_dim, is_eager, others)
+        if (mask := arguments.get(MASK)) is not None and not (torch.is_tensor(mask) and mask.ndim == 4):
+            others |= {MASK}
+        has_two_caches = isinstance(arguments.get(self.cache), EncoderDecoderCache)
+        return Form(x.ndim, x.shape[-1], rope_dim, x.dtype, is_eager, has_two_caches, others)
 
 
 @functools.cache

@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 import torch
+from transformers import EncoderDecoderCache
 
 from hf_w8a8.attention.int8_module import SCALES, Int8Attention
 from hf_w8a8.attention.interface import attend
@@ -120,6 +121,7 @@ def bind_attention(
     if qkv.widths not in (widths, [sum(widths)]) or out.inputs != widths[0] or kv_heads < 1 or heads % kv_heads:
         raise Unfusable(MISFIT)
     cache, mask = cache if attention.is_cached else None, arguments.get(MASK) if attention.takes_mask else None
+    cache = cache.self_attention_cache if isinstance(cache, EncoderDecoderCache) else cache
     if cache is not None and not hasattr(cache, "update"):
         raise OddCall
     if isinstance(module, Int8Attention):

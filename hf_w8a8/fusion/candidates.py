@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+import torch
 from torch import nn
 from transformers import GradientCheckpointingLayer
 
@@ -42,8 +43,10 @@ class Candidate(NamedTuple):
             if name.endswith("inv_freq")
         )
         rope_dim = next(sizes, head_dim if any("rotary_emb" in owner._modules for owner in self.owners) else 0)
+        floats = (each for module in (layer, *self.owners) for each in module.parameters() if each.is_floating_point())
+        dtype = next((each.dtype for each in floats), torch.float32)
         is_eager = getattr(self.config, "_attn_implementation", None) == "eager"
-        return Form(axes, width, head_dim if axes == 2 else rope_dim, is_eager)
+        return Form(axes, width, head_dim if axes == 2 else rope_dim, dtype, is_eager)
 
 
 def candidates(

@@ -30,14 +30,19 @@ def check_input(x: Any) -> None:
         raise Unfusable("autocast is on")
 
 
+def check_recording(is_told: bool) -> None:
+    """A decoder's layer `is_told` that attention weights are wanted. Others must ask transformers' collector."""
+    if not (is_told and why_missing(active_collector)):
+        for name in recorded_outputs():
+            if name not in _RECORDED_OUTSIDE and not name.startswith("_"):
+                raise Unfusable(f"output_{name} is set")
+
+
 def check_mode(layer: nn.Module, arguments: dict[str, Any], cache: Any, config: Any) -> None:
     if layer.training:
         raise Unfusable(TRAINING)
     if arguments.get("output_attentions") or getattr(config, "output_attentions", False):
         raise Unfusable("output_attentions is set")
-    # Not every model tells its layers.
-    if not why_missing(active_collector) and (wanted := recorded_outputs().keys() - _RECORDED_OUTSIDE):
-        raise Unfusable(f"output_{min(wanted)} is set")
     if torch.is_grad_enabled():
         # With frozen weights and inputs, gradients may still be wanted for the mask, or for a prefix in the cache.
         states = map(vars, getattr(cache, "layers", ()))

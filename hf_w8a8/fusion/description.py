@@ -43,13 +43,17 @@ class Attention(NamedTuple):
 
 
 class Mlp(NamedTuple):
-    """`activation` names a kernel's function, and `module` the child that computes it. One of them may be None."""
+    """`activation` names a kernel's function, and `module` the child that computes it. One of them may be None.
+
+    `inner` is a norm ahead of `down`.
+    """
 
     up: tuple[str, ...]
     down: str
     gated: bool
     activation: str | None
     module: str | None
+    inner: NormStep | None = None
 
 
 class Mixture(NamedTuple):
@@ -80,7 +84,7 @@ class Called(NamedTuple):
 
 
 class Branch(NamedTuple):
-    """stream += factor * after(body(before(stream))). A `factor` is a number, or the path of a parameter.
+    """stream = stream_factor * stream + factor * after(body(before(stream))). A factor is a number or a tensor's path.
 
     A `parallel` branch reads the stream as the branch before it did. With `post_norm`, the stream itself goes through
     `before`, which so follows the sum before it. A body that `replaces` the stream has done the addition itself.
@@ -90,16 +94,18 @@ class Branch(NamedTuple):
     body: Attention | Mlp | Mixture | Called
     after: NormStep | None = None
     factor: float | str | None = None
+    stream_factor: float | str | None = None
     parallel: bool = False
     post_norm: bool = False
     replaces: bool = False
 
 
 class Description(NamedTuple):
-    """The layer returns the stream after `last_norm`: alone, or in a tuple ahead of the values in `extras`."""
+    """The layer returns the stream after `last_norm` and `last_factor`: alone, or in a tuple ahead of the `extras`."""
 
     branches: tuple[Branch, ...]
     last_norm: NormStep | None = None
+    last_factor: float | str | None = None
     extras: tuple[Value, ...] | None = None
 
     @property

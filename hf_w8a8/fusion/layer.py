@@ -25,6 +25,7 @@ class Step(NamedTuple):
     body: FusedAttention | AttentionOnCodes | FusedMlp | FusedMixture | nn.Module
     after: Norm | nn.Module | None
     factor: torch.Tensor | float | None
+    stream_factor: torch.Tensor | float | None
 
 
 class FusedCall:
@@ -64,8 +65,10 @@ class FusedCall:
             if isinstance(branch.body, Attention | Mlp) and not body.first.inputs == body.last.widths[0] == width:
                 raise Unfusable(MISFIT)
             before, after = parts.norm(branch.before, width), parts.norm(branch.after, width)
-            self._steps.append(Step(branch, before, body, after, parts.factor(branch.factor, width)))
+            factors = parts.factor(branch.factor, width), parts.factor(branch.stream_factor, width)
+            self._steps.append(Step(branch, before, body, after, *factors))
         self._last_norm = parts.norm(description.last_norm, width)
+        self._last_factor = parts.factor(description.last_factor, width)
         self._modules = parts.children
 
     def __call__(self) -> Any:
@@ -86,11 +89,11 @@ class FusedCall:
                 if isinstance(body, FusedAttention) and body.last_only:
                     stream, source = dense(stream[:, -1:]), dense(source[:, -1:])
                 if step.after is None:
-                    stream = body.last(h, stream, factor=step.factor)
+                    stream = body.last(h, _times(stream, step.stream_factor), factor=step.factor)
                 else:
                     h = body.last(h)
                     stream = self._add(step, h, stream)
-        stream = self._normed(stream, self._last_norm, self._description.last_norm)
+        stream = _times(self._normed(stream, self._last_norm, self._description.last_norm), self._last_factor)
         if (extras := self._description.extras) is None:
             return stream
         return stream, *(each for value in extras for each in self._values(value, stream, stream))
@@ -102,17 +105,15 @@ class FusedCall:
         return x if norm is None else like(self._modules[step.path](x), x)
 
     def _add(self, step: Step, out: torch.Tensor, stream: torch.Tensor) -> torch.Tensor:
+        stream = _times(stream, step.stream_factor)
         if isinstance(step.after, Norm) and step.factor is None:
             return self._ops.norm_add(out, step.after, stream)
         out = self._normed(out, step.after, step.branch.after)
-        return stream + (out if step.factor is None else out * step.factor)
+        return stream + _times(out, step.factor)
 
     def _call(self, step: Step, source: torch.Tensor, stream: torch.Tensor) -> torch.Tensor:
-        called, module, x = (
-            cast(Called, step.branch.body),
-            cast(nn.Module, step.body),
-            self._normed(source, step.before, step.branch.before),
-        )
+        called, module = cast(Called, step.branch.body), cast(nn.Module, step.body)
+        x = self._normed(source, step.before, step.branch.before)
         stream = x if step.branch.post_norm else stream
         args = [self._values(value, x, stream)[0] for value in called.args]
         kwargs = {name: self._values(value, x, stream)[0] for name, value in called.kwargs.items()}
@@ -128,3 +129,7 @@ class FusedCall:
             name, default = value.key
             return [self._arguments.get(name, default)]
         return [{"input": x, "stream": stream, "constant": value.key}[value.source]]
+
+
+def _times(x: torch.Tensor, factor: torch.Tensor | float | None) -> torch.Tensor:
+    return x if factor is None else x * factor

@@ -4,14 +4,15 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
+from torch import nn
 
 from hf_w8a8.fallback import Unfusable
 from hf_w8a8.fusion.description import Mlp
 from hf_w8a8.fusion.parts import MISFIT, Parts
 from hf_w8a8.fusion.projection import Projection
 from hf_w8a8.layers.linear import Rounding
-from hf_w8a8.ops.blocks import activate
-from hf_w8a8_kernels.operands import Quantized
+from hf_w8a8.ops.blocks import activate, dense
+from hf_w8a8_kernels.operands import Norm, Quantized
 
 
 class FusedMlp(NamedTuple):
@@ -21,7 +22,8 @@ class FusedMlp(NamedTuple):
     last: Projection
     activation: str | Callable[[torch.Tensor], torch.Tensor]
     gated: bool
-    writes_codes: bool
+    writes_codes: bool = False
+    inner: Norm | nn.Module | None = None
 
     def start(self, rows: Quantized) -> torch.Tensor:
         first, gemm = self.first, self.first.lead
@@ -36,7 +38,7 @@ class FusedMlp(NamedTuple):
         if self.writes_codes:
             return Quantized(h, code_scale(down))
         if not isinstance(self.activation, str):
-            return down.quantize(activate(h, self.activation, self.gated).to(h.dtype))
+            return down.norm_quantize(dense(activate(h, self.activation, self.gated).to(h.dtype)), self.inner)
         if h.shape[-1] == sum(self.first.widths):
             return down.ops.activate_quantize(h, self.activation, self.gated, *down.rounding())
         # The GEMM has applied the gate, and has padded its result as the rotation would.
@@ -59,7 +61,8 @@ def bind_mlp(parts: Parts, mlp: Mlp, is_all_int8: bool = False) -> FusedMlp:
     writes_codes = is_all_int8 and mlp.activation == "relu" and not mlp.gated and bool(up.lead and down.lead)
     if writes_codes:
         code_scale(down)
-    if mlp.activation is None:
-        return FusedMlp(up, down, parts.call_as_it_is(mlp.module or ""), mlp.gated, False)
+    if mlp.activation is None or mlp.inner:
+        inner = parts.norm(mlp.inner, down.inputs)
+        return FusedMlp(up, down, parts.call_as_it_is(mlp.module or ""), mlp.gated, inner=inner)
     activation = mlp.activation if parts.uses_kernels or mlp.module is None else parts.child(mlp.module)
     return FusedMlp(up, down, activation, mlp.gated, writes_codes)

@@ -117,7 +117,10 @@ class Parts:
         if not isinstance(factor, str):
             return factor
         owner, _, name = factor.rpartition(".")
-        tensor: torch.Tensor = self.child(owner)._parameters.get(name)
+        tensor: torch.Tensor = self.child(owner)._parameters.get(name, self.child(owner)._buffers.get(name))
+        if getattr(tensor, "shape", None) == (1,):
+            self.check(factor, tensor, self.dtype, (1,))
+            return tensor.expand(width).contiguous()
         self.check(factor, tensor, self.dtype, (width,))
         return tensor
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import nn
 
+from hf_w8a8.compat.class_swap import original_class
 from hf_w8a8.layers.linear import is_linear
 
 ABSENT = object()
@@ -25,7 +26,8 @@ class Settings:
     """The classes and attributes of a layer's children, and the entries of configs that its code has read."""
 
     def __init__(self, children: dict[str, Any]) -> None:
-        self._classes = {path: type(child) for path, child in children.items()}
+        self._classes = {path: type(child) for path, child in children.items() if path}
+        self._own_class = original_class(children[""])
         own = ((path, settings_of(child)) for path, child in children.items() if not is_linear(child))
         self._attributes = {path: (list(found), list(found.values())) for path, found in own if found}
         self._entries: dict[tuple[int, str], tuple[Any, str, Any]] = {}
@@ -42,7 +44,7 @@ class Settings:
         self._attributes = {path: own for path, own in self._attributes.items() if not f"{path}.".startswith(inside)}
 
     def hold(self, children: dict[str, Any]) -> bool:
-        if list(map(type, children.values())) != list(self._classes.values()):
+        if list(map(type, children.values()))[1:] != list(self._classes.values()):
             return False
         try:
             for path, (names, values) in self._attributes.items():
@@ -57,4 +59,4 @@ class Settings:
         plain = bool, int, float, str, type(None)
         pairs = (pair for names, values in self._attributes.values() for pair in zip(names, values, strict=True))
         values = [value for name, value in pairs if isinstance(value, plain) and not name.startswith("layer_i")]
-        return repr([*self._classes.items(), *values])
+        return repr([self._own_class, *self._classes.items(), *values])

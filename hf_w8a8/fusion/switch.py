@@ -10,9 +10,9 @@ from hf_w8a8.compat.class_swap import mix_in
 from hf_w8a8.fallback import Fallback, Unfusable, log_once
 from hf_w8a8.fusion import last_token
 from hf_w8a8.fusion.arguments import ANGLES, BOUNDS, Form, OddCall, Signature
-from hf_w8a8.fusion.checks import TRAINING, check_input, check_mode, children_of
+from hf_w8a8.fusion.checks import TRAINING, check_input, check_mode, check_recording, children_of
 from hf_w8a8.fusion.description import Description
-from hf_w8a8.fusion.family import Family
+from hf_w8a8.fusion.family import DecoderFamily, Family
 from hf_w8a8.fusion.layer import FusedCall
 from hf_w8a8.fusion.parts import Parts
 from hf_w8a8.fusion.proof.prover import Findings, Proof, prove
@@ -78,6 +78,7 @@ class Fusion:
 
     def prepare(self, layer: nn.Module, dtype: torch.dtype, device: torch.device) -> tuple[Description, Parts]:
         description, proof, children = self.proved(layer)
+        check_recording(is_told=isinstance(self.family, DecoderFamily))
         backend = backend_for(device)
         return description, Parts(children, backend, dtype, device, backend.kernels is not None, proof.rounded_apart)
 
@@ -98,12 +99,10 @@ class Fusion:
         """Why a plain call would not be fused, or else the children that it would call as they are."""
         if self.odd_call:
             return self.odd_call, []
-        self.form = form = self.form._replace(is_eager=self._is_eager())
-        tensors = [*layer.parameters(), *layer.buffers()]
-        dtype = next((each.dtype for each in layer.parameters() if each.is_floating_point()), torch.float32)
+        dtype = next((each.dtype for each in layer.parameters() if each.is_floating_point()), self.form.dtype)
+        self.form = form = self.form._replace(dtype=dtype, is_eager=self._is_eager())
         try:
-            self.proved(layer)  # before a backend is chosen for a layer that is offloaded
-            description, parts = self.prepare(layer, dtype, tensors[0].device)
+            description, parts = self.prepare(layer, dtype, next(layer.parameters()).device)
             leading = (1,) * (form.axes - 1)
             x, angles = (
                 torch.empty((*leading, size), dtype=dtype, device=parts.device) for size in (form.width, form.rope_dim)

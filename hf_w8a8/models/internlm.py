@@ -1,7 +1,5 @@
 """InternLM2 and XComposer2, as `remote_code` has them."""
 
-from transformers.models.llama import modeling_llama
-
 from hf_w8a8.fusion.family import DecoderFamily
 from hf_w8a8.graphs import GraphedTower
 from hf_w8a8.graphs.prefill import GraphedPrompt
@@ -18,7 +16,7 @@ DECODERS = [
     DecoderFamily(
         f"{_HOME}.internlm2.InternLM2DecoderLayer",
         "LlamaRMSNorm",
-        borrows_from=(modeling_llama.__name__,),
+        borrows_from=("transformers.models.llama.",),
         attention="attention",
         attention_norm="attention_norm",
         qkv=("attention.wqkv",),

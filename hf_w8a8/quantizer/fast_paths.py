@@ -12,8 +12,7 @@ from hf_w8a8.compat.class_swap import mix_in, original_class, remove_mixins
 from hf_w8a8.config import W8A8Config
 from hf_w8a8.fallback import log_once
 from hf_w8a8.fusion import switch
-from hf_w8a8.fusion.arguments import parameters_of
-from hf_w8a8.fusion.candidates import Candidate, candidates
+from hf_w8a8.fusion.candidates import candidates
 from hf_w8a8.fusion.description import Attention
 from hf_w8a8.fusion.family import DecoderFamily
 from hf_w8a8.fusion.proof.prover import Findings
@@ -56,7 +55,7 @@ def _fuse_layers(model: nn.Module) -> None:
     findings = Findings()
     for candidate in candidates(model, description_of):
         layer, family = candidate.layer, description_of(candidate.layer)
-        if not _has_int8_layers(layer) or (not family and _attends_across(candidate)):
+        if not _has_int8_layers(layer):
             continue
         homes = original_class(layer).__module__, *(family.borrows_from if family else ())
         declared = family if describes_fusion(family) else None
@@ -66,12 +65,6 @@ def _fuse_layers(model: nn.Module) -> None:
                 switch.forget(layer)
             elif family or (fusion.signature and fusion.signature.cache in fusion.signature.names):
                 log_once(f"{type(layer).__name__} runs unfused: {reason}")
-
-
-def _attends_across(candidate: Candidate) -> bool:
-    """Whether it is the decoder of an encoder-decoder, whose calls no fused layer takes."""
-    is_in_one = any(getattr(vars(owner).get("config"), "is_encoder_decoder", False) for owner in candidate.owners)
-    return is_in_one and any("encoder_hidden" in each.name for each in parameters_of(original_class(candidate.layer)))
 
 
 def switch_off(model: nn.Module) -> None:
@@ -111,8 +104,6 @@ def _describe_fusion(model: nn.Module) -> str:
             reason, called = fusion.state(candidate.layer)
         elif not candidate.is_declared:
             continue
-        elif _attends_across(candidate):
-            reason = "it has cross-attention"
         fused, total = fused + (reason is None), total + 1
         remarks.update([reason] if reason else [f"{path} is called as it is" for path in dict.fromkeys(called)])
     if not total:

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 
 import pytest
 import torch
@@ -47,7 +48,7 @@ def check_smoothing(model, inputs, run=None):
     assert relative_error(run(changed), run(model)) < 2e-5
     for options in SCHEMES.values():
         ours, plain = decoders.pair(model=copy.deepcopy(model), calibration=calibration, **options)
-        assert "(" not in hf_w8a8.summary(ours).fusion or "no fused block" in hf_w8a8.summary(ours).fusion
+        assert re.match(r"(\d+) of \1\b", hf_w8a8.summary(ours).fusion)
         assert relative_error(run(ours), run(plain)) < 0.015
         assert relative_error(run(ours), run(model)) < 0.12
     return folds

@@ -159,7 +159,9 @@ def test_every_gemm_tile_uses_int8_tensor_cores_and_asynchronous_loads(sm):
 @pytest.mark.parametrize(
     ("N", "dtype", "epilogue"),
     [
-        (4096, torch.bfloat16, {"has_addend": True, "has_factor": True}),
+        (4096, torch.bfloat16, {"has_addend": True, "factor_dtype": torch.bfloat16}),
+        (4096, torch.bfloat16, {"has_addend": True, "factor_dtype": torch.float32}),
+        (6840, torch.bfloat16, {"gate": "relu2"}),
         (6840, torch.float16, {"gate": "gelu"}),
         (4100, torch.float16, {"has_addend": True}),
         (4096, torch.float32, {"has_addend": True}),
@@ -248,7 +250,7 @@ def test_the_encoders_kernels_compile(sm, size, dtype):
     for tile in {choose_attention_tile(gpu, length, size, dtype.itemsize) for length in (64, 1024, 6400)}:
         assert "mma" in assembly(segment_attention_program(gpu, tile, 16, size, dtype, True))
     for program in (
-        encoder_qk.norm_program(gpu, 3200, dtype),
+        encoder_qk.norm_program(gpu, 3200, 3200, dtype),
         encoder_qk.rope_program(gpu, 16, size, dtype, dtype),
     ):
         assert "ld.global.v4" in assembly(program)

@@ -38,7 +38,7 @@ DOCUMENTED = {
     "transformers.modeling_utils.ALL_ATTENTION_FUNCTIONS",
 }
 # `import hf_w8a8` does without these, or does not load them.
-OPTIONAL = ("remote_code/", "vision_tower/", "conversion/")
+OPTIONAL = ("remote_code/", "vision_tower/", "conversion/", "checkpoint/hub.py")
 
 
 def test_other_modules_import_only_documented_names():

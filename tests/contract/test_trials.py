@@ -1,21 +1,16 @@
 """On an untested release, each fast path runs only after it has matched transformers. Some are planted here."""
 
-import inspect
-import textwrap
-
 import pytest
 import torch
 from transformers import GenerationMixin
-from transformers.models.llama import modeling_llama
 
 import hf_w8a8
 from hf_w8a8.compat import releases
 from hf_w8a8.compat.cache import CACHE
 from hf_w8a8.fallback import log_once
-from hf_w8a8.fusion import trial
 from hf_w8a8.generation import batch_attention, loop
 from tests.decode.test_batching import assert_follows, run
-from tests.support import decoders, models, opt, towers
+from tests.support import decoders, models
 from tests.support.decoders import assert_same, generate
 
 pytestmark = pytest.mark.usefixtures("without_gradients")
@@ -24,7 +19,6 @@ pytestmark = pytest.mark.usefixtures("without_gradients")
 @pytest.fixture(autouse=True)
 def untested(monkeypatch):
     monkeypatch.setattr(releases.transformers, "__version__", "5.999.0")
-    monkeypatch.setattr(trial, "_failures", {})
     releases.is_tested.cache_clear(), log_once.cache_clear()
     yield
     monkeypatch.undo()
@@ -33,15 +27,6 @@ def untested(monkeypatch):
 
 def one_layer(device, **options):
     return decoders.pair(model=decoders.build(num_hidden_layers=1), device=device, **options)
-
-
-def edit(monkeypatch, module, old, new):
-    """As a release would: the function's own code changes, and nothing wraps it."""
-    function = inspect.unwrap(module.forward)
-    source = textwrap.dedent(inspect.getsource(function))
-    assert old in source
-    exec(source[source.index("def ") :].replace(old, new), function.__globals__, names := {})
-    monkeypatch.setattr(function, "__code__", names["forward"].__code__)
 
 
 @pytest.mark.parametrize(
@@ -60,46 +45,6 @@ def test_unchanged_code_passes(family, dtype, device, caplog):
     result = generate(ours, sequence_bias=[[[5], 1e4]])
     assert_same(result, generate(plain, sequence_bias=[[[5], 1e4]]), tolerance=0.1)
     assert isinstance(result[CACHE], hf_w8a8.Int8Cache) and "untested" not in caplog.text
-    assert all(layer in trial._passed for layer in ours.modules() if "_w8a8_family" in vars(layer))
-
-
-@pytest.mark.parametrize("family", towers.TOWERS)
-def test_unchanged_towers_pass(family, device):
-    ours, _ = towers.pair(family, device, dtype=torch.bfloat16)
-    ours(**towers.inputs(ours))
-    assert sum(layer in trial._passed for layer in ours.modules()) == 2 and not trial._failures
-
-
-def test_the_all_int8_decoder_passes(device):
-    model = opt.quantized(device=device)
-    generate(model)
-    assert sum(layer in trial._passed for layer in model.modules()) == 2 and not trial._failures
-
-
-@pytest.mark.parametrize(
-    ("module", "old", "new", "cause"),
-    [
-        (modeling_llama.LlamaDecoderLayer, "residual + hidden_states", "residual + 0.8 * hidden_states", "computes"),
-        (modeling_llama.LlamaDecoderLayer, "return hidden_states", "return hidden_states.double()", "another kind"),
-        (modeling_llama.LlamaAttention, "cos, sin = position_embeddings", "sin, cos = position_embeddings", "computes"),
-        (modeling_llama.LlamaAttention, "key_states, cos, sin)", "key_states, -cos, -sin)", "caches"),
-    ],
-)
-def test_a_changed_layer_runs_its_own_forward(module, old, new, cause, device, monkeypatch, caplog):
-    edit(monkeypatch, module, old, new)
-    ours, plain = one_layer(device)
-    for _ in range(2):
-        assert torch.equal(*(model.model(models.ids(2, 9).to(device))[0] for model in (ours, plain)))
-    fusion = hf_w8a8.summary(ours).fusion
-    assert fusion.startswith("0 of 1") and cause in fusion and "5.999.0" in caplog.text
-
-
-def test_a_layer_waits_for_a_prompt():
-    ours, _ = one_layer("cpu")
-    ours(models.ids(1, 1))
-    assert "must first be compared" in hf_w8a8.summary(ours).fusion
-    ours(models.ids(1, 2))
-    assert hf_w8a8.summary(ours).fusion == "1 of 1"
 
 
 def test_graphs_pass_and_leave_only_the_callers(kernel_device):
@@ -160,7 +105,7 @@ def test_a_hook_sees_no_trial():
 def test_continuous_batching_passes(kernel_device):
     ours, plain = one_layer(kernel_device)
     assert_follows(run(ours), plain)
-    assert hf_w8a8.summary(ours).batching == "our attention kernels" and not trial._failures
+    assert hf_w8a8.summary(ours).batching == "our attention kernels"
 
 
 def test_an_engine_that_describes_its_batch_in_another_way_keeps_its_attention(kernel_device, monkeypatch):

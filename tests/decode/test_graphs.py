@@ -124,7 +124,7 @@ def test_what_a_dry_run_stops_at(step, cause):
 def test_a_copy_takes_no_graph_along_and_deleting_needs_no_collector(kernel_device):
     ours, _ = small_pair(kernel_device)
     result = generate(ours, prompt(ours, 2), 2)
-    assert not graphs_of(copy.deepcopy(ours)).steps
+    assert not graphs_of(copy.deepcopy(ours)).captured
     (step,) = map(weakref.ref, graphs_of(ours).captured.values())
     gc.collect()  # Triton's compiler leaves cycles that hold the frames which called it
     generate(ours, prompt(ours, 2), 2)

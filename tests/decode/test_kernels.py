@@ -5,10 +5,11 @@ import random
 import pytest
 import torch
 
-from hf_w8a8.attention import decode
 from hf_w8a8.kv_cache.layer import GrowingLayer, KVShape
 from hf_w8a8.ops import dispatch, kv
+from hf_w8a8_kernels.operands import HeadLayout
 from tests.support import oracle
+from tests.support.attention import attend_to_cache
 from tests.support.backends import each_dtype
 
 each_kind = pytest.mark.parametrize("int8", [False, True], ids=["float", "int8"])
@@ -50,7 +51,7 @@ def check(device, dtype, int8, batch=2, heads=2, group=3, size=64, tokens=150, w
         bias = torch.where(shown, 0 if mask == "bool" else torch.randn(batch, length), torch.finfo(dtype).min).to(dtype)
         passed = (shown if mask == "bool" else bias)[:, None, None].to(device)
     options = {"scaling": 0.9 * size**-0.5, "softcap": softcap}
-    out = decode.attend(queries, layer, cache_ref, KVShape.of(keys), passed, "eager", options)
+    out = attend_to_cache(queries, layer, cache_ref, KVShape.of(keys), passed, "eager", options)
     expected = exact_attention(queries, *seen, bias.double(), **options)
     assert oracle.relative_error(out, expected) < max(torch.finfo(dtype).eps, 5e-4 if int8 else 1e-5) * (1 + int8)
 
@@ -97,9 +98,8 @@ def test_both_writing_kernels_give_the_codes_of_the_definition(kernel_device, si
         layer.update(keys[:, :, :2], values[:, :, :2])
     alone.update(keys[:, :, 2:], values[:, :, 2:])
     qkv = torch.cat([keys, keys, values], 1)[:, :, 2:].transpose(1, 2).flatten(2).contiguous()
-    cos = qkv.new_ones((1, 19, size))
-    rotary = dispatch.backend_for(qkv.device).blocks.rotary
-    rotary(qkv, cos, 0 * cos, 2, 2, None, fused.claim(KVShape.of(keys), 19), True)
+    cache_ref = fused.claim(KVShape.of(keys), 19)
+    dispatch.kernels_for(qkv.device).queries_and_keys(qkv, HeadLayout(2, 2), None, None, cache_ref, True)
 
     expected = kv.encode_keys(keys, kv.key_affine_of(keys[:, :, :2])), kv.encode_values(values)
     for layer in (alone, fused):
@@ -119,13 +119,13 @@ def test_a_nan_reaches_its_own_sequence_and_no_other(kernel_device, poisoned, in
     layer.update(keys[:, :, :-1], values[:, :, :-1])
     cache_ref = layer.make_room(1)
     layer.update(keys[:, :, -1:], values[:, :, -1:])
-    out = decode.attend(queries[:, :, 0] / 9, layer, cache_ref, KVShape.of(keys), None, "sdpa", {})
+    out = attend_to_cache(queries[:, :, 0] / 9, layer, cache_ref, KVShape.of(keys), None, "sdpa", {})
     assert out.isnan().any(-1).flatten().tolist() == [False, True]
 
 
 @each_dtype
 @pytest.mark.parametrize("size", [16, 48, 256])
-def test_the_center_is_that_of_the_definition(kernel_device, size, dtype):
+def test_the_keys_shift_and_divisor_are_those_of_the_definition(kernel_device, size, dtype):
     keys = states(2, 3, 5, size, dtype, kernel_device)[0]
     keys[0, 0, -1, :3] = torch.tensor([float("nan"), float("inf"), 900.0])
     keys[1, 1], keys[1, 2, -1, 1:] = 0, 0

@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from hf_w8a8.fusion import decoder
+from hf_w8a8.fusion.layer import FusedCall
+from hf_w8a8.fusion.proof import surrogates
 from tests.support import decoders
 from tests.support.decoders import assert_same, generate
 
@@ -11,17 +12,19 @@ from tests.support.decoders import assert_same, generate
 @pytest.fixture
 def lengths(monkeypatch):
     """Of each fused layer's result."""
-    seen, run = [], decoder._run
+    seen, run = [], FusedCall.__call__
 
     def watched(*arguments):
-        seen.append((result := run(*arguments)).shape[1])
+        result = run(*arguments)
+        if arguments[0]._ops is not surrogates.BACKEND.blocks:
+            seen.append(result.shape[1])
         return result
 
-    monkeypatch.setattr(decoder, "_run", watched)
+    monkeypatch.setattr(FusedCall, "__call__", watched)
     return seen
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma3", "qwen3_moe"])
+@pytest.mark.parametrize("family", ["llama", "gemma3", "qwen3_moe", "granite", "cohere", "olmo2"])
 def test_generate_finishes_the_last_token_alone(device, lengths, family):
     ours, plain = decoders.pair(family, device)
     assert_same(generate(ours, tokens=1), generate(plain, tokens=1))

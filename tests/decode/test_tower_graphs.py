@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import hf_w8a8
+from hf_w8a8.graphs import cache
 from hf_w8a8.graphs import encoder as tower_graphs
 from hf_w8a8.graphs.cache import graphs_of
 from tests.support import decoders, towers
@@ -60,9 +61,9 @@ def test_one_graph_serves_a_portrait_and_a_landscape(kernel_device, monkeypatch)
 
 def test_a_frequent_size_pushes_out_the_stalest_and_a_rare_one_does_not(kernel_device, monkeypatch):
     ours, _ = pair("clip", kernel_device)
-    one_image = tower_graphs._STATES_HELD * 16 * 64 * 4
-    monkeypatch.setattr(tower_graphs, "MAX_BYTES", 4 * one_image)
-    monkeypatch.setattr(tower_graphs, "CALLS_TO_EVICT", 4)
+    one_image = cache.bytes_of_pass(16 * 64 * 4)
+    monkeypatch.setattr(cache, "MAX_BYTES", 4 * one_image)
+    monkeypatch.setattr(cache, "CALLS_TO_EVICT", 4)
 
     def sizes_after(*counts):
         for count in counts:

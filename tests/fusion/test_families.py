@@ -8,6 +8,7 @@ import transformers
 
 import hf_w8a8
 from hf_w8a8 import models
+from hf_w8a8.generation.stepper import unsupported_model
 from hf_w8a8.graphs.cache import graphs_of
 from hf_w8a8.kv_cache.cache import GrowingCache
 from tests.support import decoders, interpreter, oracle
@@ -29,7 +30,9 @@ def fused_only(monkeypatch):
 def test_on_the_cpu_fusing_changes_no_bit(family, dtype, fused_only):
     ours, plain = decoders.pair(family, dtype=dtype)
     inputs = {k: v.to(dtype) if v.is_floating_point() else v for k, v in decoders.prompt(ours).items()}
-    assert hf_w8a8.summary(ours).fusion == {"llava": "4 of 4", "qwen2_5_vl": "3 of 3"}.get(family, "2 of 2")
+    assert re.match(
+        {"llava": "4 of 4$", "qwen2_vl": "3 of 3"}.get(family, r"(\d) of \1$"), hf_w8a8.summary(ours).fusion
+    )
     assert torch.equal(ours(**inputs).logits, plain(**inputs).logits)
     assert list(ours.state_dict()) == list(plain.state_dict())
 
@@ -54,7 +57,7 @@ def test_generating_on_the_kernels(family, kernel_device, fused_only, monkeypatc
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-@pytest.mark.parametrize("family", ["llama", "qwen3", "gemma3", "starcoder2"])
+@pytest.mark.parametrize("family", ["llama", "qwen3", "gemma3", "starcoder2", "granite", "olmo2", "cohere", "glm4"])
 def test_fused_is_as_close_to_float_as_unfused(family, dtype, fused_only):
     exact = decoders.build(family).to(dtype).to("cuda", torch.float32)
     ids = torch.randint(3, 90, (8, 64), device="cuda")
@@ -65,12 +68,33 @@ def test_fused_is_as_close_to_float_as_unfused(family, dtype, fused_only):
     assert fused <= 1.1 * unfused
 
 
-@pytest.mark.parametrize("family", [*decoders.LOOK_ALIKES, "gpt2"])
-def test_other_families_are_not_fused_but_get_graphs(family, kernel_device):
+@pytest.mark.parametrize("family", decoders.INFERRED)
+def test_on_the_cpu_an_inferred_layer_gives_the_same(family, fused_only):
+    ours, plain = decoders.pair(family)
+    assert hf_w8a8.summary(ours).fusion == "2 of 2"
+    actual, expected = decoders.generate(ours), decoders.generate(plain)
+    assert hf_w8a8.summary(ours).fusion == "2 of 2"
+    if family in ("gpt_neox", "phi", "falcon"):  # they sum their parallel branches in another order
+        decoders.assert_same(actual, expected)
+    else:
+        assert torch.equal(torch.cat(actual.logits), torch.cat(expected.logits))
+
+
+@pytest.mark.parametrize("family", decoders.INFERRED)
+def test_an_inferred_layer_on_the_kernels(family, kernel_device, fused_only, monkeypatch):
+    if INTERPRETED and family in ("granite", "olmo2", "opt_post_norm"):
+        interpreter.install(monkeypatch, everything=True)
     ours, plain = decoders.pair(family, kernel_device)
     decoders.assert_same(decoders.generate(ours, tokens=3), decoders.generate(plain, tokens=3))
     result = hf_w8a8.summary(ours)
-    assert result.fusion.startswith("none") and result.graphs == "1 captured"
+    assert result.fusion == "2 of 2" and (result.graphs == "1 captured" or unsupported_model(ours))
+
+
+def test_an_unknown_attention_is_called_inside_the_graph(kernel_device, fused_only):
+    ours, plain = decoders.pair("persimmon", kernel_device)
+    decoders.assert_same(decoders.generate(ours, tokens=3), decoders.generate(plain, tokens=3))
+    result = hf_w8a8.summary(ours)
+    assert result.fusion == "2 of 2 (2 x self_attn is called as it is)" and result.graphs == "1 captured"
 
 
 ROPES = {

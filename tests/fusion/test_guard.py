@@ -93,10 +93,6 @@ CHANGES = {
     patched_rope: "modeling_llama.apply_rotary_pos_emb was patched",
     helper_of_another_family: "modeling_llama.rotate_half was patched",
     patched_functional: "functional.silu was patched",
-    other_norm: "input_layernorm is no LlamaRMSNorm",
-    removed_mlp: "it has no mlp.gate_proj",
-    other_activation: "there is no kernel for Tanh",
-    one_bias: "differ in width, rotation, bias or calibration",
 }
 
 
@@ -111,6 +107,26 @@ def test_a_change_takes_effect_and_is_reported_once(change, device, monkeypatch,
     assert not torch.equal(models.run(ours), before)
     assert caplog.text.count(CHANGES[change]) == 1
     assert CHANGES[change] in hf_w8a8.summary(ours).fusion
+
+
+# The layer follows these, and stays fused.
+REBUILT = {
+    other_norm: "2 of 2",
+    other_activation: "2 of 2 (2 x mlp.act_fn is called as it is)",
+    one_bias: "2 of 2",
+    removed_mlp: "0 of 2 (2 x it has no mlp.act_fn)",
+}
+
+
+@pytest.mark.parametrize("change", REBUILT, ids=lambda change: change.__name__)
+def test_a_rebuilt_layer_is_proved_anew(change, device, monkeypatch):
+    ours, plain = decoders.pair(device=device)
+    before = models.run(ours)
+    for layer in (*ours.model.layers, *plain.model.layers):
+        change(layer, monkeypatch)
+    assert oracle.relative_error(models.run(ours), models.run(plain)) <= (0.015 if device == "cuda" else 0)
+    assert oracle.relative_error(models.run(ours), before) > 0.05 or change is one_bias
+    assert hf_w8a8.summary(ours).fusion == REBUILT[change]
 
 
 def test_recorded_outputs_and_hub_kernels_and_device_hooks_do_not_end_fusion():
@@ -134,9 +150,13 @@ def test_gradients_reach_the_input_and_the_norms():
     assert all(map(torch.equal, *gradients))
 
 
-def test_a_float_layer_unfuses_its_own_block_only():
-    ours, _ = decoders.pair(modules_to_not_convert="layers.1.mlp.down_proj")
-    assert hf_w8a8.summary(ours).fusion == "1 of 2 (1 x mlp.down_proj is not INT8)"
+@pytest.mark.parametrize("name", ["q_proj", "k_proj", "o_proj", "gate_proj", "up_proj", "down_proj"])
+def test_a_float_layer_loses_only_its_own_fusion(name, any_device, monkeypatch):
+    monkeypatch.setattr("hf_w8a8.fusion.switch.log_once", pytest.fail)
+    path = f"self_attn.{name}" if len(name) == 6 else f"mlp.{name}"
+    ours, plain = decoders.pair(device=any_device, modules_to_not_convert=f"layers.1.{path}")
+    decoders.assert_same(decoders.generate(ours, tokens=2), decoders.generate(plain, tokens=2))
+    assert hf_w8a8.summary(ours).fusion == f"2 of 2 (1 x {path} is called as it is)"
 
 
 def test_fuse_false_and_dequantize_leave_the_original_classes():

@@ -24,8 +24,8 @@ each_tower = pytest.mark.parametrize("family", towers.TOWERS)
 
 @pytest.fixture
 def fused_only(monkeypatch):
-    for module in ("admission", "encoder_attention"):
-        monkeypatch.setattr(f"hf_w8a8.fusion.{module}.log_once", pytest.fail)
+    for module in ("fusion.switch", "attention.kernels"):
+        monkeypatch.setattr(f"hf_w8a8.{module}.log_once", pytest.fail)
 
 
 def both(pair, **options):
@@ -92,9 +92,9 @@ def test_padded_patches_and_masked_patches(device, fused_only):
 
 CHANGES = {
     "mlp.fc1 has a hook": lambda layer: layer.mlp.fc1.register_forward_hook(lambda _, __, out: 2 * out),
-    "there is no kernel for Tanh": lambda layer: setattr(layer.mlp, "activation_fn", nn.Tanh()),
-    "attention.k_norm is no LayerNorm": lambda layer: setattr(layer.attention, "k_norm", nn.Identity()),
-    "are no RMS norms": lambda layer: setattr(layer.attention, "k_norm", nn.LayerNorm(64, 1e-6)),
+    "mlp.activation_fn is called as it is": lambda layer: setattr(layer.mlp, "activation_fn", nn.Tanh()),
+    "2 x attention is called as it is": lambda layer: setattr(layer.attention, "k_norm", nn.Identity()),
+    "attention is called as it is": lambda layer: setattr(layer.attention, "k_norm", nn.LayerNorm(64, 1e-6)),
     "lambda_2 holds a tensor of another": lambda layer: setattr(layer, "lambda_2", None),
 }
 
@@ -107,7 +107,7 @@ def test_a_change_takes_effect_and_is_reported_once(reason, caplog):
         CHANGES[reason](layer)
     log_once.cache_clear()
     assert torch.equal(*both((ours, plain))) and not torch.equal(next(both([ours])), before)
-    assert caplog.text.count(reason) == 1 and reason in hf_w8a8.summary(ours).fusion
+    assert caplog.text.count(reason) == ("called" not in reason) and reason in hf_w8a8.summary(ours).fusion
 
 
 @pytest.mark.parametrize("family", ["internvl_rms", "qwen2_5_vl"])

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from hf_w8a8.fusion import attention
+from hf_w8a8.attention import kernels
 from hf_w8a8.ops.dispatch import backend_for
 from tests.support import decoders, models
 from tests.support.oracle import relative_error
@@ -56,8 +56,9 @@ def test_a_sequence_does_not_see_its_neighbour(attend):
 
 @pytest.mark.parametrize(("options", "is_served"), [({}, True), ({"is_causal": False}, False)], ids=str)
 def test_a_fused_layer_uses_it_for_causal_prompts_alone(attend, monkeypatch, options, is_served):
-    calls, kernel = [], attention.attend_causally
-    monkeypatch.setattr(attention, "attend_causally", lambda *arguments: calls.append(1) or kernel(*arguments))
+    calls, backend = [], backend_for(torch.device("cuda:0"))
+    spied = backend._replace(attend_causally=lambda *arguments: calls.append(1) or attend(*arguments))
+    monkeypatch.setattr(kernels, "backend_for", lambda device: spied)
     ours, plain = decoders.pair(model=decoders.build(head_dim=64), device="cuda", dtype=torch.float16)
     tokens = models.ids(2, 150).cuda()
     with torch.no_grad():

@@ -104,7 +104,7 @@ def test_graphs_return_after_training_with_checkpoints(kernel_device):
 
 
 def test_an_image_prompts_graph_follows_too(kernel_device, tmp_path, monkeypatch):
-    monkeypatch.setattr("hf_w8a8.graphs.prefill.ROWS", 8)
+    monkeypatch.setattr("hf_w8a8.graphs.cache.BUCKET", 8)
     model = decoders.pair(model=internlm.load(internlm.write(tmp_path / "vl", "vl")), device=kernel_device)[0]
     inputs = {"inputs_embeds": torch.randn(1, 3, 64), "im_mask": torch.tensor([[False, True, False]])}
     inputs = {name: tensor.to(kernel_device) for name, tensor in inputs.items()}

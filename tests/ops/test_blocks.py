@@ -8,6 +8,7 @@ import torch
 
 from hf_w8a8.ops import dispatch, reference
 from hf_w8a8.ops.blocks import values_of
+from hf_w8a8_kernels.operands import HeadLayout, Rope
 from tests.support import oracle
 from tests.support.backends import each_dtype
 from tests.support.blocks import assert_close, exact_norm, random_norm, random_part
@@ -41,6 +42,8 @@ EXACT_ACTIVATIONS = {
     "gelu": lambda x: x * torch.special.ndtr(x),
     "gelu_tanh": lambda x: x / 2 * (1 + (math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)).tanh()),
     "gelu_quick": lambda x: x / (1 + (-1.702 * x).exp()),
+    "relu": lambda x: (x + x.abs()) / 2,
+    "relu2": lambda x: x * (x + x.abs()) / 2,
 }
 
 
@@ -53,16 +56,18 @@ EXACT_ACTIVATIONS = {
         ("gelu", False, 5, 576),
         ("gelu_tanh", True, 2, 18944),
         ("gelu_quick", False, 3, 4304),
+        ("relu", True, 3, 300),
+        ("relu2", False, 3, 300),
     ],
 )
 def test_activations(ops, any_device, function, gated, M, K, dtype):
     x = rows(M, K * (1 + gated), dtype, any_device)
-    x[0, :2] = torch.tensor([-300, 300])  # the exponential overflows
+    x[0, :2] = torch.tensor([-300, 200 if function == "relu2" else 300])  # the exponential overflows
     codes, scales, floats = ops.activate_quantize(x, function, gated, True, keep_floats=True)
     exact = x.cpu().double()
     assert_close(floats, EXACT_ACTIVATIONS[function](exact[:, :K]) * (exact[:, K:] if gated else 1))
     assert_are_codes_of(codes, scales, floats, True)
-    assert all(map(torch.equal, ops.activate_quantize(x, function, gated, True), (codes, scales)))
+    assert all(map(torch.equal, ops.activate_quantize(x, function, gated, True)[:2], (codes, scales)))
 
 
 def test_the_gelu_is_exact_to_float32_over_its_whole_range(ops, any_device):
@@ -75,7 +80,7 @@ def test_a_nan_stays_in_its_row(ops, any_device):
     x, norm = rows(5, 128, torch.float16, any_device), random_norm("rms", 128, torch.float16, any_device)
     x[2, 7] = torch.nan
     activated = [ops.activate_quantize(x, function, True, True) for function in EXACT_ACTIVATIONS]
-    for _, scales in (ops.norm_quantize(x, norm, True), *activated):
+    for _, scales, _ in (ops.norm_quantize(x, norm, True), *activated):
         assert scales.isnan().flatten().tolist() == [False, False, True, False, False]
 
 
@@ -112,6 +117,8 @@ def test_merged_products_equal_separate_ones_bit_for_bit(ops, any_device, M, wid
         ("silu", 500, (2944, 2944), False),
         ("silu", 1, (14336, 14336), False),
         ("gelu", 3, (2 * 1001,), True),
+        ("relu", 500, (1088, 1088), True),
+        ("relu2", 2, (1088, 1088), False),
         ("gelu_tanh", 8, (65, 65), True),
     ],
 )
@@ -170,32 +177,40 @@ def test_low_rank_branches_at_full_size(shape, span, gate):
 
 
 @pytest.mark.parametrize(("heads", "kv_heads"), [(6, 2), (3, 3), (4, 1)])
-def test_interleaved_heads_turn_as_those_in_blocks_do(ops, any_device, heads, kv_heads):
+def test_interleaved_heads_rotate_as_those_in_blocks_do(ops, any_device, heads, kv_heads):
     queries, keys, values = (torch.randn(2, 5, kv_heads, count * 16) for count in (heads // kv_heads, 1, 1))
     in_blocks = torch.cat([part.flatten(2) for part in (queries, keys, values)], 2).to(any_device)
     in_groups = torch.cat([queries, keys, values], 3).flatten(2).to(any_device)
-    arguments = *(torch.randn(1, 5, 16).to(any_device) for _ in range(2)), heads, kv_heads, None
-    assert torch.equal(ops.rotary(in_groups, *arguments, interleaved=True), ops.rotary(in_blocks, *arguments))
-    assert torch.equal(values_of(in_groups, heads, kv_heads, True).cpu(), values.transpose(1, 2))
-    assert torch.equal(values_of(in_blocks, heads, kv_heads, False).cpu(), values.transpose(1, 2))
+    rope = Rope(*(torch.randn(1, 5, 16).to(any_device) for _ in range(2)))
+    cases = (in_groups, HeadLayout(heads, kv_heads, True)), (in_blocks, HeadLayout(heads, kv_heads))
+    assert torch.equal(*(ops.queries_and_keys(*case, rope, None) for case in cases))
+    assert all(torch.equal(values_of(*case).cpu(), values.transpose(1, 2)) for case in cases)
 
 
 @each_dtype
+@pytest.mark.parametrize("pairs", [None, "halves", "neighbours", "neighbours_compact"])
 @pytest.mark.parametrize(
-    ("size", "turned", "kind", "angle_batch"),
+    ("size", "rope_dim", "kind", "angle_batch"),
     [(128, 128, None, 1), (96, 72, None, 2), (256, 256, "rms_plus_one", 2), (12, 6, "rms", 1)],
 )
-def test_rotary_is_a_complex_product(ops, any_device, size, turned, kind, angle_batch, dtype):
-    qkv = torch.randn(2, 19, 5 * size).to(any_device, dtype)
-    angles = torch.rand(angle_batch, 19, turned // 2).repeat(1, 1, 2) * 7
-    cos, sin = (1.2 * angles.cos()).to(any_device, dtype), (1.2 * angles.sin()).to(any_device, dtype)
+def test_rope_is_a_complex_product(ops, any_device, size, rope_dim, kind, angle_batch, pairs, dtype):
+    qkv, half = torch.randn(2, 19, 5 * size).to(any_device, dtype), rope_dim // 2
+    angles = torch.rand(angle_batch, 19, half) * 7
+    cos, sin = (1.2 * angles.cos()).to(dtype), (1.2 * angles.sin()).to(dtype)
+    spread = (each.repeat_interleave(2, -1) if pairs == "neighbours" else each.repeat(1, 1, 2) for each in (cos, sin))
+    rope = pairs and Rope(*(each.to(any_device) for each in spread), pairs)
     norms = kind and tuple(random_norm(kind, size, dtype, any_device) for _ in "qk")
-    out = ops.rotary(qkv, cos, sin, 3, 1, norms)
+    out = ops.queries_and_keys(qkv, HeadLayout(3, 1), rope, norms)
 
-    heads = qkv.cpu().double().view(2, 19, 5, size)[:, :, :4]
+    heads = qkv.cpu().double().view(2, 19, 5, size)[:, :, :4].clone()
     if kind:
         heads = torch.cat([exact_norm(heads[:, :, :3], norms[0]), exact_norm(heads[:, :, 3:], norms[1])], 2)
-    half = turned // 2
-    turns = torch.complex(cos.cpu().double(), sin.cpu().double())[:, :, None, :half]
-    pairs = torch.complex(heads[..., :half], heads[..., half:turned]) * turns
-    assert_close(out, torch.cat([pairs.real, pairs.imag, heads[..., turned:]], -1))
+    if pairs:
+        channels = torch.arange(rope_dim)
+        real, imaginary = channels.view(2, half) if pairs == "halves" else channels.view(half, 2).T
+        rotated = (
+            torch.complex(heads[..., real], heads[..., imaginary])
+            * torch.complex(cos.double(), sin.double())[:, :, None]
+        )
+        heads[..., real], heads[..., imaginary] = rotated.real, rotated.imag
+    assert_close(out, heads)

@@ -20,22 +20,24 @@ def test_layer_scale_and_residual(ops, any_device, M, N, has_bias, dtype):
     factor, residual = torch.randn(N).to(any_device, dtype), torch.randn(M, N).to(any_device, dtype)
     expected = reference.matmul(codes.clamp_(min=-127), scales, *part, torch.float64) * factor + residual
     assert_close(ops.project(codes, scales, [part], dtype, addend=residual, factor=factor), expected.cpu())
+    expected = reference.matmul(codes, scales, *part, torch.float64) * 0.22 + residual
+    assert_close(ops.project(codes, scales, [part], dtype, addend=residual, factor=0.22), expected.cpu())
 
 
 @each_dtype
-@pytest.mark.parametrize("width", [96, 100, 3200, 8200])
-def test_queries_and_keys_are_normed_across_all_heads(ops, any_device, width, dtype):
-    qkv = torch.randn(2, 3, 3 * width).to(any_device, dtype)
-    norms = tuple(random_norm("rms", width, dtype, any_device) for _ in "qk")
-    queries, keys, values = qkv.clone().chunk(3, -1)
+@pytest.mark.parametrize("widths", [(96, 96), (100, 20), (3200, 3200), (8200, 8200), (4096, 1024)], ids=str)
+def test_queries_and_keys_are_normed_across_all_heads(ops, any_device, widths, dtype):
+    qkv = torch.randn(2, 3, widths[0] + 2 * widths[1]).to(any_device, dtype)
+    norms = tuple(random_norm("rms", width, dtype, any_device) for width in widths)
+    queries, keys, values = qkv.clone().split([*widths, widths[1]], -1)
     ops.norm_in_place(qkv, norms)
-    assert_close(qkv[..., : 2 * width], torch.cat([exact_norm(queries, norms[0]), exact_norm(keys, norms[1])], -1))
-    assert torch.equal(qkv[..., 2 * width :], values)
+    assert_close(qkv[..., : sum(widths)], torch.cat([exact_norm(queries, norms[0]), exact_norm(keys, norms[1])], -1))
+    assert torch.equal(qkv[..., sum(widths) :], values)
 
 
 @each_dtype
 @pytest.mark.parametrize(("heads", "size"), [(16, 80), (3, 12), (5, 64)])
-def test_the_two_axis_rotary_is_a_complex_product(ops, any_device, heads, size, dtype):
+def test_the_two_axis_rope_is_a_complex_product(ops, any_device, heads, size, dtype):
     qkv = torch.randn(7, 3 * heads * size).to(any_device, dtype)
     angles = (torch.rand(7, size // 2) * 7).repeat(1, 2)
     before = qkv.cpu().double().view(7, 3, heads, size)
@@ -47,7 +49,7 @@ def test_the_two_axis_rotary_is_a_complex_product(ops, any_device, heads, size, 
 
 @pytest.fixture
 def attend(kernel_device):
-    return dispatch.kernel_backend("kernels").blocks.attend_in_segments
+    return dispatch.kernel_backend("kernels").kernels.attend_in_segments
 
 
 def exact_attention(qkv, heads, scale, lengths):

@@ -20,6 +20,8 @@ SMALL = models.TOKENS | {
 }
 MIXED = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
 MIXTURE = {"num_experts": 5, "num_experts_per_tok": 3, "moe_intermediate_size": 48}
+MULTI_HEAD = {name: SMALL[name] for name in SMALL.keys() - {"num_key_value_heads", "intermediate_size"}}
+GPT2 = models.TOKENS | {"n_embd": 64, "n_layer": 2, "n_head": 2, "initializer_range": 0.12}
 GEMMA = SMALL | MIXED | {"head_dim": 16, "query_pre_attn_scalar": 20}
 
 
@@ -50,13 +52,26 @@ FUSED = {
     "qwen2_5_vl": lambda: vision_language(t.Qwen2_5_VLConfig, **TOWER, fullatt_block_indexes=[0]),
     "qwen3_vl": lambda: vision_language(t.Qwen3VLConfig, **TOWER, deepstack_visual_indexes=[0]),
 }
-LOOK_ALIKES = {
-    "glm": lambda: t.GlmConfig(**SMALL, head_dim=32),
-    "helium": lambda: t.HeliumConfig(**SMALL, head_dim=32),
+# These have no file in `models/`, or one that does not describe their fused layer.
+INFERRED = {
     "granite": lambda: t.GraniteConfig(**SMALL, residual_multiplier=0.4, attention_multiplier=0.3),
+    "olmo2": lambda: t.Olmo2Config(**SMALL),
+    "olmo3": lambda: t.Olmo3Config(**SMALL, **MIXED),
+    "smollm3": lambda: t.SmolLM3Config(**SMALL, no_rope_layers=[1, 0]),
+    "glm4": lambda: t.Glm4Config(**SMALL, head_dim=32),
+    "helium": lambda: t.HeliumConfig(**SMALL, head_dim=32),
+    "ministral": lambda: t.MinistralConfig(**SMALL, **MIXED, head_dim=32),
+    "cohere": lambda: t.CohereConfig(**SMALL, logit_scale=1.0),
+    "arcee": lambda: t.ArceeConfig(**SMALL),
+    "gpt2": lambda: t.GPT2Config(**GPT2, scale_attn_by_inverse_layer_idx=True),
+    "gpt_neox": lambda: t.GPTNeoXConfig(**MULTI_HEAD, intermediate_size=100),
+    "opt": lambda: t.OPTConfig(**MULTI_HEAD, ffn_dim=100, init_std=0.12),
+    "opt_post_norm": lambda: t.OPTConfig(**MULTI_HEAD, ffn_dim=100, init_std=0.12, do_layer_norm_before=False),
+    "phi": lambda: t.PhiConfig(**SMALL),
+    "falcon": lambda: t.FalconConfig(**MULTI_HEAD),
 }
 OTHERS = {
-    "gpt2": lambda: t.GPT2Config(n_embd=64, n_layer=2, n_head=2, initializer_range=0.12, **models.TOKENS),
+    "persimmon": lambda: t.PersimmonConfig(**MULTI_HEAD, intermediate_size=100),
     "gpt_oss": lambda **more: t.GptOssConfig(**SMALL | more, head_dim=32, num_local_experts=2, num_experts_per_tok=1),
     "bloom": models.FAMILIES["bloom"].config,
     "hybrid": lambda: t.Lfm2Config(**SMALL, layer_types=["conv", "full_attention"]),
@@ -65,7 +80,7 @@ OTHERS = {
 
 def build(family="llama", **more):
     torch.manual_seed(0)
-    config = (FUSED | LOOK_ALIKES | OTHERS)[family](**more)
+    config = (FUSED | INFERRED | OTHERS)[family](**more)
     auto = t.AutoModelForImageTextToText if hasattr(config, "vision_config") else t.AutoModelForCausalLM
     model = auto.from_config(config).eval()
     with torch.no_grad():

@@ -59,6 +59,10 @@ PROGRAMS = {
     "low rank, out": lambda gpu: low_rank_half(gpu, 1),
     "RoPE into a float cache": lambda gpu: rope.rope_program(gpu, FLOAT_CACHE, 32, 128, BF16, None),
     "RoPE into an INT8 cache": lambda gpu: rope.rope_program(gpu, INT8_CACHE, 32, 128, BF16, "rms"),
+    "RoPE by neighbours": lambda gpu: rope.rope_program(
+        gpu, FLOAT_CACHE, 32, 64, BF16, "rms", False, "neighbours_compact"
+    ),
+    "no RoPE": lambda gpu: rope.rope_program(gpu, FLOAT_CACHE, 32, 0, BF16, None, False, None),
     "cache write": lambda gpu: kv_cache.write_program(gpu, INT8_CACHE),
     "cache center": lambda gpu: kv_cache.key_affine_program(gpu, 8, 128, BF16),
     "step on a float cache": lambda gpu: decode.attention_program(gpu, FLOAT_CACHE, 4, True, False, torch.bool),
@@ -77,6 +81,6 @@ PROGRAMS = {
     "encoder attention": lambda gpu: segment_attention_program(
         gpu, tiles.choose_attention_tile(gpu, 1024, 80, 2), 16, 80, BF16, True
     ),
-    "encoder q/k norms": lambda gpu: encoder_qk.norm_program(gpu, 3200, BF16),
+    "encoder q/k norms": lambda gpu: encoder_qk.norm_program(gpu, 4096, 1024, BF16),
     "encoder RoPE": lambda gpu: encoder_qk.rope_program(gpu, 16, 80, BF16, BF16),
 }

@@ -83,16 +83,17 @@ def split(observed: Observed) -> tuple[list[Body], list[Event]]:
 
 def _mlp(observed: Observed, readers: list[Event], leaves: list[Event], down: Event) -> Iterator[Mlp]:
     twin = observed.twin
-    if len(leaves) > 1 or len(readers) > 2:
+    if len(leaves) > 2 or len(readers) > 2:
         return
     functions: list[tuple[str | None, str | None, Any]] = [(name, None, own) for name, own in ACTIVATIONS.items()]
     if leaves:
-        functions = [(activation_kind(twin, leaf.path), leaf.path, twin.children[leaf.path]) for leaf in leaves]
+        functions = [(activation_kind(twin, leaf.path), leaf.path, twin.children[leaf.path]) for leaf in leaves[:1]]
+    inner, activated = (norm_step(twin, leaves[1].path), leaves[1].input) if len(leaves) == 2 else (None, down.input)
     for order, (kind, module, function) in product(permutations(readers), functions):
         h = torch.cat([reader.output for reader in order], -1)
         gated = h.shape[-1] == 2 * down.input.shape[-1]
-        if same_rows(activate(h, function, gated), down.input):
-            yield Mlp(tuple(reader.path for reader in order), down.path, gated, kind, module)
+        if same_rows(activate(h, function, gated), activated):
+            yield Mlp(tuple(reader.path for reader in order), down.path, gated, kind, module, inner)
 
 
 def _attention(observed: Observed, readers: list[Event], leaves: list[Event], out: Event) -> Iterator[Attention]:

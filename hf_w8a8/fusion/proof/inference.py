@@ -36,8 +36,8 @@ class _Search:
             f"{path}.{name}".removeprefix("."): vector
             for path, child in twin.children.items()
             if child._modules
-            for name, vector in child._parameters.items()
-            if vector is not None and vector.shape == (twin.form.width,)
+            for name, vector in (child._parameters | child._buffers).items()
+            if vector is not None and vector.shape in ((twin.form.width,), (1,)) and not vector.is_meta
         }
 
     def descriptions(
@@ -45,9 +45,9 @@ class _Search:
     ) -> Iterator[Description]:
         """Of the rest of the layer, from a `stream`. The branch before has read the `previous` one."""
         if not bodies:
-            for last_norm, result in self._norms_of(stream):
-                if same_rows(result, self._result):
-                    yield Description((), last_norm, self._extras())
+            for (last_norm, result), (factor, value) in product(self._norms_of(stream), self._factors.items()):
+                if same_rows(value * result, self._result):
+                    yield Description((), last_norm, factor, self._extras())
             return
         body = bodies[0]
         if body.input.numel() != stream.numel() or body.output.numel() != stream.numel():
@@ -66,8 +66,9 @@ class _Search:
 
     def _sums(self, branch: Branch, body: Body, stream: torch.Tensor) -> Iterator[tuple[Branch, torch.Tensor]]:
         out = body.output.reshape(stream.shape)
-        for (after, added), (factor, value) in product(self._norms_of(out), self._factors.items()):
-            yield branch._replace(after=after, factor=factor), stream + value * added
+        for kept, (after, added), factor in product(self._factors, self._norms_of(out), self._factors):
+            total = self._factors[kept] * stream + self._factors[factor] * added
+            yield branch._replace(after=after, factor=factor, stream_factor=kept), total
         if body.description is None:
             yield branch._replace(replaces=True), out
 

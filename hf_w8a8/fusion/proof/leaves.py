@@ -26,7 +26,7 @@ def norm_step(twin: Twin, path: str) -> NormStep:
 
 
 def activation_kind(twin: Twin, path: str) -> str | None:
-    module = twin.children[path]
+    module = twin.parts().child(path)
     if module._parameters or module._buffers:
         return None
     positive = torch.logspace(-3, 5, 256, dtype=torch.float32, device="cpu")

@@ -32,6 +32,7 @@ from hf_w8a8.layers.linear import CALIBRATED, is_linear
 # What our attention kernels follow, and what no attention function reads but flash attention.
 _OPTIONS = {"sliding_window", "softcap"}
 _HANDED_ON = {"position_ids", "use_cache", ANGLES, MARKER}
+_RAISES = "a probe of it raises"
 _ARITIES = (3, 2, None, 1)  # the longest first, which shows whether a layer hands on all that its body returns
 
 
@@ -93,7 +94,8 @@ class _Prover:
             reasons.append(_failure(attempt, *each))
             if found:
                 return found[0]
-        return reasons[0]
+        # A layer of another build altogether just stumbles over the probe.
+        return reasons[0] if self._family or not reasons[0].startswith(_RAISES) else "we do not know how it is built"
 
     def _check(self, description: Description, is_new: bool) -> None:
         """On other random weights than it was inferred from, so that it cannot owe anything to those."""
@@ -123,7 +125,7 @@ def _failure(function: Callable[..., None], *args: Any) -> str:
     except Fallback as obstacle:
         return str(obstacle)
     except Exception as error:  # the probe is no call that the layer's authors had in mind
-        return f"a probe of it raises {describe_error(error)}"
+        return f"{_RAISES} {describe_error(error)}"
     return ""
 
 
@@ -164,7 +166,7 @@ def _bodies(description: Description, kind: Any) -> list[Any]:
 def _norms_of(description: Description) -> list[NormStep]:
     steps = [step for branch in description.branches for step in (branch.before, branch.after)]
     steps += [description.last_norm, *(step for each in _bodies(description, Attention) for step in each.qk_norms)]
-    return [step for step in steps if step]
+    return [step for step in (*steps, *(each.inner for each in _bodies(description, Mlp))) if step]
 
 
 def _leaves_of(description: Description) -> list[str]:

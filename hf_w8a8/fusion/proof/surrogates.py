@@ -6,6 +6,7 @@ from typing import Any, Protocol, cast
 
 import torch
 from torch import nn
+from transformers import EncoderDecoderCache
 
 from hf_w8a8.fusion.proof.trace import Trace
 from hf_w8a8.layers.experts import W8A8Experts
@@ -177,3 +178,9 @@ class CacheSurrogate:
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
         return 2**22
+
+
+def two_caches(owner: Owner) -> EncoderDecoderCache:
+    cache = object.__new__(EncoderDecoderCache)
+    vars(cache).update(self_attention_cache=CacheSurrogate(owner), cross_attention_cache=Marker(), is_updated={})
+    return cache

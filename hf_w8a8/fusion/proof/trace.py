@@ -149,15 +149,22 @@ class Trace:
 
 
 class Watch(TorchFunctionMode):
-    """Notes in a trace what the operations between a layer's children are."""
+    """Notes in a trace what the operations between a layer's children are.
 
-    def __init__(self, trace: Trace) -> None:
+    The code is told that its float32 values have the model's `dtype`, since some layers clamp in float16 alone.
+    """
+
+    def __init__(self, trace: Trace, dtype: torch.dtype) -> None:
         super().__init__()
-        self._trace = trace
+        self._trace, self._dtype = trace, dtype
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         trace, kwargs = self._trace, kwargs or {}
         if trace.inside is not None:
+            if func == torch.Tensor.dtype.__get__ and args[0].is_floating_point():  # type: ignore[attr-defined]
+                return self._dtype
+            args = [torch.float32 if each is self._dtype else each for each in args]
+            kwargs = {name: torch.float32 if each is self._dtype else each for name, each in kwargs.items()}
             if func is F.scaled_dot_product_attention:  # some models go around transformers' registry
                 return trace.attend(_direct_call(*args, **kwargs))
             name = getattr(func, "__name__", "").strip("_")

@@ -59,8 +59,9 @@ class Twin:
         if form.axes == 2:
             offered[BOUNDS] = torch.arange(batch + 1, dtype=torch.int32, device="cpu") * tokens
         elif not is_bare:
-            offered[MASK] = self.noise(batch, 1, tokens, tokens + CacheSurrogate.PAST).clone()
-            offered[signature.cache] = CacheSurrogate(self)
+            mask = self.noise(batch, 1, tokens, tokens + CacheSurrogate.PAST).clone()
+            offered[MASK] = mask > 0 if form.is_eager == (tokens == 1) else mask  # both kinds occur
+            offered[signature.cache] = surrogates.two_caches(self) if form.has_two_caches else CacheSurrogate(self)
         arguments: dict[str, Any] = dict.fromkeys(signature.required)
         arguments |= {name: value for name, value in offered.items() if signature.takes(name)}
         arguments |= {name: Marker() for name in (*form.others, *[MARKER] * signature.takes_any)}
@@ -73,7 +74,7 @@ class Twin:
         before = [(len(vars(module)), settings_of(module)) for module in modules]
         self.implementation = _Alias("eager" if self.form.is_eager else "sdpa")
         try:
-            with Watch(trace):
+            with Watch(trace, self.form.dtype):
                 trace.result = self.children[""].forward(x, **keywords)
         finally:
             self.implementation = _ATTENTION

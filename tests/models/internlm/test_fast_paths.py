@@ -93,9 +93,9 @@ def test_the_towers_graph_follows_changes(pair):
     for hook in hooks:
         hook.remove()
     assert_encode_alike(ours, plain)
-    assert len(graphs_of(towers[0]).steps) == 1
-    assert not graphs_of(copy.deepcopy(towers[0])).steps
-    assert not graphs_of(ours.cpu().vit.vision_tower.vision_model).steps
+    assert len(graphs_of(towers[0]).captured) == 1
+    assert not graphs_of(copy.deepcopy(towers[0])).captured
+    assert not graphs_of(ours.cpu().vit.vision_tower.vision_model).captured
 
 
 def test_where_the_tower_has_no_graph(pair, monkeypatch):
@@ -110,7 +110,7 @@ def test_where_the_tower_has_no_graph(pair, monkeypatch):
 
 @pytest.fixture
 def small_steps(monkeypatch):
-    monkeypatch.setattr("hf_w8a8.graphs.prefill.ROWS", 8)
+    monkeypatch.setattr("hf_w8a8.graphs.cache.BUCKET", 8)
 
 
 def image_prompt(model, mask):
@@ -158,10 +158,10 @@ def test_a_prompts_graph_follows_changes_and_keeps_nothing_of_a_call(pair, small
 
 def test_where_a_prompt_has_no_graph(pair, small_steps, monkeypatch):
     ours, plain = pair
-    monkeypatch.setattr("hf_w8a8.graphs.prefill.MAX_GRAPHS", 1)
+    monkeypatch.setattr("hf_w8a8.graphs.cache.MAX_GRAPHS", 1)
     for mask in ("tit", "tit", "tiiiiiiiit", "tiiiiiiiit"):
         assert_prompt_alike(ours, plain, mask)
-    assert hf_w8a8.summary(ours).prompt_graphs == "none in the last call (1 other sizes have one)"
+    assert hf_w8a8.summary(ours).prompt_graphs == "none in the last call (other sizes hold all its graphs)"
     assert_prompt_alike(ours, plain, "tit", attention_mask=torch.tensor([[0, 1, 1]], device=ours.device))
     assert hf_w8a8.summary(ours).prompt_graphs == "none in the last call (the prompt is padded)"
     actual, _ = assert_prompt_alike(ours, plain, "tit", output_hidden_states=True)
