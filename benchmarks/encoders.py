@@ -1,4 +1,4 @@
-"""Text and speech encoders, which are not fused: from what size INT8 pays. Real shapes, random weights."""
+"""Text and speech encoders, which have no CUDA graph: from what size INT8 pays. Real shapes, random weights."""
 
 import copy
 

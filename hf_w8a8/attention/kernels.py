@@ -1,7 +1,5 @@
 """The backends that run our kernels."""
 
-from typing import Any
-
 import torch
 
 from hf_w8a8.attention.problem import Cached, Codes, Dense, Merged, Packed, Problem, is_standard
@@ -9,7 +7,8 @@ from hf_w8a8.fallback import log_once
 from hf_w8a8.kv_cache.table import locate_mask
 from hf_w8a8.ops.dispatch import backend_for, kernels_for
 
-_FOR_THE_MODEL = {"output_hidden_states", "return_dict", "use_cache", "scaling", "dropout"}
+# What changes the result of transformers' attention functions, besides the scaling and causality.
+_VARIANTS = ("position_bias", "softcap", "sliding_window", "s_aux", "cu_seq_lens_q")
 
 
 def decode(problem: Problem[Cached]) -> torch.Tensor:
@@ -44,7 +43,9 @@ def segments(problem: Problem[Merged]) -> torch.Tensor | None:
     (qkv, bounds), (_, heads, tokens, size) = problem.context, problem.queries.shape
     if (kernels := backend_for(qkv.device).kernels) is None:
         return None
-    is_plain = problem.mask is None and not problem.is_causal and _asks_nothing_else(problem.options)
+    is_plain = (
+        problem.mask is None and not problem.is_causal and all(problem.options.get(name) is None for name in _VARIANTS)
+    )
     if not (is_plain and is_standard(problem.implementation) and size <= 128 and problem.scaling > 0):
         if bounds is not None:
             log_once(f"{type(problem.module).__name__} runs window by window: it is custom, or its heads are too wide")
@@ -54,10 +55,6 @@ def segments(problem: Problem[Merged]) -> torch.Tensor | None:
     # On an H100, our smaller tiles waste less than cuDNN's on a length such as 1025, and lose on wider heads.
     beats_cudnn = size <= 64 and tokens <= 2048 and qkv.itemsize == 2
     return kernels.attend_in_segments(qkv, heads, problem.scaling, None) if beats_cudnn else None
-
-
-def _asks_nothing_else(options: dict[str, Any]) -> bool:
-    return all(options[name] is None or options[name] is False for name in options.keys() - _FOR_THE_MODEL)
 
 
 def paged_decode(problem: Problem[Packed]) -> torch.Tensor | None:

@@ -87,6 +87,7 @@ ENCODERS = [
         "Qwen2_5_VLRMSNorm",
         attention="attn",
         scaling="scaling",
+        passes_options=True,
         packed=True,
         attention_norm="norm1",
         qkv=("attn.qkv",),

@@ -53,13 +53,15 @@ def calls(monkeypatch):
     return seen
 
 
-@pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3", "gemma3", "qwen3_moe", "granite"])
+@pytest.mark.parametrize(
+    "family", ["llama", "mistral", "qwen2", "qwen3", "gemma3", "qwen3_moe", "granite", "cohere", "olmo3", "persimmon"]
+)
 def test_requests_get_the_tokens_of_a_plain_pass(any_device, family, calls, caplog):
     ours, plain = decoders.pair(family, any_device)
     assert_follows(run(ours), plain)
     assert "unfused" not in caplog.text
     assert ours.config._attn_implementation == "sdpa"
-    if family != "granite" and dispatch.backend_for(ours.device).kernels:
+    if family != "persimmon" and dispatch.backend_for(ours.device).kernels:
         assert set(calls) == ({False} if getattr(ours.config, "sliding_window", None) else {False, True})
     else:
         assert not calls

@@ -60,7 +60,7 @@ PROGRAMS = {
     "RoPE into a float cache": lambda gpu: rope.rope_program(gpu, FLOAT_CACHE, 32, 128, BF16, None),
     "RoPE into an INT8 cache": lambda gpu: rope.rope_program(gpu, INT8_CACHE, 32, 128, BF16, "rms"),
     "RoPE by neighbours": lambda gpu: rope.rope_program(
-        gpu, FLOAT_CACHE, 32, 64, BF16, "rms", False, "neighbours_compact"
+        gpu, FLOAT_CACHE, 32, 64, BF16, None, False, "neighbours_compact"
     ),
     "no RoPE": lambda gpu: rope.rope_program(gpu, FLOAT_CACHE, 32, 0, BF16, None, False, None),
     "cache write": lambda gpu: kv_cache.write_program(gpu, INT8_CACHE),

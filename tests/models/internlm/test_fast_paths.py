@@ -18,7 +18,7 @@ pytestmark = pytest.mark.usefixtures("without_gradients")
 
 @pytest.fixture
 def no_fallback(monkeypatch):
-    for module in ("fusion.admission", "decode.pool", "decode.layer"):
+    for module in ("fusion.switch", "graphs.cache", "kv_cache.layer"):
         monkeypatch.setattr(f"hf_w8a8.{module}.log_once", pytest.fail)
 
 
