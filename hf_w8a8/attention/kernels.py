@@ -24,8 +24,9 @@ def decode(problem: Problem[Cached]) -> torch.Tensor:
 def causal_prefill(problem: Problem[Dense]) -> torch.Tensor | None:
     """What transformers' SDPA computes without a mask."""
     queries, (keys, values), options = problem.queries, problem.context, problem.options
-    kernel = backend_for(queries.device).attend_causally
-    if not kernel or problem.mask is not None or problem.implementation != "sdpa" or not is_standard("sdpa"):
+    if problem.mask is not None or problem.implementation != "sdpa" or not is_standard("sdpa"):
+        return None
+    if (kernel := backend_for(queries.device).attend_causally) is None:
         return None
     if options.get("softcap") is not None or options.get("position_bias") is not None or not problem.is_causal:
         return None
@@ -41,14 +42,14 @@ def causal_prefill(problem: Problem[Dense]) -> torch.Tensor | None:
 
 def segments(problem: Problem[Merged]) -> torch.Tensor | None:
     (qkv, bounds), (_, heads, tokens, size) = problem.context, problem.queries.shape
-    if (kernels := backend_for(qkv.device).kernels) is None:
-        return None
     is_plain = (
         problem.mask is None and not problem.is_causal and all(problem.options.get(name) is None for name in _VARIANTS)
     )
     if not (is_plain and is_standard(problem.implementation) and size <= 128 and problem.scaling > 0):
-        if bounds is not None:
+        if bounds is not None and qkv.is_cuda:
             log_once(f"{type(problem.module).__name__} runs window by window: it is custom, or its heads are too wide")
+        return None
+    if (kernels := backend_for(qkv.device).kernels) is None:
         return None
     if bounds is not None:
         return kernels.attend_in_segments(qkv, heads, problem.scaling, bounds.to(qkv.device, torch.int32).contiguous())

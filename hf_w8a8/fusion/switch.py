@@ -78,6 +78,8 @@ class Fusion:
 
     def prepare(self, layer: nn.Module, dtype: torch.dtype, device: torch.device) -> tuple[Description, Parts]:
         description, proof, children = self.proved(layer)
+        if device.type == "meta":
+            raise Unfusable("its weights are on the meta device")
         check_recording(is_told=isinstance(self.family, DecoderFamily))
         backend = backend_for(device)
         return description, Parts(children, backend, dtype, device, backend.kernels is not None, proof.rounded_apart)

@@ -81,7 +81,8 @@ def test_a_product_that_ends_in_smaller_tiles_equals_the_definition(M, one_scale
 
 @pytest.mark.parametrize("M", [5, 300, 4096])
 def test_the_tiles_of_older_gpus_are_right(M, monkeypatch):
-    from hf_w8a8_kernels import gemm, tiles
+    from hf_w8a8_kernels import tiles
+    from hf_w8a8_kernels.gemm import plan as gemm
 
     monkeypatch.setattr(gemm, "plan_gemm", gemm.plan_gemm.__wrapped__)
     monkeypatch.setattr(gemm, "choose_tile", lambda gpu, *shape: tiles.choose_tile(gpu._replace(capability=80), *shape))

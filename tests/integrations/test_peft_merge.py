@@ -8,6 +8,7 @@ import hf_w8a8
 from hf_w8a8.layers.rotated import own_basis, set_rotation
 from hf_w8a8.ops import reference
 from hf_w8a8.ops.update import add_to_codes
+from hf_w8a8.quantizer.fast_paths import switch_off
 from tests.support import models
 from tests.support.lora import adapt, assert_follows, config, disturb, logits, peft, snapshot, twins
 
@@ -76,8 +77,9 @@ def test_several_adapters_are_rounded_once_and_come_out_exactly(calibrated, devi
     ours.merge_adapter(["other"])
     assert snapshot(ours) == at_once
     disturb(ours, seed=3)  # subtracting the adapter would now be wrong
+    switch_off(fresh := twins("gpt2", device, calibrated)[0])  # a layer with adapters is not fused either
     with ours.disable_adapter():
-        assert torch.equal(logits(ours), logits(twins("gpt2", device, calibrated)[0]))
+        assert torch.equal(logits(ours), logits(fresh))
 
 
 def test_a_merge_ignores_autocast_and_the_global_seed():
