@@ -24,9 +24,9 @@ from transformers.quantizers import (
 )
 
 from hf_w8a8.compat import private
+from hf_w8a8.compat.snapshot import count_registration
 from hf_w8a8.config import METHOD, W8A8Config
 from hf_w8a8.fallback import import_or_log, log_once
-from hf_w8a8.graphs.snapshot import count_registration
 from hf_w8a8.integrations.peft.hook import guard_adapter
 from hf_w8a8.kv_cache.cache import GrowingCache
 from hf_w8a8.layers import state_dicts

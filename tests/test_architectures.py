@@ -97,13 +97,19 @@ def test_a_case_that_exceeds_a_limit_is_reported(limits, detail):
 def test_the_page_lists_each_model_once_by_its_latest_result(tmp_path):
     for result in (
         Result("causal/fast", WRONG, "before the fix"),
-        Result("causal/fast", share=0.9, reached=1, fused=True, generation=MATCHES),
-        Result("image-text/partial", share=0.25, reached=0.5, generation="fails in float"),
+        Result("causal/fast", share=0.9, reached=1, fusion="2 of 2", structure="dense", generation=MATCHES),
+        Result(
+            "image-text/partial",
+            share=0.25,
+            reached=0.5,
+            fusion="1 of 2 (1 x mlp is called as it is)",
+            generation="fails in float",
+        ),
         Result("vision/foreign", UNTESTED, "building it: ImportError: it requires the natten library"),
     ):
         append(tmp_path / "results", result)
     text = page.page([list(read(tmp_path / "results").values())])
-    assert "| 2 | 0 | 1 | 0 |" in text and "before the fix" not in text
+    assert "| 2 | 0 | 1 | 0 |" in text and "| Dense | 1 | 1 (100%) | 1 |" in text and "before the fix" not in text
     assert all(
-        part in text for part in ("\n**fast**\n", "\npartial†‡ (25%)\n", "natten, which was not installed: vision")
+        part in text for part in ("\n**fast**\n", "\n*partial*°†‡ (25%)\n", "natten, which was not installed: vision")
     )

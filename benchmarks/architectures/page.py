@@ -20,6 +20,7 @@ TITLES = {
     "speech": "Speech",
     "base": "Other base models",
 }
+STRUCTURES = {"dense": "Dense", "mixture": "Mixtures of experts", "recurrent": "Recurrent or hybrid"}
 OUTCOMES = MATCHES, REFUSED, UNTESTED, WRONG
 
 INTRODUCTION = f"""# Supported models
@@ -45,8 +46,10 @@ The sweep also takes `--device`, `--dtype` and `--workers`. A model **matches** 
 A **refused** model raises an error that names the cause. An **untested** one gave the sweep nothing to compare with.
 """
 
-LEGEND = """Names are model types. **Bold** ones run [fused blocks](generation.md#fused-blocks), in a part at least.
+LEGEND = """Names are model types.
 
+- **Bold**: every layer is [fused](generation.md#fused-blocks). *Italic*: some layers are. Others are not.
+- °: a fused layer calls a part as it is, such as an attention, a mixture or a norm for which there is no kernel.
 - A percentage is the share of the tiny model's linear and expert weights in INT8, where that is under half. `summary`
   says [why](usage.md#what-stays-float).
 - †: a quarter or more of the INT8 layers did not run, such as an image tower, an audio tower or cross-attention.
@@ -61,11 +64,11 @@ def page(sweeps: list[list[Result]]) -> str:
         counts, runs = Counter(result.outcome for result in results), {result.run for result in results}
         scope = ["causal models alone"] if all(result.name.startswith("causal/") for result in results) else []
         rows.append(["; ".join(sorted(runs) + scope), *(str(counts[outcome]) for outcome in OUTCOMES)])
-    parts = [INTRODUCTION, "".join(f"| {' | '.join(row)} |\n" for row in rows)]
+    parts = [INTRODUCTION, _table(rows)]
     parts.append("The lists below come from the first run.\n")
 
     by_outcome = _grouped(sweeps[0], lambda result: result.outcome)
-    parts += "## Models that match\n", LEGEND
+    parts += "## Models that match\n", _fusion_table(by_outcome[MATCHES]), LEGEND
     for kind, results in _grouped(by_outcome[MATCHES], lambda result: result.name.partition("/")[0]).items():
         parts += f"### {TITLES[kind]} ({len(results)})\n", _wrapped(", ".join(map(_entry, results)))
     for outcome, title in ((WRONG, "Wrong"), (REFUSED, "Refused"), (UNTESTED, "Untested")):
@@ -85,7 +88,28 @@ def _grouped(results: Iterable[Result], key: Callable[[Result], str]) -> dict[st
 def _entry(result: Result) -> str:
     name = result.name.partition("/")[2]
     marks = "†" * (result.reached <= 0.75) + "‡" * (result.generation not in (None, MATCHES))
-    return (f"**{name}**" if result.fused else name) + marks + (f" ({result.share:.0%})" if result.share < 0.5 else "")
+    emphasis = "**" if result.fused_share == 1 else "*" if result.fused_share else ""
+    marks = ("°" if _calls_a_part(result) else "") + marks
+    return f"{emphasis}{name}{emphasis}{marks}" + (f" ({result.share:.0%})" if result.share < 0.5 else "")
+
+
+def _calls_a_part(result: Result) -> bool:
+    return "called as it is" in (result.fusion or "")
+
+
+def _fusion_table(results: list[Result]) -> str:
+    rows = [["Causal models", "All", "Fused in every layer", "Of those, with no part called as it is"], ["---"] * 4]
+    for structure, group in _grouped((each for each in results if each.structure), lambda each: each.structure).items():
+        fused = [each for each in group if each.fused_share == 1]
+        whole = sum(not _calls_a_part(each) for each in fused)
+        rows.append(
+            [STRUCTURES[structure], str(len(group)), f"{len(fused)} ({len(fused) / len(group):.0%})", str(whole)]
+        )
+    return _table(rows[:2] + sorted(rows[2:]))
+
+
+def _table(rows: list[list[str]]) -> str:
+    return "".join(f"| {' | '.join(row)} |\n" for row in rows)
 
 
 def _cause(result: Result) -> str:

@@ -19,8 +19,10 @@ from benchmarks.architectures.inputs import BATCH, LENGTH, Inputs, placed, token
 from benchmarks.architectures.result import MATCHES, REFUSED, UNTESTED, WRONG, Result
 from benchmarks.architectures.tiny import distance, run
 from hf_w8a8 import W8A8Config
+from hf_w8a8.kv_cache.cache import why_unsupported
 from hf_w8a8.layers.experts import W8A8Experts
 from hf_w8a8.layers.linear import W8A8Linear
+from hf_w8a8.selection.rules import stacked_experts
 
 # A relative distance from the float model. Rounding gives about 0.03, and garbage about 1.
 TOLERANCE = 0.1
@@ -100,12 +102,14 @@ class _Trial:
         if model.can_generate():
             with _failing_as(WRONG, "generating"):
                 self.check_generation(model, self.load("on_load", W8A8Config(kv_cache="int8")))
+        self.result.fusion = hf_w8a8.summary(model).fusion
 
     def describe(self, model: PreTrainedModel) -> None:
         summary = hf_w8a8.summary(model)
         sizes = {name: weight.numel() for name, weight in weights.matrices(self.reference).items()}
         self.result.share = sum(sizes[layer.name] for layer in summary.layers if layer.quantized) / sum(sizes.values())
-        self.result.fused = not (summary.fusion or "none").startswith(("none", "0 of"))
+        if self.result.name.startswith("causal/"):
+            self.result.structure = _structure(model)
 
     def reload(self, model: PreTrainedModel, name: str) -> PreTrainedModel:
         with _failing_as(WRONG, f"saving and reloading ({name})"):
@@ -175,6 +179,12 @@ class _Trial:
                 _require(_loops_agree(quantized, prompt), f"with the {cache} cache, our loop and transformers' differ")
         self.result.generation, self.result.kv_cache = MATCHES, hf_w8a8.summary(cached).kv_cache
         self.result.graphs = hf_w8a8.summary(model).graphs
+
+
+def _structure(model: PreTrainedModel) -> str:
+    if stacked_experts(model) or any("expert" in name for name, _ in model.named_parameters()):
+        return "mixture"
+    return "recurrent" if model._is_stateful or "more than keys" in (why_unsupported(model.config) or "") else "dense"
 
 
 def _int8_modules(model: PreTrainedModel) -> dict[str, torch.nn.Module]:

@@ -27,10 +27,10 @@ class Problem(Generic[Context]):
     mask: Any
     options: dict[str, Any]
     last_only: bool = False
+    implementation: str = ""  # the module's, unless given
 
-    @property
-    def implementation(self) -> str:
-        return self.module.config._attn_implementation
+    def __post_init__(self) -> None:
+        self.implementation = self.implementation or self.module.config._attn_implementation
 
     @property
     def scaling(self) -> float:

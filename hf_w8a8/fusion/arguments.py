@@ -73,15 +73,14 @@ class Signature(NamedTuple):
             raise OddCall
         if not (self.takes_any or arguments.keys() <= set(self.names)):
             raise OddCall
-        if any(
-            isinstance(value, Cache) and name != self.cache for name, value in kwargs.items() if name not in self.names
-        ):
-            raise OddCall
+        for name, value in kwargs.items():
+            if name not in self.names and name != self.cache and isinstance(value, Cache):
+                raise OddCall
         return arguments
 
     def form_of(self, arguments: dict[str, Any], is_eager: bool) -> Form:
-        given = self.unknown.intersection(arguments)
-        others = frozenset(name for name in given if arguments[name] is not None and arguments[name] is not False)
+        if others := self.unknown.intersection(arguments):
+            others = frozenset(name for name in others if arguments[name] is not None and arguments[name] is not False)
         x, rope_dim = arguments[self.names[0]], 0
         if (angles := arguments.get(ANGLES)) is not None:
             if isinstance(angles, tuple | list) and len(angles) == 2 and getattr(angles[0], "ndim", 0) == x.ndim:

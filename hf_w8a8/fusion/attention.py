@@ -17,14 +17,26 @@ from hf_w8a8.fusion.parts import MISFIT, Parts
 from hf_w8a8.fusion.projection import Projection
 from hf_w8a8.kv_cache.layer import GrowingLayer, KVShape
 from hf_w8a8.kv_cache.table import can_read_mask, kernel_layer
+from hf_w8a8.layers.partial_lora import ImageTokens
 from hf_w8a8.ops.blocks import dense, values_of
 from hf_w8a8.ops.linear import FLOAT_TYPES
 from hf_w8a8.ops.protocols import Kernels
 from hf_w8a8_kernels.operands import HeadLayout, Norm, Quantized, Rope, Weights
 
 
+class Inputs(NamedTuple):
+    """What a call adds. With `last_only`, only the last token's row is wanted. `bounds` part a packed input."""
+
+    cache: Any = None
+    mask: Any = None
+    rope: Rope | None = None
+    bounds: torch.Tensor | None = None
+    options: Any = None
+    last_only: bool = False
+
+
 class FusedAttention(NamedTuple):
-    """With `last_only`, it gives the last token's row alone. `bounds` are those of a packed input's segments."""
+    """It `is_merged` where attention can read the projection as it lies."""
 
     first: Projection
     last: Projection
@@ -33,51 +45,46 @@ class FusedAttention(NamedTuple):
     kernels: Kernels | None
     layout: HeadLayout
     norms: tuple[Norm, Norm] | None
-    rope: Rope | None
-    cache: Any
-    mask: Any
-    bounds: torch.Tensor | None
     options: dict[str, Any]
     query_factor: float
-    last_only: bool
+    is_merged: bool
 
-    def start(self, rows: Quantized) -> torch.Tensor:
-        return self.first(rows)
+    def start(self, rows: Quantized, images: ImageTokens | None) -> torch.Tensor:
+        return self.first.multiply(rows, images)
 
-    def middle(self, qkv: torch.Tensor) -> Quantized:
+    def middle(self, qkv: torch.Tensor, inputs: Inputs) -> Quantized:
         norms = self.norms
         if self.query_factor != 1:
             qkv[..., : self.last.inputs].mul_(self.query_factor)
         if norms and self.description.across_heads:
             self.first.ops.norm_in_place(qkv, norms)
             norms = None
-        is_plain = not (norms or self.rope or self.description.is_cached or self.layout.interleaved)
-        is_merged = self.bounds is not None or (is_plain and self.layout.heads == self.layout.kv_heads)
-        out = attend(self._as_merged(qkv) if is_merged else self._by_heads(qkv, norms))
-        return self.last.quantize(out[:, -1:] if self.last_only else out)
+        out = attend(self._as_merged(qkv, inputs) if self.is_merged else self._by_heads(qkv, norms, inputs))
+        return self.last.quantize(out[:, -1:] if inputs.last_only else out)
 
-    def _as_merged(self, qkv: torch.Tensor) -> Problem[Merged]:
-        if self.rope:
-            self.first.ops.apply_rope_(qkv, self.rope.cos, self.rope.sin)
+    def _as_merged(self, qkv: torch.Tensor, inputs: Inputs) -> Problem[Merged]:
+        if inputs.rope:
+            self.first.ops.apply_rope_(qkv, inputs.rope.cos, inputs.rope.sin)
         (*_, tokens, width), size = qkv.shape, self.description.head_dim
         shape = qkv.numel() // (tokens * width), self.layout.heads, tokens, size
         queries = qkv.as_strided(shape, (tokens * width, size, width, 1))
-        return Problem(self.module, queries, Merged(qkv, self.bounds), _without_blank(self.mask), self.options)
+        return Problem(self.module, queries, Merged(qkv, inputs.bounds), _without_blank(inputs.mask), inputs.options)
 
-    def _by_heads(self, qkv: torch.Tensor, norms: tuple[Norm, Norm] | None) -> Problem[Any]:
+    def _by_heads(self, qkv: torch.Tensor, norms: tuple[Norm, Norm] | None, inputs: Inputs) -> Problem[Any]:
         module, kernels, layout, (batch, count, _) = self.module, self.kernels, self.layout, qkv.shape
         kv_shape = KVShape(batch, layout.kv_heads, self.description.head_dim, qkv.dtype, qkv.device)
-        can_write = kernels and self.cache is not None and kv_shape.has_kernels(layout.heads)
-        layer = kernel_layer(self.cache, module.layer_idx) if can_write else None
-        is_step = layer is not None and count == 1 and is_standard(module.config._attn_implementation)
-        is_step = layer is not None and is_step and can_read_mask(layer, self.mask, kv_shape)
+        implementation = module.config._attn_implementation
+        can_write = kernels and inputs.cache is not None and kv_shape.has_kernels(layout.heads)
+        layer = kernel_layer(inputs.cache, module.layer_idx) if can_write else None
+        is_step = layer is not None and count == 1 and is_standard(implementation)
+        is_step = layer is not None and is_step and can_read_mask(layer, inputs.mask, kv_shape)
         cache_ref = (
             layer.claim(kv_shape, count) if layer is not None and (is_step or isinstance(layer, GrowingLayer)) else None
         )
         if kernels and layer is not None and cache_ref:
-            heads = kernels.queries_and_keys(qkv, layout, self.rope, norms, cache_ref, layer.int8)
+            heads = kernels.queries_and_keys(qkv, layout, inputs.rope, norms, cache_ref, layer.int8)
         else:
-            heads = self.first.ops.queries_and_keys(qkv, layout, self.rope, norms)
+            heads = self.first.ops.queries_and_keys(qkv, layout, inputs.rope, norms)
         queries, keys = heads.transpose(1, 2).split_with_sizes([layout.heads, layout.kv_heads], 1)
 
         context: Cached | Dense
@@ -87,9 +94,9 @@ class FusedAttention(NamedTuple):
             context = Dense(*layer.visible_to(count))
         else:
             context = Dense(keys, values_of(qkv, layout))
-            if self.cache is not None and not cache_ref:
-                context = Dense(*update_cache(self.cache, keys, context.values, module.layer_idx, self.options))
-        return Problem(module, queries, context, self.mask, self.options, self.last_only)
+            if inputs.cache is not None and not cache_ref:
+                context = Dense(*update_cache(inputs.cache, keys, context.values, module.layer_idx, inputs.options))
+        return Problem(module, queries, context, inputs.mask, inputs.options, inputs.last_only, implementation)
 
 
 class AttentionOnCodes(NamedTuple):
@@ -97,56 +104,63 @@ class AttentionOnCodes(NamedTuple):
 
     first: Projection
     last: Projection
+    description: Attention
     module: Int8Attention
     parts: list[Weights]
     scales: list[torch.Tensor]
-    cache: Any
-    mask: Any
 
-    def start(self, rows: Quantized) -> torch.Tensor:
+    def start(self, rows: Quantized, images: ImageTokens | None) -> torch.Tensor:
         return self.first.ops.project_to_codes(rows.codes, rows.scales, self.parts, self.first.dtype, self.scales)
 
-    def middle(self, qkv: torch.Tensor) -> Quantized:
+    def middle(self, qkv: torch.Tensor, inputs: Inputs) -> Quantized:
         scale = code_scale(self.last)
-        return Quantized(self.module.attend_merged(qkv, self.mask, self.cache, self.scales, scale), scale)
+        return Quantized(self.module.attend_merged(qkv, inputs.mask, inputs.cache, self.scales, scale), scale)
 
 
-def bind_attention(
-    parts: Parts, attention: Attention, x: torch.Tensor, arguments: dict[str, Any], cache: Any, last_only: bool = False
-) -> FusedAttention | AttentionOnCodes:
+def inputs_for(
+    body: FusedAttention | AttentionOnCodes,
+    x: torch.Tensor,
+    arguments: dict[str, Any],
+    cache: Any,
+    last_only: bool = False,
+) -> Inputs:
+    attention = body.description
+    cache, mask = cache if attention.is_cached else None, arguments.get(MASK) if attention.takes_mask else None
+    cache = cache.self_attention_cache if isinstance(cache, EncoderDecoderCache) else cache
+    if cache is not None and not hasattr(cache, "update"):
+        raise OddCall
+    if isinstance(body, AttentionOnCodes):
+        return Inputs(cache, mask)
+    rope = _rope(attention.rope, arguments[ANGLES], x, attention.head_dim) if attention.rope else None
+    bounds = arguments.get(BOUNDS) if x.ndim == 2 else None
+    if x.ndim == 2 and (not torch.is_tensor(bounds) or bounds.ndim != 1 or len(bounds) < 2):
+        raise OddCall
+    return Inputs(cache, mask, rope, bounds, attention.keywords.of(arguments) | body.options, last_only)
+
+
+def bind_attention(parts: Parts, attention: Attention, is_packed: bool) -> FusedAttention | AttentionOnCodes:
     module, size = parts.child(attention.module), attention.head_dim
     qkv, out = parts.projection(*attention.qkv), parts.projection(attention.out)
     heads, kv_heads = out.inputs // size, (sum(qkv.widths) - out.inputs) // (2 * size)
     widths = [heads * size, kv_heads * size, kv_heads * size]
     if qkv.widths not in (widths, [sum(widths)]) or out.inputs != widths[0] or kv_heads < 1 or heads % kv_heads:
         raise Unfusable(MISFIT)
-    cache, mask = cache if attention.is_cached else None, arguments.get(MASK) if attention.takes_mask else None
-    cache = cache.self_attention_cache if isinstance(cache, EncoderDecoderCache) else cache
-    if cache is not None and not hasattr(cache, "update"):
-        raise OddCall
     if isinstance(module, Int8Attention):
-        return _on_codes(parts, attention, qkv, out, cache, mask)
+        return _on_codes(parts, attention, qkv, out)
 
     norms = _qk_norms(parts, attention, widths[:2] if attention.across_heads else [size, size])
-    rope = _rope(attention.rope, arguments[ANGLES], x, size) if attention.rope else None
-    layout, bounds = HeadLayout(heads, kv_heads, attention.interleaved), None
-    if x.ndim == 2:
-        bounds = arguments.get(BOUNDS)
-        if not torch.is_tensor(bounds) or bounds.ndim != 1 or len(bounds) < 2:
-            raise OddCall
-        is_plain = not (attention.is_cached or attention.interleaved or heads != kv_heads)
-        if not is_plain or (norms and not attention.across_heads) or attention.rope not in (None, "halves"):
-            raise Unfusable("there is no kernel for its attention on packed tokens")
-    options, factor = attention.keywords.of(arguments) | dict(attention.options), attention.query_factor
+    is_merged = not (attention.is_cached or attention.interleaved or heads != kv_heads)
+    is_merged &= (attention.across_heads or not norms) and attention.rope in (None, "halves" if is_packed else None)
+    if is_packed and not is_merged:
+        raise Unfusable("there is no kernel for its attention on packed tokens")
+    options, factor = dict(attention.options), attention.query_factor
     if factor != 1 and (parts.backend.kernels or norms):
         options["scaling"], factor = options["scaling"] * factor, 1
-    given = norms, rope, cache, mask, bounds, options, factor, last_only
-    return FusedAttention(qkv, out, attention, module, parts.backend.kernels, layout, *given)
+    layout = HeadLayout(heads, kv_heads, attention.interleaved)
+    return FusedAttention(qkv, out, attention, module, parts.backend.kernels, layout, norms, options, factor, is_merged)
 
 
-def _on_codes(
-    parts: Parts, attention: Attention, qkv: Projection, out: Projection, cache: Any, mask: Any
-) -> AttentionOnCodes:
+def _on_codes(parts: Parts, attention: Attention, qkv: Projection, out: Projection) -> AttentionOnCodes:
     module = parts.child(attention.module)
     if not (qkv.lead and qkv.is_merged) or len(qkv.widths) != 3:
         raise Unfusable(f"{' and '.join(attention.qkv)} differ in rotation, bias or calibration")
@@ -154,7 +168,7 @@ def _on_codes(
     scales = [module._buffers.get(name) for name in SCALES]
     for scale in scales:
         parts.check(attention.module, scale, torch.float32, (1,))
-    return AttentionOnCodes(qkv, out, module, qkv.lead.parts, scales, cache, mask)
+    return AttentionOnCodes(qkv, out, attention, module, qkv.lead.parts, scales)
 
 
 def _qk_norms(parts: Parts, attention: Attention, widths: list[int]) -> tuple[Norm, Norm] | None:
@@ -174,13 +188,12 @@ def _qk_norms(parts: Parts, attention: Attention, widths: list[int]) -> tuple[No
 
 def _rope(pairs: str, angles: Any, x: torch.Tensor, size: int) -> Rope:
     cos, sin = angles
-    leading, widths = (x.shape[:-1], (1, x.shape[1])), range(2 if x.ndim == 3 else size, size + 1, 2)
+    (*leading, width), tokens = cos.shape, list(x.shape[:-1])
     if (
-        cos.shape[:-1] not in leading[: x.ndim - 1]
-        or cos.shape[-1] not in widths
+        (leading != tokens and (x.ndim == 2 or leading != [1, tokens[1]]))
+        or width not in range(2 if x.ndim == 3 else size + size % 2, size + 1, 2)
         or (sin.shape, sin.dtype, sin.device, cos.device) != (cos.shape, cos.dtype, x.device, x.device)
         or cos.dtype not in FLOAT_TYPES
-        or cos.shape[-1] % 2
     ):
         raise OddCall("its RoPE angles have an unexpected form")
     return Rope(dense(cos), dense(sin), pairs)

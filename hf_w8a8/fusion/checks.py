@@ -1,8 +1,6 @@
-"""What rules out the fused layer: code that it would skip, and calls that it does not serve.
+"""What rules out the fused layer: code that it would skip, and calls that it does not serve."""
 
-This runs on every call, because users add hooks and adapters at any time.
-"""
-
+from itertools import repeat
 from typing import Any
 
 import torch
@@ -10,7 +8,8 @@ from torch import nn
 
 from hf_w8a8.compat.hooks import has_global_hooks, intercepted, is_replica, recorded_outputs
 from hf_w8a8.compat.known_code import why_overridden, why_patched
-from hf_w8a8.compat.private import active_collector, why_missing
+from hf_w8a8.compat.private import Absent, active_collector
+from hf_w8a8.compat.snapshot import LayoutSnapshot
 from hf_w8a8.fallback import Unfusable
 from hf_w8a8.fusion.arguments import OddCall
 from hf_w8a8.layers.linear import W8A8Linear
@@ -32,7 +31,7 @@ def check_input(x: Any) -> None:
 
 def check_recording(is_told: bool) -> None:
     """A decoder's layer `is_told` that attention weights are wanted. Others must ask transformers' collector."""
-    if not (is_told and why_missing(active_collector)):
+    if not (is_told and isinstance(active_collector, Absent)):
         for name in recorded_outputs():
             if name not in _RECORDED_OUTSIDE and not name.startswith("_"):
                 raise Unfusable(f"output_{name} is set")
@@ -52,6 +51,30 @@ def check_mode(layer: nn.Module, arguments: dict[str, Any], cache: Any, config: 
         ]
         if any(torch.is_tensor(each) and each.requires_grad for each in (*given, *cached, *layer.parameters())):
             raise Unfusable(_GRADIENTS)
+
+
+class Unchanged:
+    """Says in a few microseconds that `children_of`, and the checks of their tensors, would find what they did.
+
+    Users add hooks and adapters and move tensors at any time, so it is asked on every call. It does not hold the layer.
+    """
+
+    def __init__(self, children: dict[str, Any], homes: tuple[str, ...], called: str | None) -> None:
+        layer, self._homes = children[""], homes
+        inside = [child for path, child in children.items() if path not in ("", called)]
+        branches = [half for child in inside if isinstance(child, W8A8Linear) for half in child.children()]
+        self._kinds = {type(module) for module in (layer, *inside)}
+        self._table, self._size = layer._modules, len(vars(layer))
+        self._snapshot = LayoutSnapshot((*inside, *branches), layer._modules, layer._parameters, layer._buffers)
+
+    def holds(self, layer: nn.Module) -> bool:
+        if layer._modules is not self._table or len(vars(layer)) != self._size or type(layer) not in self._kinds:
+            return False
+        return (
+            self._snapshot.holds()
+            and not has_global_hooks()
+            and not any(map(why_patched, self._kinds, repeat(self._homes)))
+        )
 
 
 def children_of(layer: nn.Module, homes: tuple[str, ...], called: str | None = None) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from hf_w8a8.fallback import Unfusable
 from hf_w8a8.fusion.description import Mlp
 from hf_w8a8.fusion.parts import MISFIT, Parts
 from hf_w8a8.fusion.projection import Projection
-from hf_w8a8.layers.linear import Rounding
+from hf_w8a8.layers.partial_lora import ImageTokens
 from hf_w8a8.ops.blocks import activate, dense
 from hf_w8a8_kernels.operands import Norm, Quantized
 
@@ -25,13 +25,15 @@ class FusedMlp(NamedTuple):
     writes_codes: bool = False
     inner: Norm | nn.Module | None = None
 
-    def start(self, rows: Quantized) -> torch.Tensor:
+    def start(self, rows: Quantized, images: ImageTokens | None) -> torch.Tensor:
         first, gemm = self.first, self.first.lead
         if gemm and self.writes_codes:
             return first.ops.project_to_codes(
                 rows.codes, rows.scales, gemm.parts, first.dtype, [code_scale(self.last)], True
             )
-        return first(rows, gate=self.activation if self.gated and isinstance(self.activation, str) else None)
+        return first.multiply(
+            rows, images, gate=self.activation if self.gated and isinstance(self.activation, str) else None
+        )
 
     def middle(self, h: torch.Tensor) -> Quantized:
         down = self.last
@@ -39,16 +41,18 @@ class FusedMlp(NamedTuple):
             return Quantized(h, code_scale(down))
         if not isinstance(self.activation, str):
             return down.norm_quantize(dense(activate(h, self.activation, self.gated).to(h.dtype)), self.inner)
+        (rotate, divisor, static_scale), keeps_floats = down.rounding, down.keeps_floats
         if h.shape[-1] == sum(self.first.widths):
-            return down.ops.activate_quantize(h, self.activation, self.gated, *down.rounding())
+            return down.ops.activate_quantize(
+                h, self.activation, self.gated, rotate, keeps_floats, divisor, static_scale
+            )
         # The GEMM has applied the gate, and has padded its result as the rotation would.
-        rotate, keeps_floats, divisor, _ = down.rounding()
         return down.quantize(h if rotate and divisor is None and not keeps_floats else h[..., : down.inputs])
 
 
 def code_scale(reader: Projection) -> torch.Tensor:
     """That of the codes which the step before it may write."""
-    rotate, divisor, static_scale = reader.lead.rounding if reader.lead else Rounding()
+    rotate, divisor, static_scale = reader.rounding
     if rotate or divisor is not None or static_scale is None:
         raise Unfusable("a layer that should read codes rotates, divides or scales its input itself")
     return static_scale

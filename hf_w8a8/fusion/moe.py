@@ -21,8 +21,16 @@ from hf_w8a8_kernels.operands import Norm, Quantized
 class FusedMixture(NamedTuple):
     backend: Backend
     router: Any
+    module: W8A8Experts
     calls_router: bool
     experts: Experts
+
+    def for_call(self) -> "FusedMixture":
+        if self.backend.kernels is not None and not self.calls_router and may_record("router_logits"):
+            return self._replace(calls_router=True).for_call()
+        if self.module.gate_function() != self.experts.activation:  # its class may have got another
+            raise Unfusable("the gate of its experts has changed")
+        return self
 
     def add_to(self, stream: torch.Tensor, norm: Norm | nn.Module | None) -> torch.Tensor:
         """The stream, plus what the experts make of its norm."""
@@ -55,5 +63,4 @@ def bind_mixture(parts: Parts, mixture: Mixture, width: int) -> FusedMixture:
     if (inputs, of_down) != (width, (count, width, both // 2)) or not 0 < router.top_k <= count:
         raise Unfusable(MISFIT)
     parts.check(mixture.router, router._parameters.get("weight"), parts.dtype, (count, width))
-    calls_router = not parts.uses_kernels or (parts.backend.kernels is not None and may_record("router_logits"))
-    return FusedMixture(parts.backend, router, calls_router, experts)
+    return FusedMixture(parts.backend, router, module, not parts.uses_kernels, experts)

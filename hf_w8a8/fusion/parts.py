@@ -12,8 +12,7 @@ from torch import nn
 from hf_w8a8.fallback import Unfusable
 from hf_w8a8.fusion.description import NormStep
 from hf_w8a8.fusion.projection import Gemm, Projection
-from hf_w8a8.layers.linear import Operands, features, is_linear
-from hf_w8a8.layers.partial_lora import ImageTokens
+from hf_w8a8.layers.linear import Operands, Rounding, features, is_linear
 from hf_w8a8.ops.dispatch import Backend
 from hf_w8a8.ops.reference import stored_width
 from hf_w8a8_kernels.operands import LowRank, Norm
@@ -24,7 +23,7 @@ _EPS_NAMES = ("eps", "variance_epsilon", "epsilon")
 
 @dataclass
 class Parts:
-    """For one call. Without kernels, norms and activations are left to their modules, and so round as those do.
+    """Without kernels, norms and activations are left to their modules, and so round as those do.
 
     `rounded_apart` are the layers whose calibration differs from that of the one before them in their projection.
     `notes` gets what is called as it is, although the backend has kernels for its like.
@@ -36,7 +35,7 @@ class Parts:
     device: torch.device
     uses_kernels: bool
     rounded_apart: frozenset[str] = frozenset()
-    images: ImageTokens | None = None
+    with_images: bool = False
     notes: list[str] = field(default_factory=list)
 
     def child(self, path: str) -> Any:
@@ -76,10 +75,12 @@ class Parts:
             previous = kind
         if len(inputs) > 1:
             raise Unfusable(MISFIT)
-        return Projection(self.backend.blocks, self.dtype, self.images, pieces, lead, K, widths)
+        is_merged, rounding = pieces[0] is lead is pieces[-1], lead.rounding if lead else Rounding()
+        keeps_floats = self.with_images or not is_merged
+        return Projection(self.backend.blocks, self.dtype, pieces, lead, is_merged, rounding, keeps_floats, K, widths)
 
     def _operands(self, path: str, layer: Any, N: int, K: int) -> Operands | None:
-        operands = layer.operands(self.images is not None) if hasattr(type(layer), "operands") else None
+        operands = layer.operands(self.with_images) if hasattr(type(layer), "operands") else None
         if operands is not None:
             (codes, scales, bias), (rotate, divisor, static_scale), low_rank = operands
             self.check(path, codes, torch.int8, (N, stored_width(K, rotate)))
@@ -118,10 +119,7 @@ class Parts:
             return factor
         owner, _, name = factor.rpartition(".")
         tensor: torch.Tensor = self.child(owner)._parameters.get(name, self.child(owner)._buffers.get(name))
-        if getattr(tensor, "shape", None) == (1,):
-            self.check(factor, tensor, self.dtype, (1,))
-            return tensor.expand(width).contiguous()
-        self.check(factor, tensor, self.dtype, (width,))
+        self.check(factor, tensor, self.dtype, (1,) if getattr(tensor, "shape", None) == (1,) else (width,))
         return tensor
 
     def check(self, path: str, tensor: Any, dtype: torch.dtype, shape: tuple[int, ...], aligned: bool = False) -> None:

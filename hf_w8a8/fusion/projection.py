@@ -30,72 +30,58 @@ class Projection(NamedTuple):
 
     ops: BlockOps
     dtype: torch.dtype
-    images: ImageTokens | None
     pieces: list[Gemm | nn.Module]
     lead: Gemm | None
+    is_merged: bool
+    rounding: Rounding
+    keeps_floats: bool
     inputs: int
     widths: list[int]
-
-    @property
-    def is_merged(self) -> bool:
-        return self.pieces[0] is self.lead is self.pieces[-1]
-
-    def rounding(self, keep_floats: bool = False) -> tuple[bool, bool, torch.Tensor | None, torch.Tensor | None]:
-        """The last arguments of the operations that compute this projection's rows and round them."""
-        rotate, divisor, static_scale = self.lead.rounding if self.lead else Rounding()
-        return rotate, keep_floats or self.images is not None or not self.is_merged, divisor, static_scale
 
     def quantize(self, floats: torch.Tensor, keep_floats: bool = False) -> Quantized:
         if self.lead is None:
             return Quantized(_NO_CODES, _NO_CODES, floats)
-        keep_floats = keep_floats or self.images is not None or not self.is_merged
-        return Quantized(*self.ops.quantize_rows(floats, *self.lead.rounding), dense(floats) if keep_floats else None)
+        codes, scales = self.ops.quantize_rows(floats, *self.rounding)
+        return Quantized(codes, scales, dense(floats) if keep_floats or self.keeps_floats else None)
 
     def norm_quantize(self, x: torch.Tensor, norm: Norm | nn.Module | None, keep_floats: bool = False) -> Quantized:
         if isinstance(norm, Norm):
-            return self.ops.norm_quantize(x, norm, *self.rounding(keep_floats))
+            rotate, divisor, static_scale = self.rounding
+            return self.ops.norm_quantize(x, norm, rotate, keep_floats or self.keeps_floats, divisor, static_scale)
         return self.quantize(x if norm is None else like(norm(x), x), keep_floats)
 
-    def __call__(
+    def multiply(
         self,
         rows: Quantized,
+        images: ImageTokens | None,
         addend: torch.Tensor | None = None,
         gate: str | None = None,
         factor: torch.Tensor | float | None = None,
     ) -> torch.Tensor:
         """As `BlockOps.project`."""
-        if self.lead and self.is_merged and (factor is None or not self.lead.low_ranks):
-            return self._multiply(self.lead, rows, addend, gate, factor)
-        outputs = [self._piece(piece, rows) for piece in self.pieces]
+        if self.lead and self.is_merged:
+            if isinstance(factor, torch.Tensor) and len(factor) == 1:
+                factor = factor.expand(self.widths[0]).contiguous()
+            if not self.lead.low_ranks:
+                return self.ops.project(rows.codes, rows.scales, self.lead.parts, self.dtype, addend, gate, factor)
+            if factor is None:
+                return self._piece(self.lead, rows, images, addend, gate)
+        outputs = [self._piece(piece, rows, images) for piece in self.pieces]
         out = dense(outputs[0]) if len(outputs) == 1 else torch.cat(outputs, -1)
         out = out if factor is None else out * factor
         return out if addend is None else addend + out
 
-    def _piece(self, piece: Any, rows: Any) -> torch.Tensor:
-        if isinstance(piece, Gemm):
-            own = (
-                rows
-                if piece is self.lead
-                else Quantized(*self.ops.quantize_rows(rows.floats, *piece.rounding), rows.floats)
-            )
-            return self._multiply(piece, own)
-        images = [self.images] if isinstance(piece, PartialLora) else []
-        return piece(rows.floats, *images).to(self.dtype)
-
-    def _multiply(
-        self,
-        gemm: Gemm,
-        rows: Quantized,
-        addend: torch.Tensor | None = None,
-        gate: str | None = None,
-        factor: torch.Tensor | float | None = None,
+    def _piece(
+        self, piece: Any, rows: Any, images: Any, addend: torch.Tensor | None = None, gate: str | None = None
     ) -> torch.Tensor:
-        if not gemm.low_ranks:
-            return self.ops.project(rows.codes, rows.scales, gemm.parts, self.dtype, addend, gate, factor)
-        assert self.images is not None and rows.floats is not None
-        base = self.ops.project(rows.codes, rows.scales, gemm.parts, self.dtype, addend)
-        gaps = self.images.gaps_on(base.device)
-        return self.ops.add_low_rank(base, rows.floats, gemm.low_ranks, self.images.span, gaps, gate)
+        if not isinstance(piece, Gemm):
+            given = [images] if isinstance(piece, PartialLora) else []
+            return piece(rows.floats, *given).to(self.dtype)
+        codes, scales = rows[:2] if piece is self.lead else self.ops.quantize_rows(rows.floats, *piece.rounding)
+        base = self.ops.project(codes, scales, piece.parts, self.dtype, addend)
+        if not piece.low_ranks:
+            return base
+        return self.ops.add_low_rank(base, rows.floats, piece.low_ranks, images.span, images.gaps_on(base.device), gate)
 
 
 def like(result: torch.Tensor, x: torch.Tensor) -> torch.Tensor:

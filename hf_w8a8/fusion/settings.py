@@ -1,6 +1,7 @@
 """What a proof takes for granted besides the layer's code. A change of it calls for a new proof."""
 
 import copy
+from collections.abc import Iterable
 from typing import Any
 
 from torch import nn
@@ -30,6 +31,9 @@ class Settings:
         self._own_class = original_class(children[""])
         own = ((path, settings_of(child)) for path, child in children.items() if not is_linear(child))
         self._attributes = {path: (list(found), list(found.values())) for path, found in own if found}
+        live = (value for child in children.values() for name, value in vars(child).items() if name[0] != "_")
+        self._containers = [value for value in live if isinstance(value, list | dict | set)]
+        self._contents = list(map(_kept, self._containers))
         self._entries: dict[tuple[int, str], tuple[Any, str, Any]] = {}
 
     def read(self, config: Any, name: str) -> Any:
@@ -46,12 +50,22 @@ class Settings:
     def hold(self, children: dict[str, Any]) -> bool:
         if list(map(type, children.values()))[1:] != list(self._classes.values()):
             return False
+        return self._have_their_values((children.get(path), *own) for path, own in self._attributes.items())
+
+    def hold_outside_children(self, layer: nn.Module) -> bool:
+        """`hold`, where it is known that nothing was assigned to any child."""
+        return self._have_their_values([(layer, *self._attributes.get("", ([], [])))])
+
+    def _have_their_values(self, attributes: Iterable[tuple[Any, list[str], list[Any]]]) -> bool:
         try:
-            for path, (names, values) in self._attributes.items():
-                if list(map(vars(children[path]).get, names)) != values:
+            for module, names, values in attributes:
+                if module is None or list(map(vars(module).get, names)) != values:
                     return False
-            return all(getattr(config, name, ABSENT) == value for config, name, value in self._entries.values())
-        except (KeyError, RuntimeError):  # a child has another name, or two tensors have no single truth
+            for config, name, value in self._entries.values():
+                if getattr(config, name, ABSENT) != value:
+                    return False
+            return self._containers == self._contents
+        except RuntimeError:  # two tensors have no single truth
             return False
 
     def key(self) -> str:

@@ -1,21 +1,24 @@
 """Puts the fused layer in place of a layer's `forward`, for each call that a proof covers."""
 
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from hf_w8a8.compat.class_swap import mix_in
+from hf_w8a8.compat.snapshot import holders
 from hf_w8a8.fallback import Fallback, Unfusable, log_once
 from hf_w8a8.fusion import last_token
-from hf_w8a8.fusion.arguments import ANGLES, BOUNDS, Form, OddCall, Signature
-from hf_w8a8.fusion.checks import TRAINING, check_input, check_mode, check_recording, children_of
+from hf_w8a8.fusion.arguments import Form, OddCall, Signature
+from hf_w8a8.fusion.checks import TRAINING, Unchanged, check_input, check_mode, check_recording, children_of
 from hf_w8a8.fusion.description import Description
 from hf_w8a8.fusion.family import DecoderFamily, Family
-from hf_w8a8.fusion.layer import FusedCall
+from hf_w8a8.fusion.layer import FusedSteps
 from hf_w8a8.fusion.parts import Parts
 from hf_w8a8.fusion.proof.prover import Findings, Proof, prove
+from hf_w8a8.fusion.settings import Settings
 from hf_w8a8.layers.partial_lora import IMAGE_TOKENS
 from hf_w8a8.ops.dispatch import backend_for
 
@@ -42,7 +45,13 @@ class FusedLayer:
         return call() if call else super().forward(*args, **kwargs)  # type: ignore[misc]
 
 
-@dataclass
+class Binding(NamedTuple):
+    steps: FusedSteps
+    unchanged: Unchanged
+    settings: Settings
+
+
+@dataclass(eq=False)
 class Fusion:
     """What is known of one layer. `form` is that of its latest call, or before the first a guess.
 
@@ -57,42 +66,57 @@ class Fusion:
     odd_call: str | None = None
     signature: Signature | None = None
     proofs: dict[Form, Proof] = field(default_factory=dict)
+    bindings: dict[Hashable, Binding] = field(default_factory=dict)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy proves itself anew, since its settings are other objects."""
-        return vars(self) | {"signature": None, "proofs": {}}
+        return vars(self) | {"signature": None, "proofs": {}, "bindings": {}}
 
-    def admit(self, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> FusedCall:
+    def clear(self) -> None:
+        """Lets go of the tensors, which may be about to move."""
+        self.bindings = {}
+
+    def admit(self, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[], Any]:
         signature = self._signature(layer)
         arguments = signature.bind(args, kwargs)
         x: Any = arguments.get(signature.names[0])
         cache, images = arguments.get(signature.cache), arguments.get(IMAGE_TOKENS)
         check_input(x)
-        self.form, self.odd_call = signature.form_of(arguments, self._is_eager()), None
-        description, parts = self.prepare(layer, x.dtype, x.device)
+        self.form = form = signature.form_of(arguments, self._is_eager())
+        self.odd_call = None
+        steps = self._steps(layer, form, x.device, images is not None)
         check_mode(layer, arguments, cache, self.config)
         if images is not None and images.span.stop > x.shape[:-1].numel():
             raise Unfusable("its image tokens lie outside its input")
-        parts.images = images
-        return FusedCall(description, parts, x, arguments, cache, last_token.ends_at(layer))
+        return steps.for_call(x, arguments, cache, last_token.ends_at(layer))
 
-    def prepare(self, layer: nn.Module, dtype: torch.dtype, device: torch.device) -> tuple[Description, Parts]:
-        description, proof, children = self.proved(layer)
+    def _steps(self, layer: nn.Module, form: Form, device: torch.device, with_images: bool = False) -> FusedSteps:
+        check_recording(is_told=isinstance(self.family, DecoderFamily))
+        if binding := self.bindings.get(key := (form, device, with_images)):
+            if binding.unchanged.holds(layer) and binding.settings.hold_outside_children(layer):
+                return binding.steps
+            self.clear()
+        description, proof, children = self.proved(layer, form)
         if device.type == "meta":
             raise Unfusable("its weights are on the meta device")
-        check_recording(is_told=isinstance(self.family, DecoderFamily))
-        backend = backend_for(device)
-        return description, Parts(children, backend, dtype, device, backend.kernels is not None, proof.rounded_apart)
+        backend, called = backend_for(device), description.called
+        unchanged = Unchanged(children, self.homes, called.module if called else None)
+        parts = Parts(
+            children, backend, form.dtype, device, backend.kernels is not None, proof.rounded_apart, with_images
+        )
+        steps = FusedSteps(description, parts, form.width, form.axes == 2)
+        self.bindings[key] = Binding(steps, unchanged, proof.settings)
+        holders.add(self)
+        return steps
 
-    def proved(self, layer: nn.Module) -> tuple[Description, Proof, dict[str, Any]]:
-        """For the latest form of call, with the layer's children. Raises `Unfusable`."""
-        proof = self.proofs.get(self.form)
-        called = proof.description.called if proof and proof.description else None
-        children = children_of(layer, self.homes, called.module if called else None)
+    def proved(self, layer: nn.Module, form: Form) -> tuple[Description, Proof, dict[str, Any]]:
+        """With the layer's children. Raises `Unfusable`."""
+        proof = self.proofs.get(form)
+        children = children_of(layer, self.homes, proof.called if proof else None)
         if proof is None or not proof.settings.hold(children):
-            children = children_of(layer, self.homes) if called else children
-            proof = prove(children, self._signature(layer), self.form, self.family, self.findings)
-            self.proofs[self.form] = proof
+            found = children_of(layer, self.homes)
+            proof = self.proofs[form] = prove(found, self._signature(layer), form, self.family, self.findings)
+            children = children_of(layer, self.homes, proof.called) if proof.called else found
         if proof.description is None:
             raise Unproved(proof.reason)
         return proof.description, proof, children
@@ -102,17 +126,11 @@ class Fusion:
         if self.odd_call:
             return self.odd_call, []
         dtype = next((each.dtype for each in layer.parameters() if each.is_floating_point()), self.form.dtype)
-        self.form = form = self.form._replace(dtype=dtype, is_eager=self._is_eager())
+        form = self.form._replace(dtype=dtype, is_eager=self._is_eager())
         try:
-            description, parts = self.prepare(layer, dtype, next(layer.parameters()).device)
-            leading = (1,) * (form.axes - 1)
-            x, angles = (
-                torch.empty((*leading, size), dtype=dtype, device=parts.device) for size in (form.width, form.rope_dim)
-            )
-            FusedCall(description, parts, x, {ANGLES: (angles, angles), BOUNDS: torch.empty(2, device="cpu")}, None)
+            return None, self._steps(layer, form, next(layer.parameters()).device).called_as_they_are
         except Fallback as obstacle:
             return str(obstacle), []
-        return None, parts.notes
 
     def _is_eager(self) -> bool:
         return getattr(self.config, "_attn_implementation", None) == "eager"
@@ -131,7 +149,7 @@ def fuse(layer: nn.Module, fusion: Fusion) -> str | None:
     """Gives the reason if no description holds. A layer that has hooks or patches now is proved once they are gone."""
     vars(layer)[FUSION] = fusion
     try:
-        fusion.proved(layer)
+        fusion.proved(layer, fusion.form)
     except Unproved as finding:
         return str(finding)
     except Fallback:

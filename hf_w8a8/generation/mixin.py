@@ -16,12 +16,12 @@ from hf_w8a8.compat.cache import CACHE
 from hf_w8a8.compat.class_swap import mix_in
 from hf_w8a8.compat.known_code import is_known
 from hf_w8a8.compat.releases import is_tested
+from hf_w8a8.compat.snapshot import Outline, Snapshot
 from hf_w8a8.fallback import log_once
 from hf_w8a8.fusion import last_token
 from hf_w8a8.generation import late_stop, loop, stepper, trial
 from hf_w8a8.graphs.cache import OwnsGraphs, caches, graphs_of, report
 from hf_w8a8.graphs.dynamic_rope import LiftedRope, chooses_on_host
-from hf_w8a8.graphs.snapshot import Outline, Snapshot
 from hf_w8a8.kv_cache.cache import GrowingCache, Int8Cache, why_unsupported
 from hf_w8a8.kv_cache.table import has_its_own_update
 from hf_w8a8.ops.dispatch import backend_for

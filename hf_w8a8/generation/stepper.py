@@ -12,11 +12,11 @@ from transformers import DynamicCache, PreTrainedModel
 from hf_w8a8.attention.problem import is_standard
 from hf_w8a8.compat.cache import CACHE
 from hf_w8a8.compat.known_code import why_unknown_attention
+from hf_w8a8.compat.snapshot import Outline
 from hf_w8a8.fallback import Fallback, Uncapturable
 from hf_w8a8.graphs.cache import Key, graph_lock, graphs_of, report
 from hf_w8a8.graphs.decode_step import CapturedStep
 from hf_w8a8.graphs.model_state import OFFLOADED, PLAIN, SPREAD
-from hf_w8a8.graphs.snapshot import Outline
 from hf_w8a8.kv_cache.cache import GrowingCache, why_unsupported, windows_of
 from hf_w8a8.kv_cache.layer import GrowingLayer
 from hf_w8a8.ops.dispatch import backend_for
@@ -77,7 +77,8 @@ class Stepper:
         if is_due or self._snapshot is None or not self._snapshot.holds():
             self._next_look, obstacle = time.monotonic() + _SECONDS_BETWEEN_LOOKS, graphs.look_over(self._model)
             if self._watch and not (is_due and self._snapshot and self._snapshot.holds()):
-                self._snapshot = self._watch(self._model)
+                config = self._model.config.get_text_config(decoder=True)
+                self._snapshot = self._watch(self._model.modules(), vars(config))
         else:
             obstacle = graphs.unsupported_code() if graphs.captured is self._graphs else None
         if not obstacle and graphs.captured is self._graphs:

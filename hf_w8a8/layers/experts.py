@@ -47,9 +47,12 @@ class W8A8Experts(KeepsScales):
                 return _run(self, x, index, weights, branches).to(hidden_states.dtype)
         return _run(self, hidden_states, index, weights, branches)
 
+    def gate_function(self) -> str | None:
+        return activation_of(self)
+
     def operands(self, device: torch.device) -> mixture.Experts | None:
         """What a fused layer computes with in its stead. None if no kernel has its gate."""
-        (up, down), activation = stacks_of(self, device), activation_of(self)
+        (up, down), activation = stacks_of(self, device), self.gate_function()
         return mixture.Experts(up, activation, down, self.rotate) if activation else None
 
 

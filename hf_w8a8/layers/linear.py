@@ -8,6 +8,7 @@ from torch import nn
 from transformers import Conv1D
 
 from hf_w8a8.compat.class_swap import change_class
+from hf_w8a8.compat.snapshot import release_weights
 from hf_w8a8.layers.state_dicts import check_for_class
 from hf_w8a8.ops import reference
 from hf_w8a8.ops.linear import linear
@@ -44,7 +45,12 @@ class KeepsScales(nn.Module):
             protected = tensor.dtype == torch.int8 or any(tensor is buffer for buffer in self._buffers.values())
             return tensor.to(result.device) if protected and result.dtype != tensor.dtype else result
 
+        release_weights()
         return super()._apply(without_casting, recurse)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        release_weights()  # a new weight, or the hook with which accelerate offloads this one
+        super().__setattr__(name, value)
 
 
 @check_for_class

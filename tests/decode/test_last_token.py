@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from hf_w8a8.fusion.layer import FusedCall
+from hf_w8a8.fusion.layer import FusedSteps
 from hf_w8a8.fusion.proof import surrogates
 from tests.support import decoders
 from tests.support.decoders import assert_same, generate
@@ -12,7 +12,7 @@ from tests.support.decoders import assert_same, generate
 @pytest.fixture
 def lengths(monkeypatch):
     """Of each fused layer's result."""
-    seen, run = [], FusedCall.__call__
+    seen, run = [], FusedSteps._run
 
     def watched(*arguments):
         result = run(*arguments)
@@ -20,7 +20,7 @@ def lengths(monkeypatch):
             seen.append(result.shape[1])
         return result
 
-    monkeypatch.setattr(FusedCall, "__call__", watched)
+    monkeypatch.setattr(FusedSteps, "_run", watched)
     return seen
 
 

@@ -3,6 +3,7 @@
 import copy
 import functools
 import io
+import weakref
 
 import pytest
 import torch
@@ -140,6 +141,55 @@ def test_recorded_outputs_and_hub_kernels_and_device_hooks_do_not_end_fusion():
     vars(norm).update(forward=lambda x: x, _kernel_repo="as the kernels library marks it")
     attach_execution_device_hook(ours.model.layers[1], "cpu")
     assert hf_w8a8.summary(ours).fusion == "2 of 2"
+
+
+def transposed(layer):
+    layer.self_attn.q_proj.weight.data = layer.self_attn.q_proj.weight.data.T
+
+
+QUIET_CHANGES = {
+    "weights in place": lambda layer: layer.mlp.up_proj.weight.neg_(),
+    "other memory": lambda layer: setattr(layer.mlp.up_proj.weight, "data", -layer.mlp.up_proj.weight.data),
+    "an entry of the table": lambda layer: layer.mlp.up_proj._buffers.update(
+        weight_scale=-layer.mlp.up_proj.weight_scale
+    ),
+    "a child of the table": lambda layer: layer._modules.update(input_layernorm=layer.post_attention_layernorm),
+    "a hook without a handle": lambda layer: layer.mlp._forward_hooks.update({-1: lambda _, __, out: -out}),
+    "eps": lambda layer: setattr(layer.input_layernorm, "variance_epsilon", 1.0),
+    "another view": transposed,
+}
+
+
+@pytest.mark.parametrize("change", QUIET_CHANGES)
+def test_a_change_that_passes_by_torchs_hooks_is_seen_by_the_next_call(change, any_device):
+    ours, plain = decoders.pair(device=any_device)
+    before = models.run(ours)
+    with torch.no_grad():
+        for model in (ours, plain):
+            QUIET_CHANGES[change](model.model.layers[0])
+    assert (
+        oracle.relative_error(models.run(ours), models.run(plain))
+        < 0.015
+        < oracle.relative_error(models.run(ours), before)
+    )
+
+
+@pytest.mark.parametrize("how", ["deleting", "moving", "replacing", "offloading"])
+def test_a_fused_layer_keeps_no_old_weight_alive(how):
+    from accelerate import cpu_offload
+
+    ours = decoders.pair()[0]
+    models.run(ours)
+    weight = weakref.ref(ours.model.layers[0].mlp.up_proj.weight)
+    if how == "deleting":
+        del ours
+    elif how == "moving":
+        ours.to("meta")
+    elif how == "replacing":
+        ours.load_state_dict({name: value.clone() for name, value in ours.state_dict().items()}, assign=True)
+    else:
+        cpu_offload(ours, "cpu", state_dict={name: value.clone() for name, value in ours.state_dict().items()})
+    assert weight() is None
 
 
 def test_gradients_reach_the_input_and_the_norms():

@@ -34,6 +34,11 @@ def edit(monkeypatch, function, old, new):
     monkeypatch.setattr(function, "__code__", names[function.__name__].__code__)
 
 
+def description_of(layer):
+    fusion = switch.fusion_of(layer)
+    return fusion.proved(layer, fusion.form)[0]
+
+
 def assert_same_bits(ours, plain):
     assert torch.equal(*(torch.cat(decoders.generate(model).logits) for model in (ours, plain)))
 
@@ -131,7 +136,7 @@ def test_a_planted_change_takes_effect(change, monkeypatch, caplog):
 def test_a_planted_window_reaches_the_attention_function(monkeypatch):
     edit(monkeypatch, mistral.MistralAttention.forward, r"sliding_window=getattr\(.*\)", "sliding_window=4000")
     layer = decoders.pair("mistral")[0].model.layers[0]
-    assert switch.fusion_of(layer).proved(layer)[0].branches[0].body.options["sliding_window"] == 4000
+    assert description_of(layer).branches[0].body.options["sliding_window"] == 4000
 
 
 def test_a_change_for_one_dtype_counts_in_that_one(monkeypatch):
@@ -183,7 +188,7 @@ def test_a_proof_leaves_no_trace_and_needs_no_weights():
     assert torch.equal(torch.get_rng_state(), state) and not any(module._forward_hooks for module in ours.modules())
     assert vars(ours.model.layers[0].self_attn.q_norm).keys() == settings[-2].keys()
     layer = copy.deepcopy(ours).to("meta").model.layers[0]
-    assert switch.fusion_of(layer).proved(layer)[0].called is None
+    assert description_of(layer).called is None
 
 
 def test_a_called_body_may_have_hooks():

@@ -9,7 +9,7 @@ import torch
 
 from hf_w8a8.fallback import Unfusable
 from hf_w8a8.fusion.arguments import ANGLES, BOUNDS, MASK
-from hf_w8a8.fusion.attention import bind_attention
+from hf_w8a8.fusion.attention import bind_attention, inputs_for
 from hf_w8a8.fusion.description import Attention, Keywords, Mlp
 from hf_w8a8.fusion.proof.leaves import activation_kind, norm_step
 from hf_w8a8.fusion.proof.trace import Event, Trace, same_rows
@@ -117,6 +117,7 @@ def _attention(observed: Observed, readers: list[Event], leaves: list[Event], ou
         )
         twin.new_trace()
         with contextlib.suppress(Unfusable):
-            body = bind_attention(twin.parts(), attention, x, arguments, arguments.get(twin.signature.cache))
-            if same_rows(body.middle(body.start(body.first.quantize(x))).codes, out.input):
+            body = bind_attention(twin.parts(), attention, twin.form.axes == 2)
+            inputs = inputs_for(body, x, arguments, arguments.get(twin.signature.cache))
+            if same_rows(body.middle(body.start(body.first.quantize(x), None), inputs).codes, out.input):
                 yield attention

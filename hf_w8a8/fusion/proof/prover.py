@@ -44,6 +44,10 @@ class Proof(NamedTuple):
     settings: Settings
     rounded_apart: frozenset[str] = frozenset()
 
+    @property
+    def called(self) -> str | None:
+        return self.description.called.module if self.description and self.description.called else None
+
 
 class Findings(dict[Hashable, Description | str]):
     """What the proofs of a model's layers have found, so that their like need not search again."""
@@ -73,8 +77,9 @@ class _Prover:
             found = findings[key] = self._search()
         if isinstance(found, str):
             return Proof(None, found, self._settings)
-        self._settings.leave_out(found.called and found.called.module)
-        return Proof(found, "", self._settings, frozenset(_rounded_apart(self._children, found)))
+        proof = Proof(found, "", self._settings, frozenset(_rounded_apart(self._children, found)))
+        self._settings.leave_out(proof.called)
+        return proof
 
     def _search(self) -> Description | str:
         """The description that fuses the most, or why the whole layer has none."""

@@ -126,6 +126,9 @@ class ExpertsSurrogate(W8A8Experts):
             index, weights = sorted((*args, *kwargs.values()), key=torch.is_floating_point)
             return mix(BACKEND, Quantized(hidden_states, hidden_states), index, weights, self._experts, torch.float32)
 
+    def gate_function(self) -> str:
+        return self._experts.activation
+
     def operands(self, device: torch.device) -> Experts:
         return self._experts
 

@@ -12,7 +12,7 @@ from transformers import AttentionInterface, PreTrainedConfig
 from hf_w8a8.compat.class_swap import original_class
 from hf_w8a8.fusion.arguments import ANGLES, BOUNDS, MASK, Form, Signature
 from hf_w8a8.fusion.description import Description
-from hf_w8a8.fusion.layer import FusedCall
+from hf_w8a8.fusion.layer import FusedSteps
 from hf_w8a8.fusion.parts import Parts
 from hf_w8a8.fusion.proof import surrogates
 from hf_w8a8.fusion.proof.surrogates import CacheSurrogate, Marker, Noise
@@ -23,6 +23,7 @@ from hf_w8a8.layers.linear import Operands, features, is_linear
 
 MARKER = "w8a8_marker"  # a keyword that shows where a layer's other keywords go
 _ATTENTION = "w8a8_probe"
+_ADDED_BY_OTHERS = ("forward", "_old_forward", "_hf_hook", "_compiled_call_impl", "_w8a8_fusion")
 _MAX_VALUES = 2**22  # a larger tensor is no norm's or router's
 _trace: ContextVar[Trace] = ContextVar("trace")
 
@@ -84,7 +85,8 @@ class Twin:
 
     def run_fused(self, description: Description, arguments: dict[str, Any]) -> Trace:
         trace, x, cache = self.new_trace(), arguments[self.signature.names[0]], arguments.get(self.signature.cache)
-        trace.result = FusedCall(description, self.parts(), x.clone(), arguments, cache)()
+        steps = FusedSteps(description, self.parts(), self.form.width, self.form.axes == 2)
+        trace.result = steps.for_call(x.clone(), arguments, cache)()
         return trace
 
     def parts(self) -> Parts:
@@ -112,7 +114,7 @@ class Twin:
         nn.Module.__init__(twin)
         state = vars(twin)
         for name, value in vars(module).items():
-            if name not in state and name not in ("forward", "_hf_hook", "_old_forward", "_compiled_call_impl"):
+            if name not in state and name not in _ADDED_BY_OTHERS:
                 state[name] = self._value(value, module, twin)
         for table in ("_parameters", "_buffers"):
             state[table] = {name: self._value(tensor, module, twin) for name, tensor in vars(module)[table].items()}

@@ -109,7 +109,7 @@ def project(
     `gate` names an activation. If the kernel for this shape can, it gives activation(first half) * second half, padded
     with zeros to a multiple of 64. The result's width shows that. `scales` of shape [1] serves all rows.
     """
-    if isinstance(factor, float | int):
+    if factor is not None and not isinstance(factor, torch.Tensor):
         factor = _repeated(factor, sum(len(codes) for codes, _, _ in parts), codes.device)
     return _launch(codes, scales, parts, dtype, addend, gate, factor)
 
