@@ -31,7 +31,7 @@ class W8A8Config(QuantizationConfigMixin):
             outlier channels, and is what makes the model accurate without calibration.
         quantize_lm_head: Make the output head INT8 too. Decoding gets faster and less accurate. A head that is tied
             to the embedding gets its own INT8 copy.
-        fuse: Run the layers of known decoders and image towers as fused blocks, and those towers in CUDA graphs.
+        fuse: Run each layer as a fused block where a proof allows it, and known image towers in CUDA graphs.
             It is on by default.
         kv_cache: "int8" makes `generate` keep keys and values in an `Int8Cache`.
         activations: "static" gives each layer's input one calibrated scale, in place of a scale for each token. With
@@ -41,7 +41,7 @@ class W8A8Config(QuantizationConfigMixin):
     """
 
     quant_method = METHOD  # so that the class itself, passed by mistake, gets as far as `checked_config`
-    # The defaults, which also complete a config that an earlier release pickled.
+    # An option that a config does not name is read from here.
     quantize_lm_head, fuse = False, True
     kv_cache: str | None = None
     activations = "dynamic"
@@ -98,7 +98,7 @@ class W8A8Config(QuantizationConfigMixin):
         return self.activations == "static"
 
     def _options(self) -> dict[str, Any]:
-        """The first release refuses options that it does not know, so later ones are left out at their defaults."""
+        """Those past the first two are left out at their defaults."""
         later = {name: getattr(self, name) for name in _OPTIONS[2:] if getattr(self, name) != getattr(type(self), name)}
         if isinstance(self.calibration, Calibration):
             later["calibration"] = True
@@ -158,7 +158,7 @@ def _clean_names(names: Iterable[str] | str | None) -> list[str]:
         try:
             re.compile(name[3:] if name.startswith("re:") else f"(?:{name})")
         except re.error as error:
-            hint = " Patterns are regular expressions: write .* for any text." * name.startswith(("*", "re:*"))
+            hint = " Patterns are regular expressions: write .* for any text." if name.startswith(("*", "re:*")) else ""
             raise ValueError(
                 f"{name!r} in `modules_to_not_convert` is no valid name or pattern: {error.msg}.{hint}"
             ) from None

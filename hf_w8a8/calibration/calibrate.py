@@ -104,7 +104,7 @@ def _strength(alpha: object) -> float | None:
         return None
     if isinstance(alpha, bool) or not isinstance(alpha, int | float) or not 0 <= alpha <= 1:
         given = repr(alpha) if isinstance(alpha, str | int | float) else type(alpha).__name__
-        hint = " A tokenizer goes in `processor=`." * callable(alpha)
+        hint = " A tokenizer goes in `processor=`." if callable(alpha) else ""
         raise ValueError(f"`alpha` must be 'auto' or a number from 0 to 1, not {given}.{hint}")
     return float(alpha)
 

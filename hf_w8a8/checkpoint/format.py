@@ -6,7 +6,6 @@ from typing import Any
 
 from hf_w8a8.checkpoint.compressed_tensors import METHOD
 
-# A model is saved as the lowest version that describes it, so that earlier releases go on reading what they can.
 FORMAT_VERSION = 3
 MARKER = "hf_w8a8"
 
@@ -31,10 +30,6 @@ class Layout:
     rotations: tuple[tuple[int, tuple[str, ...]], ...] = ()
     int8_head: bool = False
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """A model that hf_w8a8 0.1 pickled names no readers."""
-        vars(self).update({"readers": frozenset()} | state)
-
 
 def is_ours(entry: Mapping[str, Any]) -> bool:
     return MARKER in entry
@@ -51,13 +46,11 @@ def write_entry(options: Mapping[str, Any], layout: Layout) -> dict[str, Any]:
         return shared | {"strategy": strategy, "dynamic": dynamic}
 
     is_static = options.get("activations") == "static"
-    of_format = (
-        {"format_version": 2, "divisors": layout.divisors} if options.get("calibration") else {"format_version": 1}
-    )
-    if layout.int8_experts:
-        of_format["format_version"] = 3
+    of_format: dict[str, Any] = {"format_version": FORMAT_VERSION}
+    if options.get("calibration"):
+        of_format["divisors"] = layout.divisors
     if layout.rotations or (is_static and not options.get("calibration")):
-        of_format |= {"format_version": 3, "imported": True}
+        of_format["imported"] = True
     rotations = {f"rotation_{block}": _rotation(block, names, ()) for block, names in layout.rotations}
     if options["rotate"]:
         rotations = {"rotation": _rotation(64, ("Linear",), layout.float_layers)}

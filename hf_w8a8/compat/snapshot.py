@@ -60,7 +60,7 @@ class Snapshot(Outline):
         entries = [(own, name) for own in self._live for name in own if name not in _BOOKKEEPING]
         self._owners, self._names = [own for own, _ in entries], [name for _, name in entries]
         self._values, self._sizes = [own[name] for own, name in entries], list(map(len, self._live))
-        self._tensors = [value for value in self._values if isinstance(value, torch.Tensor)]
+        self.tensors = [value for value in self._values if isinstance(value, torch.Tensor)]
         self._rest = self._classes_and_addresses()
 
     def holds(self) -> bool:
@@ -70,14 +70,14 @@ class Snapshot(Outline):
         return all(map(operator.is_, values, self._values)) and self._classes_and_addresses() == self._rest
 
     def _classes_and_addresses(self) -> list[Any]:
-        return [*map(type, self._modules), *map(torch.Tensor.data_ptr, self._tensors)]
+        return [*map(type, self._modules), *map(torch.Tensor.data_ptr, self.tensors)]
 
 
 class LayoutSnapshot(Snapshot):
     """It also sees another view of the same memory."""
 
     def _classes_and_addresses(self) -> list[Any]:
-        tensors = self._tensors
+        tensors = self.tensors
         return [*super()._classes_and_addresses(), *map(_nbytes, tensors), *map(torch.Tensor.is_contiguous, tensors)]
 
 

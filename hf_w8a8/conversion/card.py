@@ -96,7 +96,7 @@ def _usage(model: PreTrainedModel, location: str) -> str:
     package, name, options = type(model).__module__.partition(".")[0], type(model).__name__, ""
     if package != "transformers":
         name = "AutoModelForCausalLM" if model.can_generate() else "AutoModel"
-        options = ", trust_remote_code=True" * (package != "hf_w8a8")
+        options = ", trust_remote_code=True" if package != "hf_w8a8" else ""
     return (
         "import hf_w8a8  # registers the quantizer\n"
         f"from transformers import {name}\n\n"

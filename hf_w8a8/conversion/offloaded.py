@@ -57,7 +57,7 @@ def calibrate_from_files(
 ) -> Calibration:
     """`skeleton` is the float model on the meta device, and stays so. Sampled rows wait in `folder`, and then go."""
     weights = _WeightsInFiles(skeleton, source)
-    # Unlike the skeleton, this one has the buffers that no file holds, such as rotary frequencies.
+    # Unlike the skeleton, this one has the buffers that no file holds, such as RoPE's frequencies.
     with init_empty_weights(include_buffers=False):
         model = type(skeleton)._from_config(copy.deepcopy(skeleton.config), dtype=skeleton.config.dtype)
     model.name_or_path = str(source.folder)

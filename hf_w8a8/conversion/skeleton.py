@@ -43,7 +43,7 @@ def empty_model(
     except RuntimeError as error:  # as when one expert of a stack is missing
         raise ValueError(f"The checkpoint is incomplete, or does not fit {kind}: {error}") from error
     if missing := found["missing_keys"]:
-        others = f" and {len(missing) - 1} more tensors" * (len(missing) > 1)
+        others = f" and {len(missing) - 1} more tensors" if len(missing) > 1 else ""
         raise ValueError(f"The checkpoint is incomplete: it lacks {min(missing)}{others}, which {kind} needs.")
     if misfits := found["mismatched_keys"]:
         name, stored, needed = min(misfits)

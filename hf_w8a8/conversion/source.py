@@ -2,7 +2,6 @@
 
 import functools
 import os
-import zipfile
 from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
@@ -38,7 +37,6 @@ class Source:
         if (self.folder / ADAPTER_CONFIG_NAME).exists():
             raise ValueError(f"{name} holds a PEFT adapter. Merge it into its model first, or add it after quantizing.")
         self._checkpoint = Checkpoint(name, {"revision": self.commit})
-        self._whole_file: dict[str, dict[str, torch.Tensor]] = {}
         self._check_is_float()
 
     def _check_is_float(self) -> None:
@@ -86,13 +84,5 @@ class Source:
             by_file[self.file_of[key]].add(key)
         tensors: dict[str, torch.Tensor] = {}
         for file in sorted(by_file):
-            can_be_mapped = file.endswith(".safetensors") or zipfile.is_zipfile(file)
-            tensors |= read_tensors(file, by_file[file]) if can_be_mapped else self._read_old(file, by_file[file])
+            tensors |= read_tensors(file, by_file[file])
         return tensors
-
-    def _read_old(self, file: str, keys: set[str]) -> dict[str, torch.Tensor]:
-        """The format of torch before 1.6 can only be read whole, so the last such file is kept."""
-        if file not in self._whole_file:
-            self._whole_file.clear()
-            self._whole_file[file] = read_tensors(file, self.headers)
-        return {key: self._whole_file[file][key] for key in keys}

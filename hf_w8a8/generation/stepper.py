@@ -3,6 +3,7 @@
 import functools
 import time
 from collections.abc import Hashable
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -159,7 +160,8 @@ def _key(cache: GrowingCache, mask: Any, inputs: dict[str, Any]) -> Key:
     if any(type(layer) is not GrowingLayer for layer in cache.layers):
         raise Uncapturable("the cache's tensors were replaced")
     layers = tuple((layer.kv_shape, layer.int8, layer.sliding_window) for layer in cache.layers)
-    kv_shapes = {kv_shape for kv_shape, _, _ in layers}
+    runs = tuple((kind, len(list(run))) for kind, run in groupby(layers))  # each step hashes the key several times
+    kv_shapes = [kv_shape for (kv_shape, _, _), _ in runs]
     if not all(kv_shape and kv_shape.has_kernels() for kv_shape in kv_shapes):
         raise Uncapturable("the attention kernel needs keys and values of one size, a multiple of 16 up to 256")
     batch, device = layers[0][0].batch, layers[0][0].device
@@ -168,7 +170,7 @@ def _key(cache: GrowingCache, mask: Any, inputs: dict[str, Any]) -> Key:
         if not torch.is_tensor(mask) or mask.device != device or lengths != {mask.shape}:
             raise Uncapturable("the attention mask does not have one entry for each token")
     described = tuple((name, _describe(name, value, device)) for name, value in inputs.items())
-    return Key("decode", (layers, described), device, repeats=True)  # it holds only one token's activations
+    return Key("decode", (runs, described), device, repeats=True)  # it holds only one token's activations
 
 
 def _describe(name: str, value: Any, device: torch.device) -> Hashable:

@@ -13,9 +13,10 @@ from transformers import PreTrainedModel
 from hf_w8a8.compat.hooks import has_global_hooks
 from hf_w8a8.compat.known_code import why_patched, why_unknown_attention
 from hf_w8a8.compat.private import GLOBAL_FORWARD_HOOKS, GLOBAL_FORWARD_PRE_HOOKS, tree_map_only, why_missing
+from hf_w8a8.compat.snapshot import holders
 from hf_w8a8.fallback import Fallback, Uncapturable, describe_error, log_once
 from hf_w8a8.graphs.capture import MemoryPool
-from hf_w8a8.graphs.model_state import homes_of, state_of, unsupported_modules
+from hf_w8a8.graphs.model_state import Unchanged, homes_of, state_of, unsupported_modules
 
 MAX_GRAPHS = 8
 MAX_BYTES = 3 * 2**29
@@ -69,6 +70,7 @@ class GraphCache:
         self._calls: Counter[Key] = Counter()  # of keys that have no graph
         self._failures: dict[Key, tuple[int, int]] = {}  # the calls until the next attempt, and after that one
         self._state: list[Any] = []
+        self._unchanged: Unchanged | None = None
         self._verdict: str | None = None
         self._kinds: tuple[type, ...] = ()
         self._homes: tuple[str, ...] = ()
@@ -78,13 +80,25 @@ class GraphCache:
 
         A graph holds addresses and Python's decisions, so all end when a tensor moves or a setting changes.
         """
+        if (unchanged := self._unchanged) and unchanged.holds(model):
+            if tensors is not None:
+                tensors += (tensor.data for tensor in unchanged.inside.tensors)
+            return self.unsupported_code()
+        unchanged = Unchanged(model) if self.captured else None
         state = state_of(model, tensors)
         with graph_lock:
             if state != self._state:
                 self.captured, self.refusals, self._failures, self._state = OrderedDict(), {}, {}, state
                 self._kinds, self._homes = tuple(dict.fromkeys(map(type, model.modules()))), homes_of(model)
                 self._verdict, self._pool = unsupported_modules(model, self._homes), MemoryPool()
+            # Hooks and wrappers may refer to the model, which would then never be freed.
+            self._unchanged = None if self._verdict or not self.captured else unchanged
+            holders.add(self)
             return self.unsupported_code()
+
+    def clear(self) -> None:
+        """Lets go of the modules, whose weights may be about to move."""
+        self._unchanged = None
 
     def unsupported_code(self) -> str | None:
         """`look_over`, for a model whose modules are as they last were."""

@@ -1,4 +1,4 @@
-"""Rotary embeddings that choose their frequencies on the host (dynamic and longrope) run ahead of the graph."""
+"""RoPE that chooses its frequencies on the host (dynamic and longrope) runs ahead of the graph."""
 
 from collections.abc import Callable
 from contextvars import ContextVar

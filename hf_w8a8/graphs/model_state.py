@@ -8,6 +8,7 @@ from transformers import PreTrainedModel
 from hf_w8a8.compat.class_swap import original_class
 from hf_w8a8.compat.hooks import intercepted
 from hf_w8a8.compat.known_code import why_overridden, why_patched
+from hf_w8a8.compat.snapshot import LayoutSnapshot
 from hf_w8a8.graphs.dynamic_rope import LiftedRope
 
 PLAIN = (bool, int, float, str, type(None))
@@ -15,15 +16,15 @@ _PLAIN_TYPES = frozenset(PLAIN)
 OFFLOADED, SPREAD = "layers are offloaded", "the model is on several devices"
 
 
-def state_of(model: PreTrainedModel, tensors: list[torch.Tensor] | None = None) -> list[Any]:
-    """It delays every first token, so it reads the modules' dictionaries and not torch's iterators."""
+def state_of(model: PreTrainedModel, tensors: list[torch.Tensor] | None = None, is_deep: bool = True) -> list[Any]:
+    """Of the model itself, and if it `is_deep` of all inside. For speed it reads the modules' own dictionaries."""
     config = model.config.get_text_config(decoder=True)
     state, modules = [config._attn_implementation, *_settings(vars(config))], [model]
     for module in modules:
         if module is None:
             continue
         own = vars(module)
-        modules += own["_modules"].values()
+        modules += own["_modules"].values() if is_deep else ()
         state += id(module), type(module), id(own.get("forward")), own.get("_compiled_call_impl") is None
         state += *own["_forward_hooks"], *own["_forward_pre_hooks"], own["training"]
         if not isinstance(module, LiftedRope):
@@ -34,6 +35,17 @@ def state_of(model: PreTrainedModel, tensors: list[torch.Tensor] | None = None) 
                     if tensors is not None:
                         tensors.append(tensor.data)
     return state
+
+
+class Unchanged:
+    """Says that `state_of` would give what it did, in a third of the time. It does not hold the model."""
+
+    def __init__(self, model: PreTrainedModel) -> None:
+        self._own, self._table = state_of(model, is_deep=False), model._modules
+        self.inside = LayoutSnapshot(list(model.modules())[1:], model._modules, model._parameters, model._buffers)
+
+    def holds(self, model: PreTrainedModel) -> bool:
+        return model._modules is self._table and self.inside.holds() and state_of(model, is_deep=False) == self._own
 
 
 def _settings(attributes: dict[str, Any], with_functions: bool = False) -> list[Any]:

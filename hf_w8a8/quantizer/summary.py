@@ -105,7 +105,10 @@ def _summarize(name: str, layer: nn.Module, float_size: int) -> LayerSummary:
     before = size - layer.weight.nbytes - sum(buffer.nbytes for buffer in layer.buffers()) + N * K * float_size
     path = _path(layer, layer.weight, layer.weight_scale)
     divisor, static_scale = calibrated_buffers(layer)
-    path += ", divides its input" * (divisor is not None) + ", static scale" * (static_scale is not None)
+    if divisor is not None:
+        path += ", divides its input"
+    if static_scale is not None:
+        path += ", static scale"
     return LayerSummary(name, True, None, path, before, size)
 
 
@@ -129,7 +132,7 @@ def _path(module: nn.Module, codes: torch.Tensor, scales: torch.Tensor) -> str:
     path = "meta" if device.type == "meta" else f"{device}: {backend_for(device)}"  # nothing runs there, slowly or not
     if device.type == "cuda" and codes.shape[-1] % 16:
         path += ", with narrow loads (the width is no multiple of 16; rotate=True pads it)"
-    return path + ", offloaded" * codes.is_meta + shard.describe(module)
+    return (f"{path}, offloaded" if codes.is_meta else path) + shard.describe(module)
 
 
 def _bytes(module: nn.Module) -> int:

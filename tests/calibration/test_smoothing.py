@@ -240,5 +240,4 @@ def test_a_damaged_checkpoint_is_refused(name, value, message, saved):
 
 
 def test_only_a_calibrated_checkpoint_has_the_second_format(saved, load):
-    assert json.loads((saved / "config.json").read_text())["quantization_config"]["hf_w8a8"]["format_version"] == 2
-    assert load().config.quantization_config.to_dict()["hf_w8a8"]["format_version"] == 1
+    assert json.loads((saved / "config.json").read_text())["quantization_config"]["hf_w8a8"]["format_version"] == 3

@@ -62,7 +62,7 @@ def test_the_pool_is_bounded(kernel_device, monkeypatch):
     ours, _ = small_pair(kernel_device)
     for batch in (1, 2):
         generate(ours, prompt(ours, 2, batch), tokens=2)
-    assert [key.form[0][0][0].batch for key in graphs_of(ours).captured] == [2]
+    assert [key.form[0][0][0][0].batch for key in graphs_of(ours).captured] == [2]
 
 
 def test_a_changed_model_gets_a_new_graph_and_a_hooked_one_none(kernel_device):

@@ -114,7 +114,7 @@ def test_a_checkpoint_with_float_experts_keeps_them_and_its_version(tmp_path):
     model = hf_w8a8.quantize(build(), W8A8Config(["experts"]))
     model.save_pretrained(tmp_path)
     config = json.loads((tmp_path / "config.json").read_text())
-    assert config["quantization_config"]["hf_w8a8"]["format_version"] == 1
+    assert config["quantization_config"]["hf_w8a8"]["format_version"] == 3
     config["quantization_config"]["hf_w8a8"]["modules_to_not_convert"] = []  # as the first releases wrote it
     (tmp_path / "config.json").write_text(json.dumps(config))
     with pytest.warns(UserWarning, match="expert weights stay float"):

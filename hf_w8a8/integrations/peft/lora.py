@@ -17,7 +17,7 @@ from hf_w8a8.layers.folds import Folds, folds_of
 
 
 class Int8Lora(MergesReversibly):
-    """A mixin."""
+    """Mixed into PEFT's LoRA layer when its base layer is INT8 or smoothed."""
 
     def update_layer(self: Any, adapter_name: str, r: int, lora_alpha: int, config: Any, **kwargs: Any) -> None:
         layer = self.base_layer
