@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import re
 import tempfile
 import time
 from collections.abc import Iterator
@@ -184,7 +185,8 @@ class _Trial:
 def _structure(model: PreTrainedModel) -> str:
     if stacked_experts(model) or any("expert" in name for name, _ in model.named_parameters()):
         return "mixture"
-    return "recurrent" if model._is_stateful or "more than keys" in (why_unsupported(model.config) or "") else "dense"
+    has_state = re.search("rwkv|lstm|recurrent", model.config.model_type)  # these keep it outside a `Cache`
+    return "recurrent" if has_state or "more than keys" in (why_unsupported(model.config) or "") else "dense"
 
 
 def _int8_modules(model: PreTrainedModel) -> dict[str, torch.nn.Module]:

@@ -19,11 +19,15 @@ holders: weakref.WeakSet[Any] = weakref.WeakSet()  # of weights, beside their mo
 
 def count_registration(*_: Any) -> None:
     """A hook for torch, which calls it whenever any module gets a child, a parameter or a buffer."""
-    _registrations[0] += 1
+    # Most models slice their list of layers in `forward`. A count that the compiler saw would recompile each call.
+    if not torch.compiler.is_compiling():
+        _registrations[0] += 1
 
 
 def release_weights() -> None:
     """For when some may be about to move or be replaced, so that the old ones are freed at once."""
+    if torch.compiler.is_compiling():
+        return
     with contextlib.suppress(KeyError):  # another thread has taken the last
         while holders:
             holders.pop().clear()

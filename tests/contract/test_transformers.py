@@ -5,6 +5,7 @@ from unittest import mock
 
 import pytest
 import torch
+from torch._dynamo.testing import CompileCounter
 from transformers import (
     AutoModelForCausalLM,
     ContinuousBatchingConfig,
@@ -23,7 +24,7 @@ from hf_w8a8.compat import private
 from hf_w8a8.compat.cache import CACHE
 from hf_w8a8.compat.hooks import recorded_outputs
 from hf_w8a8.kv_cache.cache import GrowingCache
-from tests.support import models, towers
+from tests.support import decoders, models, towers
 
 
 @pytest.mark.parametrize(
@@ -114,3 +115,15 @@ def test_what_we_set_on_a_batching_manager():
     with model.continuous_batching_context_manager(persistent_manager=True):
         assert manager.continuous_batching_config.max_blocks_per_request == 0
     assert model._cached_continuous_batching_manager is manager and model.config._attn_implementation == "eager"
+
+
+@pytest.mark.parametrize("is_quantized", [False, True])
+def test_our_hooks_on_torch_make_no_compiled_model_compile_again(is_quantized):
+    model, counter = decoders.pair()[0] if is_quantized else decoders.build(), CompileCounter()
+    torch.compiler.reset()
+    compiled = torch.compile(model, backend=counter, fullgraph=True)
+    with torch.no_grad():
+        for _ in range(3):
+            compiled(torch.ones(1, 4, dtype=torch.long), use_cache=False)
+            torch.nn.Linear(1, 1)
+    assert counter.frame_count == 1
