@@ -29,7 +29,12 @@ SENSITIVE = (
     "decode/test_graphs.py::test_an_unfused_model",
     "fusion/test_families.py::test_on_the_cpu",
     "fusion/test_towers.py::test_on_the_cpu",
-    "fusion/test_guard.py",
+    "fusion/test_guard.py::test_a_change_takes_effect",
+    "fusion/test_guard.py::test_recorded_outputs",
+    "fusion/test_guard.py::test_gradients",
+    "fusion/test_guard.py::test_a_custom",
+    "fusion/test_guard.py::test_a_model_survives",
+    "fusion/test_guard.py::test_fuse_false",
     "layers/test_experts.py::test_loading",
     "models/internlm/test_decoder.py",
 )
