@@ -3,7 +3,7 @@
 import torch
 
 from hf_w8a8.attention.problem import Cached, Codes, Dense, Merged, Packed, Problem, is_standard
-from hf_w8a8.fallback import log_once
+from hf_w8a8.fallback import Uncapturable, log_once
 from hf_w8a8.kv_cache.table import locate_mask
 from hf_w8a8.ops.dispatch import backend_for, kernels_for
 
@@ -15,7 +15,12 @@ def decode(problem: Problem[Cached]) -> torch.Tensor:
     (layer, cache_ref, kv_shape), options = problem.context, problem.options
     # transformers' SDPA ignores the cap where it does not refuse it.
     softcap = None if problem.implementation == "sdpa" else options.get("softcap")
-    window, mask = layer.sliding_window or options.get("sliding_window"), locate_mask(problem.mask, cache_ref)
+    window, asked = layer.sliding_window, options.get("sliding_window")
+    if cache_ref.table and asked not in (None, window):  # a captured step has no mask that could tell which is meant
+        raise Uncapturable("its attention has another window than its cache")
+    if "flash" in problem.implementation:  # the others find their window in the mask
+        window = window or asked
+    mask = locate_mask(problem.mask, cache_ref)
     return kernels_for(kv_shape.device).attend(
         problem.queries.squeeze(2), kv_shape.kv_heads, cache_ref, layer.int8, mask, problem.scaling, softcap, window
     )

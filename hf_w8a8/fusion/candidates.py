@@ -28,7 +28,7 @@ class Candidate(NamedTuple):
         return next((config for config in configs if config is not None), None)
 
     def likely_form(self) -> Form:
-        """A wrong guess only moves the proof to the first call."""
+        """A call of another form gets a proof of its own."""
         layer = self.layer
         axes = 2 if any(each.name == BOUNDS for each in parameters_of(original_class(layer))) else 3
         inputs = [features(module)[1] for module in layer.modules() if is_linear(module)]

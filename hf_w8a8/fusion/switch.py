@@ -39,7 +39,7 @@ class FusedLayer:
             try:
                 call = fusion.admit(self, args, kwargs)
             except Fallback as obstacle:
-                fusion.odd_call = str(obstacle) if isinstance(obstacle, OddCall) else None
+                fusion.obstacle = str(obstacle) if isinstance(obstacle, OddCall) else None
                 # Training meets several obstacles, and their remedies do not apply to it.
                 log_once(f"{type(self).__name__} runs unfused: {TRAINING if self.training else obstacle}")
         return call() if call else super().forward(*args, **kwargs)  # type: ignore[misc]
@@ -56,6 +56,7 @@ class Fusion:
     """What is known of one layer. `form` is that of its latest call, or before the first a guess.
 
     `homes` are the modules whose classes may be its children, and `family` is the description to try first.
+    `obstacle` is why the proof at load has failed, or why the latest call was of a kind that is not fused.
     """
 
     family: Family | None
@@ -63,7 +64,7 @@ class Fusion:
     form: Form
     config: Any
     findings: Findings
-    odd_call: str | None = None
+    obstacle: str | None = None
     signature: Signature | None = None
     proofs: dict[Form, Proof] = field(default_factory=dict)
     bindings: dict[Hashable, Binding] = field(default_factory=dict)
@@ -83,7 +84,7 @@ class Fusion:
         cache, images = arguments.get(signature.cache), arguments.get(IMAGE_TOKENS)
         check_input(x)
         self.form = form = signature.form_of(arguments, self._is_eager())
-        self.odd_call = None
+        self.obstacle = None
         steps = self._steps(layer, form, x.device, images is not None)
         check_mode(layer, arguments, cache, self.config)
         if images is not None and images.span.stop > x.shape[:-1].numel():
@@ -123,8 +124,8 @@ class Fusion:
 
     def state(self, layer: nn.Module) -> tuple[str | None, list[str]]:
         """Why a plain call would not be fused, or else the children that it would call as they are."""
-        if self.odd_call:
-            return self.odd_call, []
+        if self.obstacle:
+            return self.obstacle, []
         dtype = next((each.dtype for each in layer.parameters() if each.is_floating_point()), self.form.dtype)
         form = self.form._replace(dtype=dtype, is_eager=self._is_eager())
         try:
@@ -151,7 +152,8 @@ def fuse(layer: nn.Module, fusion: Fusion) -> str | None:
     try:
         fusion.proved(layer, fusion.form)
     except Unproved as finding:
-        return str(finding)
+        fusion.obstacle = str(finding)
+        return fusion.obstacle
     except Fallback:
         pass
     mix_in(layer, FusedLayer)

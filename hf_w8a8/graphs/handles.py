@@ -31,8 +31,6 @@ def serving_handles(implementation: str) -> Iterator[None]:
         further = [name for name, option in options.items() if torch.is_tensor(option) and name not in known]
         if mask is not layer.mask or value.layer is not layer or further or options.get("dropout"):
             raise Uncapturable(f"its attention takes {further[0] if further else 'a mask or values of its own'}")
-        if options.get("sliding_window") not in (None, layer.sliding_window):
-            raise Uncapturable("its attention has another window than its cache")
         kv_shape = layer.kv_shape
         if KVShape.of(query)._replace(kv_heads=kv_shape.kv_heads) != kv_shape or not kv_shape.has_kernels(
             query.shape[1]

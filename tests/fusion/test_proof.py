@@ -214,3 +214,18 @@ def test_a_users_own_layer_is_never_inferred():
     model = decoders.build()
     model.model.layers[0].__class__ = Counting
     assert type(hf_w8a8.quantize(model).model.layers[0]) is Counting
+
+
+def test_a_layer_that_failed_at_load_is_not_said_to_be_fused_later(monkeypatch):
+    with monkeypatch.context() as patch:
+        edit(patch, LAYER, SUM, "residual + hidden_states + 1")
+        ours = decoders.pair()[0]
+    assert hf_w8a8.summary(copy.deepcopy(ours)).fusion.startswith("0 of 2")
+
+
+def test_a_window_that_sdpa_ignores_is_ignored_by_our_kernel(kernel_device, monkeypatch):
+    edit(monkeypatch, ATTENTION, "scaling=self.scaling,", "scaling=self.scaling, sliding_window=2,")
+    ours, plain = decoders.pair(device=kernel_device)
+    decoders.assert_same(decoders.generate(ours, tokens=3), decoders.generate(plain, tokens=3))
+    result = hf_w8a8.summary(ours)
+    assert result.fusion == "2 of 2" and "another window than its cache" in result.graphs

@@ -86,7 +86,7 @@ class _Prover:
         found: list[Description] = []
 
         def attempt(describe: Callable[[Observed], Description], called: str | None, arity: int | None) -> None:
-            arguments = (twin := self._twin(0, called, arity)).arguments()
+            arguments = (twin := self._twin(True, called, arity)).arguments()
             description = describe(Observed(twin, arguments, twin.run_own(arguments)))
             self._check(description, True)
             found.append(description)
@@ -103,9 +103,9 @@ class _Prover:
         return reasons[0] if self._family or not reasons[0].startswith(_RAISES) else "we do not know how it is built"
 
     def _check(self, description: Description, is_new: bool) -> None:
-        """On other random weights than it was inferred from, so that it cannot owe anything to those."""
+        """One that `is_new` is also tried on other kinds of call, and has its norms compared."""
         called = description.called
-        twin = self._twin(1, called and called.module, called and called.arity)
+        twin = self._twin(False, called and called.module, called and called.arity)
         calls = [twin.arguments(), *((twin.arguments(is_bare=True), twin.arguments(tokens=1)) if is_new else ())]
         for arguments in calls:
             own, fused = twin.run_own(arguments), twin.run_fused(description, arguments)

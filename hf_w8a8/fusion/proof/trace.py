@@ -112,8 +112,12 @@ class AttentionCall(NamedTuple):
 
 @dataclass
 class Trace:
-    """`opaque` has an operation that is not transparent, by the leaf in which it ran or under "" for none."""
+    """`opaque` has an operation that is not transparent, by the leaf in which it ran or under "" for none.
 
+    Only inference needs the `events`.
+    """
+
+    keeps_events: bool
     events: list[Event] = field(default_factory=list)
     attentions: list[AttentionCall] = field(default_factory=list)
     cached: list[tuple[torch.Tensor, torch.Tensor, int]] = field(default_factory=list)
@@ -133,8 +137,9 @@ class Trace:
 
     def note(self, kind: str, path: str, input: torch.Tensor, output: torch.Tensor) -> None:
         """Copies, since the layer may go on in place."""
-        with self.within(None):
-            self.events.append(Event(kind, path, input.clone(), output.clone()))
+        if self.keeps_events:
+            with self.within(None):
+                self.events.append(Event(kind, path, input.clone(), output.clone()))
 
     def attend(self, call: AttentionCall) -> torch.Tensor:
         """[batch, heads, tokens, size]. Any function of the three will do, as the calls themselves are compared."""

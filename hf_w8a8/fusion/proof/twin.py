@@ -29,7 +29,10 @@ _trace: ContextVar[Trace] = ContextVar("trace")
 
 
 class Twin:
-    """The child that is `called` becomes a surrogate too. `settings` collects what the code reads from configs."""
+    """The child that is `called` becomes a surrogate too. `settings` collects what the code reads from configs.
+
+    One that `infers` has other weights than one that checks, so that a description cannot owe anything to them.
+    """
 
     def __init__(
         self,
@@ -37,13 +40,13 @@ class Twin:
         signature: Signature,
         form: Form,
         settings: Settings,
-        seed: int,
+        infers: bool,
         called: str | None,
         arity: int | None,
     ) -> None:
         AttentionInterface.register(_ATTENTION, _attend)
         self.signature, self.form, self.settings = signature, form, settings
-        self.noise, self.trace = Noise(seed), Trace()
+        self.noise, self.trace = Noise(seed=int(infers)), Trace(infers)
         self.implementation = _ATTENTION
         self.children: dict[str, Any] = {}
         self.called, self.arity = called, arity
@@ -93,7 +96,7 @@ class Twin:
         return _Parts(self.children, surrogates.BACKEND, torch.float32, torch.device("cpu"), uses_kernels=True)
 
     def new_trace(self) -> Trace:
-        self.trace = Trace()
+        self.trace = Trace(self.trace.keeps_events)
         _trace.set(self.trace)
         return self.trace
 
@@ -141,6 +144,9 @@ class Twin:
         given = *args, *kwargs.values()
         if len(given) != 1 or not torch.is_tensor(given[0]):
             return forward(*args, **kwargs)
+        if not self.trace.keeps_events:
+            with self.trace.within(path):
+                return forward(*args, **kwargs)
         with self.trace.within(None):
             x = given[0].clone()
         with self.trace.within(path):
