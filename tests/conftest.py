@@ -46,6 +46,14 @@ def pytest_configure(config):
         raise pytest.UsageError("Triton chooses its interpreter as it loads. Run: TRITON_INTERPRET=1 pytest -m ...")
 
 
+def pytest_ignore_collect(collection_path, config):
+    """A run for one release need not import the other files."""
+    if config.option.markexpr.startswith("sensitive") and collection_path.suffix == ".py":
+        path = collection_path.relative_to(config.rootpath / "tests").as_posix()
+        return not path.startswith(tuple(entry.partition("::")[0] for entry in SENSITIVE)) or None
+    return None
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     for item in items:

@@ -46,15 +46,15 @@ def causal_prefill(problem: Problem[Dense]) -> torch.Tensor | None:
 
 
 def segments(problem: Problem[Merged]) -> torch.Tensor | None:
-    (qkv, bounds), (_, heads, tokens, size) = problem.context, problem.queries.shape
+    (qkv, bounds, kernels), (_, heads, tokens, size) = problem.context, problem.queries.shape
+    if kernels is None:
+        return None
     is_plain = (
         problem.mask is None and not problem.is_causal and all(problem.options.get(name) is None for name in _VARIANTS)
     )
     if not (is_plain and is_standard(problem.implementation) and size <= 128 and problem.scaling > 0):
-        if bounds is not None and qkv.is_cuda:
+        if bounds is not None:
             log_once(f"{type(problem.module).__name__} runs window by window: it is custom, or its heads are too wide")
-        return None
-    if (kernels := backend_for(qkv.device).kernels) is None:
         return None
     if bounds is not None:
         return kernels.attend_in_segments(qkv, heads, problem.scaling, bounds.to(qkv.device, torch.int32).contiguous())

@@ -9,6 +9,7 @@ import torch
 from hf_w8a8.compat.known_code import why_unknown_attention
 from hf_w8a8.kv_cache.layer import GrowingLayer, KVShape
 from hf_w8a8.kv_cache.table import TableLayer
+from hf_w8a8.ops.protocols import Kernels
 from hf_w8a8_kernels.operands import CacheRef
 
 Context = TypeVar("Context")
@@ -63,6 +64,7 @@ class Merged(NamedTuple):
 
     qkv: torch.Tensor
     bounds: torch.Tensor | None
+    kernels: Kernels | None  # of its device
 
 
 class Packed(NamedTuple):

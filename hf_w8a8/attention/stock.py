@@ -71,7 +71,7 @@ def own_function(problem: Problem[Dense]) -> torch.Tensor:
 
 
 def own_function_by_segment(problem: Problem[Merged]) -> torch.Tensor:
-    (qkv, bounds), heads = problem.context, problem.queries.shape[1]
+    (qkv, bounds, _), heads = problem.context, problem.queries.shape[1]
 
     def attend(batch: torch.Tensor) -> torch.Tensor:
         queries, keys, values = batch.unflatten(-1, (3, heads, -1)).permute(2, 0, 3, 1, 4)

@@ -68,7 +68,9 @@ class FusedAttention(NamedTuple):
         (*_, tokens, width), size = qkv.shape, self.description.head_dim
         shape = qkv.numel() // (tokens * width), self.layout.heads, tokens, size
         queries = qkv.as_strided(shape, (tokens * width, size, width, 1))
-        return Problem(self.module, queries, Merged(qkv, inputs.bounds), _without_blank(inputs.mask), inputs.options)
+        return Problem(
+            self.module, queries, Merged(qkv, inputs.bounds, self.kernels), _without_blank(inputs.mask), inputs.options
+        )
 
     def _by_heads(self, qkv: torch.Tensor, norms: tuple[Norm, Norm] | None, inputs: Inputs) -> Problem[Any]:
         module, kernels, layout, (batch, count, _) = self.module, self.kernels, self.layout, qkv.shape
