@@ -17,7 +17,9 @@ from tests.support.interpreter import INTERPRETED
 SLOW = ("real_weights", "install", "subprocess", "compile")  # the longest first
 # What leans on inner parts of transformers. CI runs it on every supported release, with the kernels interpreted.
 SENSITIVE = (
-    "contract/",
+    "contract/test_transformers.py",
+    "contract/test_hub_kernels.py",
+    "contract/test_trials.py",
     "checkpoint/test_round_trip.py",
     "decode/test_generate.py",
     "decode/test_cache.py",
@@ -59,7 +61,9 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if "interpreted" in map(str, getattr(getattr(item, "callspec", None), "params", {}).values()):
             item.add_marker("interpreter")
-        if item.nodeid.removeprefix("tests/").startswith(SENSITIVE):
+        if (
+            item.nodeid.removeprefix("tests/").startswith(SENSITIVE) and "float16" not in item.name
+        ):  # one dtype shows it
             item.add_marker("sensitive")
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
