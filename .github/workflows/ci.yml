@@ -19,7 +19,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        stages: [readme lint slow, transformers, compilers oldest]
+        stages: [readme lint slow, releases oldest]
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
