@@ -1,11 +1,13 @@
 """Accuracy against float32 on the CPU, with real weights. Needs scikit-image."""
 
 import argparse
+import copy
 from pathlib import Path
 
 import quality
 import torch
 from common import header, row, start
+from transformers import AutoModelForCausalLM
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
@@ -13,14 +15,16 @@ if __name__ == "__main__":
     text = parser.parse_args().text.read_text(encoding="utf-8-sig")
     start("cpu")
 
-    header("Language models", "model", "dtype", "rotate", "KL (1e-3 nats)", "same top token")
-    cases = [(name, torch.float32, rotate) for name in (quality.SMOLLM2, quality.GPT2) for rotate in (True, False)]
-    for name, dtype, rotate in [*cases, (quality.SMOLLM2, torch.bfloat16, True)]:
-        kl, agreement = quality.divergence(name, text, dtype, rotate=rotate)
-        row(name, dtype, rotate, kl, f"{agreement:.1%}")
+    options = {"W8A8Config()": {}, "rotate=False": {"rotate": False}, "INT8 head": {"quantize_lm_head": True}}
+    header("KL in 1e-3 nats", "model", "", *options, "100x outliers")
     for name in (quality.SMOLLM2, quality.GPT2):
-        kl, agreement = quality.divergence(name, text, quantize_lm_head=True)
-        row(f"{name}, INT8 head", torch.float32, True, kl, f"{agreement:.1%}")
+        original = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+        kl = quality.divergence_from(original, quality.windows(name, text))
+        planted = quality.plant_outliers(copy.deepcopy(original))
+        for smooth in (True, False):
+            cases = [*((original, each) for each in options.values()), (planted, {})]
+            row(name, f"{smooth=}", *(kl(model, smooth=smooth, **each) for model, each in cases))
+    print(f"\n{quality.SMOLLM2} in bf16: {quality.divergence(quality.SMOLLM2, text, torch.bfloat16)[0]:.2f}")
 
     header("Encoders: mean cosine of the last hidden states", "model", "default", "rotate=False")
     for name, inputs in ((quality.DINOV2, quality.photos()), (quality.MINILM, quality.paragraphs(text))):

@@ -1,7 +1,6 @@
 """What calibration does for accuracy: KL from float32 on the CPU, with real weights."""
 
 import argparse
-import functools
 from pathlib import Path
 from unittest import mock
 
@@ -19,10 +18,12 @@ STATIC = {"activations": "static"}
 def divergences(name, sample_text, test_text):
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     samples = quality.windows(name, sample_text)[:4]
-    kl = functools.partial(quality.calibrated_divergence, model, quality.windows(name, test_text))
+    divergence = quality.divergence_from(model, quality.windows(name, test_text))
+
+    def kl(calibration, **options):
+        return divergence(model, calibration=calibration, **options)
 
     auto = calibrate(model, samples)
-    yield "no calibration", kl(None)
     yield "calibrated on text", kl(auto)
     yield "calibrated on random tokens", kl(calibrate(model))
     yield "rotate=False, calibrated", kl(auto, rotate=False)
@@ -34,7 +35,6 @@ def divergences(name, sample_text, test_text):
     yield "static, rotated", kl(auto, **STATIC)
 
     quality.plant_outliers(model)
-    yield "100x outliers, no calibration", kl(None)
     yield "100x outliers, calibrated", kl(calibrate(model, samples))
 
 

@@ -40,6 +40,6 @@ if __name__ == "__main__":
     expected = log_probabilities(load(dtype=torch.float32), ids)
     header("KL in 1e-3 nats, 8 windows of 512 tokens", "options", "in one pass", "token by token", "graphs")
     for options in ({"fuse": False}, {}, {"kv_cache": "int8"}):
-        model = load(dtype=torch.bfloat16, quantization_config=W8A8Config(**options))
+        model = load(dtype=torch.bfloat16, quantization_config=W8A8Config(smooth=False, **options))
         figures = kl(expected, log_probabilities(model, ids)), kl(expected[:, PROMPT - 1 : -1], decoded(model, ids))
         row(options, *figures, summary(model).graphs)

@@ -107,7 +107,16 @@ def encoder_cosine(name, inputs, rotate=True):
     return mean_cosine(hidden_states(model, inputs), hidden_states(original, inputs))
 
 
-def calibrated_divergence(original, windows, calibration, **options):
-    """`original` is a float32 model, and stays one."""
-    model = quantize(copy.deepcopy(original), W8A8Config(calibration=calibration, **options))
-    return divergence_of(lambda ids: model(ids).logits, lambda ids: original(ids).logits, windows)[0]
+@torch.no_grad()
+def divergence_from(original, windows):
+    """From a float32 model with the same function, and the options to quantize a copy of it with, to the KL."""
+    expected = [original(ids).logits[0].log_softmax(-1) for ids in windows]
+
+    @torch.no_grad()
+    def kl(model, **options):
+        ours = quantize(copy.deepcopy(model), W8A8Config(**options))
+        actual = (ours(ids).logits[0].log_softmax(-1) for ids in windows)
+        each = (F.kl_div(*pair, log_target=True, reduction="batchmean") for pair in zip(actual, expected, strict=True))
+        return 1000 * sum(each).item() / len(windows)
+
+    return kl

@@ -15,7 +15,15 @@ METHOD = "w8a8"
 # These leave the weights alone, so a saved model can be loaded with other values.
 _RUN_TIME_OPTIONS = ("fuse", "kv_cache")
 _NOT_NAMED: Any = object()
-_OPTIONS = ("modules_to_not_convert", "rotate", "quantize_lm_head", "activations", "calibration", *_RUN_TIME_OPTIONS)
+_OPTIONS = (
+    "modules_to_not_convert",
+    "rotate",
+    "smooth",
+    "quantize_lm_head",
+    "activations",
+    "calibration",
+    *_RUN_TIME_OPTIONS,
+)
 # What bitsandbytes, llm-compressor and others call `modules_to_not_convert`.
 _SKIP_LISTS = ("llm_int8_skip_modules", "ignore", "ignored_layers", "skip_modules", "keep_float")
 
@@ -28,7 +36,9 @@ class W8A8Config(QuantizationConfigMixin):
             keeps in float32. Each is a name, a part of a dotted name or a regular expression, with or without
             llm-compressor's "re:" before it, and covers the module's children.
         rotate: Rotate inputs and weights by a Hadamard matrix in blocks of 64 before rounding. This spreads
-            outlier channels, and is what makes the model accurate without calibration.
+            outlier channels.
+        smooth: Move the range of outlier channels into the weights, as a pass over 512 random tokens finds it. That
+            needs no data and no tokenizer. A `calibration` takes its place.
         quantize_lm_head: Make the output head INT8 too. Decoding gets faster and less accurate. A head that is tied
             to the embedding gets its own INT8 copy.
         fuse: Run each layer as a fused block where a proof allows it, and known image towers in CUDA graphs.
@@ -42,7 +52,7 @@ class W8A8Config(QuantizationConfigMixin):
 
     quant_method = METHOD  # so that the class itself, passed by mistake, gets as far as `checked_config`
     # An option that a config does not name is read from here.
-    quantize_lm_head, fuse = False, True
+    smooth, quantize_lm_head, fuse = True, False, True
     kv_cache: str | None = None
     activations = "dynamic"
     calibration: Calibration | str | bool | None = None
@@ -52,6 +62,7 @@ class W8A8Config(QuantizationConfigMixin):
         modules_to_not_convert: Iterable[str] | str | None = None,
         *,
         rotate: bool = True,
+        smooth: bool = True,
         quantize_lm_head: bool = False,
         fuse: bool = _NOT_NAMED,
         kv_cache: str | None = _NOT_NAMED,
@@ -67,7 +78,12 @@ class W8A8Config(QuantizationConfigMixin):
             close = _OPTIONS if name in _SKIP_LISTS else difflib.get_close_matches(name.lower(), _OPTIONS, n=1)
             hint = f"Did you mean {close[0]!r}?" if close else f"Its options are {', '.join(_OPTIONS)}."
             raise TypeError(f"W8A8Config has no option {name!r}. {hint}")
-        for name, value in (("rotate", rotate), ("quantize_lm_head", quantize_lm_head), ("fuse", fuse)):
+        for name, value in {
+            "rotate": rotate,
+            "smooth": smooth,
+            "quantize_lm_head": quantize_lm_head,
+            "fuse": fuse,
+        }.items():
             if not isinstance(value, bool):
                 raise TypeError(f"`{name}` must be True or False, not {value!r}.")
         if kv_cache is not None and (not isinstance(kv_cache, str) or kv_cache.strip().lower() != "int8"):
@@ -82,6 +98,7 @@ class W8A8Config(QuantizationConfigMixin):
         self.quant_method = METHOD
         self.modules_to_not_convert = _clean_names(modules_to_not_convert)
         self.rotate = rotate
+        self.smooth = smooth
         self.quantize_lm_head = quantize_lm_head
         # One that is not named stays the class's, and so leaves a saved model's value alone.
         if "fuse" in named:

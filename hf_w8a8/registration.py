@@ -117,7 +117,7 @@ def _go_around_loading() -> None:
         log_once(f"a float config is not checked against INT8 files: {reason}")
     else:
         modeling_utils.get_hf_quantizer = on_load.choosing_the_quantizer(private.get_hf_quantizer)
-        modeling_utils.convert_and_load_state_dict_in_model = on_load.refusing_codes(private.load_tensors)
+        modeling_utils.convert_and_load_state_dict_in_model = on_load.looking_ahead(private.load_tensors)
 
 
 def _let_own_code_run() -> None:

@@ -33,6 +33,7 @@ USER_ERRORS = (
 _FLAGS = {
     "modules_to_not_convert": "--keep-float",
     "rotate=False": "--no-rotate",
+    "smooth=False": "--no-smooth",
     "quantize_lm_head": "--quantize-lm-head",
     "activations='dynamic'": "--activations dynamic",
     "folded_only=True": "--calibration-text with --format compressed-tensors",

@@ -19,6 +19,7 @@ def make_config(given: Command, int8_kv_cache: bool = False, will_calibrate: boo
     return W8A8Config(
         [name for entry in given.keep_float or () for name in _SEPARATOR.split(entry)],
         rotate=bool(given.rotate),
+        smooth=given.smooth,
         quantize_lm_head=given.quantize_lm_head,
         activations=given.activations.value,
         calibration=given.calibration and os.path.expanduser(given.calibration),

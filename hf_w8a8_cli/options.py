@@ -34,6 +34,9 @@ class Command:
     rotate: Annotated[bool | None, Option(help="Rotate inputs and weights before rounding, which tames outliers.")] = (
         True
     )
+    smooth: Annotated[bool, Option(help="Move outliers into the weights, as a pass over random tokens finds them.")] = (
+        True
+    )
     quantize_lm_head: Annotated[bool, Option("--quantize-lm-head", help="Make the output head INT8 too.")] = False
     activations: Annotated[
         Activation, Option(case_sensitive=False, help="A scale for each token, or a calibrated one for each layer.")

@@ -41,7 +41,7 @@ def run(given: Quantize) -> None:
             "export": export,
             "dtype": given.dtype.value,
             "calibration_text": text and read_text(text, given.text_column),
-            "calibration_device": _one_device(loading.placement(given)["device_map"]),
+            "device": _one_device(loading.placement(given)["device_map"]),
             "shard_bytes": None if given.max_shard_size is None else _bytes_of(given.max_shard_size),
             "repository": given.push and given.push.strip(),
             "private": given.private,

@@ -25,32 +25,33 @@ def text():
     return wikitext("test")
 
 
-def calibrated(name, text, outliers=False):
-    """From options of the config to the KL."""
-    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    model = quality.plant_outliers(model) if outliers else model
-    calibration = calibrate(model, quality.windows(name, wikitext("valid"))[:4])
-    return functools.partial(quality.calibrated_divergence, model, quality.windows(name, text), calibration)
-
-
 @pytest.mark.parametrize(
-    ("name", "dtype", "bar"),
-    [(quality.SMOLLM2, torch.float32, 3.8), (quality.SMOLLM2, torch.bfloat16, 4.8), (quality.GPT2, torch.float32, 1.8)],
+    ("name", "bars"),
+    [
+        (quality.SMOLLM2, {"default": 1.9, "planted": 2.2, "calibrated": (2.0, 2.5), "static": 87}),
+        (quality.GPT2, {"default": 1.3, "planted": 1.5, "calibrated": (1.375, 2.0), "static": 31, "head": 6}),
+    ],
+    ids=["smollm2", "gpt2"],
 )
-def test_language_models(name, dtype, bar, text):
-    assert 0 < quality.divergence(name, text, dtype)[0] <= bar
+def test_language_models(name, bars, text):
+    """In one test, so that the float model reads the text once."""
+    model, samples = (
+        AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32),
+        quality.windows(name, wikitext("valid"))[:4],
+    )
+    kl = quality.divergence_from(model, quality.windows(name, text))
+    assert 0 < kl(model) <= bars["default"]
+    assert "head" not in bars or 0 < kl(model, quantize_lm_head=True) <= bars["head"]
+    calibrated = functools.partial(kl, model, calibration=calibrate(model, samples))
+    assert 0 < calibrated() <= bars["calibrated"][0]
+    assert 0 < calibrated(activations="static") < calibrated(activations="static", rotate=False) < bars["static"]
+    quality.plant_outliers(model)
+    assert 0 < kl(model) <= bars["planted"]
+    assert 0 < kl(model, calibration=calibrate(model, samples)) <= bars["calibrated"][1]
 
 
-@pytest.mark.parametrize(("name", "bar", "static_bar"), [(quality.SMOLLM2, 2.0, 87), (quality.GPT2, 1.1 * 1.25, 31)])
-def test_calibrated_language_models(name, bar, static_bar, text):
-    kl = calibrated(name, text)
-    assert 0 < kl() <= bar
-    assert 0 < kl(activations="static") < kl(activations="static", rotate=False) < static_bar
-
-
-@pytest.mark.parametrize(("name", "bar"), [(quality.SMOLLM2, 2.5), (quality.GPT2, 2.0)])
-def test_calibration_removes_planted_outliers(name, bar, text):
-    assert 0 < calibrated(name, text, outliers=True)() <= bar
+def test_a_language_model_in_bf16(text):
+    assert 0 < quality.divergence(quality.SMOLLM2, text, torch.bfloat16)[0] <= 3.2
 
 
 @pytest.mark.parametrize("name", [quality.SMOLLM2, quality.GPT2])

@@ -54,7 +54,13 @@ def test_options_without_effect_say_so():
 def test_run_time_options_are_saved_and_can_be_changed_on_loading(tmp_path):
     decoders.pair(rotate=False, kv_cache=" INT8")[0].save_pretrained(tmp_path)
     saved = json.loads((tmp_path / "config.json").read_text())["quantization_config"]["hf_w8a8"]
-    assert saved == {"format_version": 3, "modules_to_not_convert": [], "rotate": False, "kv_cache": "int8"}
+    assert saved == {
+        "format_version": 4,
+        "folded": True,
+        "modules_to_not_convert": [],
+        "rotate": False,
+        "kv_cache": "int8",
+    }
 
     def loaded(**passed):
         result = hf_w8a8.summary(models.FAMILIES["llama"].auto.from_pretrained(tmp_path, **passed))

@@ -108,7 +108,7 @@ def test_a_whole_model_compiles_as_one_graph(load, device):
 
 def test_footprint_and_device_map_count_int8_bytes(load, tmp_path):
     model = load()
-    per_layer = (64 + 32 + 32 + 64 + 100 + 100) * (64 + 4) + 64 * (128 + 4)
+    per_layer = (64 + 32 + 32 + 64 + 100 + 100) * (64 + 4) + 64 * (128 + 4) + 4 * (6 * 64 + 100)
     in_float = 4 * (2 * 96 * 64 + 5 * 64) + sum(buffer.nbytes for buffer in model.model.rotary_emb.buffers())
     assert model.get_memory_footprint() == 2 * per_layer + in_float
 

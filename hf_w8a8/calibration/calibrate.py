@@ -1,19 +1,18 @@
 """`calibrate`: runs a float model on samples, and works out its divisors and static scales."""
 
 import contextlib
-import functools
 import os
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
-from accelerate.utils import align_module_device
 from torch import nn
 from transformers.utils.logging import tqdm
 
 from hf_w8a8.calibration import planning, samples
 from hf_w8a8.calibration.groups import groups_of
 from hf_w8a8.calibration.observer import Observer
+from hf_w8a8.calibration.streaming import Reader, reader_of
 from hf_w8a8.checkpoint.calibration_file import Calibration, read_ranges
 from hf_w8a8.config import W8A8Config
 from hf_w8a8.layers.shard import is_dtensor
@@ -43,11 +42,14 @@ def calibrate(
         modules_to_not_convert: Modules that will stay float, so that the samples need not reach them.
         folded_only: Leave out smoothing that cannot be folded into an earlier module, as `export` needs.
     """
-    return calibrate_with(Observer(), model, batches, alpha, processor, ranges, modules_to_not_convert, folded_only)
+    return calibrate_with(
+        Observer(), reader_of(model), model, batches, alpha, processor, ranges, modules_to_not_convert, folded_only
+    )
 
 
 def calibrate_with(
     observer: Observer,
+    read: Reader,
     model: nn.Module,
     batches: Any,
     alpha: float | str = "auto",
@@ -77,7 +79,8 @@ def calibrate_with(
         model, [name for name in layers if rules.is_plain(layers[name]) and reasons.get(name) != rules.LOW_RANK]
     )
     projections = [f"{name}.{part}" for name in opt.attentions(model, layers) for part in opt.PROJECTIONS]
-    with torch.no_grad(), _evaluating(model), observer.watching(model, [g.readers[0] for g in groups], projections):
+    inputs = [*(group.readers[0] for group in groups), *rules.expert_modules(model)]
+    with torch.no_grad(), _evaluating(model), observer.watching(model, inputs, projections):
         _run(model, samples.listed(model, batches), samples.Batcher(model, processor), observer)
 
     missed = [name for g in groups if g.readers[0] not in observer.inputs for name in g.readers if name not in reasons]
@@ -94,9 +97,7 @@ def calibrate_with(
             seen.add_ranges(known[name][None].to(seen.ranges.device))
     with torch.no_grad():
         shown = tqdm(groups, desc="Choosing scales", unit="layer")
-        return planning.from_samples(
-            model, shown, observer, strength, functools.partial(_parameter, model), folded_only
-        )
+        return planning.from_samples(model, shown, observer, strength, read, folded_only)
 
 
 def _strength(alpha: object) -> float | None:
@@ -141,10 +142,3 @@ def _evaluating(model: nn.Module) -> Iterator[None]:
     finally:
         for module, mode in modes.items():
             module.training = mode
-
-
-def _parameter(model: nn.Module, name: str) -> torch.Tensor:
-    """Also one that is offloaded."""
-    owner, _, own_name = name.rpartition(".")
-    with align_module_device(module := model.get_submodule(owner)):
-        return module.get_parameter(own_name).detach()

@@ -3,7 +3,7 @@
 import base64
 import json
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import numpy
 import torch
@@ -18,9 +18,10 @@ KEY = "hf_w8a8_folds"
 MAX_BYTES = 80 * 10**6  # safetensors takes a header of 100 MB
 
 
-def metadata(model: nn.Module, calibrated: bool) -> dict[str, str]:
-    """For the header of at least one of the model's safetensors files."""
+def metadata(model: nn.Module, calibrated: bool, on_save: Mapping[str, Folds]) -> dict[str, str]:
+    """For the header of at least one of the model's safetensors files. `on_save` are folds that only those have."""
     marked = {name: folds for name, module in model.named_modules() if (folds := folds_of(module)) is not None}
+    marked |= on_save
     if not (marked or calibrated):
         return {}
     vectors: dict[str, int] = {}

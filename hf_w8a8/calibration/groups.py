@@ -9,7 +9,7 @@ from torch import nn
 from hf_w8a8.compat.class_swap import original_class
 from hf_w8a8.compat.known_code import why_patched
 from hf_w8a8.fusion.family import DecoderFamily, Family, MixtureFamily
-from hf_w8a8.layers.linear import features, is_linear
+from hf_w8a8.layers.linear import W8A8Linear, features, is_linear
 from hf_w8a8.layers.partial_lora import PartialLora
 from hf_w8a8.models import description_of
 from hf_w8a8.selection.rules import is_plain
@@ -22,6 +22,10 @@ class Source(NamedTuple):
     channels: torch.Tensor
     width: int  # of its output
     is_norm: bool = False
+
+    def spread(self, divisor: torch.Tensor) -> torch.Tensor:
+        """A group's divisor, by output."""
+        return divisor.new_ones(self.width).index_put_((self.channels,), divisor)
 
 
 class Group(NamedTuple):
@@ -71,16 +75,20 @@ def _layers_of(family: Family) -> tuple[str, ...]:
 
 def _in_block(block: nn.Module, family: Family) -> Iterator[Group]:
     children: dict[str, Any] = dict(block.named_modules())
-    if not all(name in children and is_plain(children[name]) for name in _layers_of(family)):
+    if not all(_is_product(children.get(name)) for name in _layers_of(family)):
         return
     # What a replaced attention or MLP does between the layers is unknown.
     homes = original_class(block).__module__, *family.borrows_from
     owners = {name.rpartition(".")[0] for name in _layers_of(family)} | {""}
-    kinds = (type(children[owner]) for owner in owners)
+    kinds = (original_class(children[owner]) for owner in owners)
     if all(kind.__module__.startswith(homes) and not why_patched(kind, homes) for kind in kinds):
         yield from _folding_groups(children, family)
     else:
         yield from map(Group, (family.qkv,) if isinstance(family, MixtureFamily) else (family.qkv, family.up))
+
+
+def _is_product(layer: nn.Module | None) -> bool:
+    return layer is not None and (isinstance(layer, W8A8Linear) or is_plain(layer))
 
 
 def _folding_groups(children: dict[str, Any], family: Family) -> Iterator[Group]:
@@ -89,7 +97,7 @@ def _folding_groups(children: dict[str, Any], family: Family) -> Iterator[Group]
     def after(norm: str, readers: tuple[str, ...]) -> Group:
         return Group(readers, _norm(norm, children.get(norm), family) if norms_first else None)
 
-    is_dense = not isinstance(family, MixtureFamily)  # experts are not calibrated
+    is_dense = not isinstance(family, MixtureFamily)  # the router reads the norm too
     yield after(family.attention_norm, family.qkv)
     if is_dense:
         yield after(family.mlp_norm, family.up)

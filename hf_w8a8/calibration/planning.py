@@ -1,6 +1,8 @@
 """From ranges and weights to the tensors of a `Calibration`."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping
+import functools
+from collections.abc import Collection, Iterable, Mapping
+from itertools import product
 
 import torch
 from torch import nn
@@ -9,12 +11,12 @@ from hf_w8a8.attention.int8_module import SCALES
 from hf_w8a8.calibration import search
 from hf_w8a8.calibration.groups import Group, groups_of, with_branch
 from hf_w8a8.calibration.observer import Observer
+from hf_w8a8.calibration.streaming import Reader
 from hf_w8a8.checkpoint.calibration_file import FINGERPRINTS, Calibration, scheme_name
+from hf_w8a8.layers import experts
 from hf_w8a8.layers.linear import as_rows, features
 from hf_w8a8.models import opt
-from hf_w8a8.selection.rules import linear_layers
-
-ParameterReader = Callable[[str], torch.Tensor]
+from hf_w8a8.selection.rules import expert_modules, linear_layers
 
 # Outputs of a group on which the error is measured.
 _WEIGHT_ROWS = 256
@@ -33,7 +35,7 @@ def from_samples(
     groups: Iterable[Group],
     observer: Observer,
     alpha: float | None,
-    read: ParameterReader,
+    read: Reader,
     folded_only: bool,
 ) -> Calibration:
     """`alpha` None tries them all."""
@@ -59,7 +61,15 @@ def from_samples(
         evidence = search.Evidence(seen.ranges, *seen.sample(), torch.cat(sampled))
         for rotate in (False, True):
             for static, choice in zip((False, True), search.best_choices(evidence, divisors, rotate), strict=True):
-                tensors |= _entries(model, group, choice, scheme_name(static, rotate))
+                entries = entries_of(model, group, choice).items()
+                tensors |= {f"{scheme_name(static, rotate)}/{key}": tensor for key, tensor in entries}
+
+    for name, module in () if folded_only else expert_modules(model).items():
+        if name in observer.inputs:
+            divisor = _divisor_of_experts(name, module, observer.inputs[name].ranges, read)
+            tensors |= {
+                f"{scheme_name(*kind)}/{name}.input_divisor": divisor for kind in product((False, True), repeat=2)
+            }
 
     scheme = scheme_name(static=True, rotate=False)
     for name in opt.attentions(model, observer.outputs):
@@ -70,8 +80,16 @@ def from_samples(
     return Calibration(tensors)
 
 
+def _divisor_of_experts(name: str, module: nn.Module, ranges: torch.Tensor, read: Reader) -> torch.Tensor:
+    stack, (count, *_) = next(iter(experts.stack_shapes(module).items()))
+    maxima = (
+        experts.as_rows(module, read(f"{name}.{stack}", each)).abs().amax(0).float().cpu() for each in range(count)
+    )
+    return search.divisor_of(ranges.cpu(), functools.reduce(torch.maximum, maxima), _ALPHA_FOR_RANGES, None, None)
+
+
 def from_ranges(
-    model: nn.Module, layers: Collection[str], ranges: Mapping[str, torch.Tensor], static: bool, read: ParameterReader
+    model: nn.Module, layers: Collection[str], ranges: Mapping[str, torch.Tensor], static: bool, read: Reader
 ) -> dict[str, torch.Tensor]:
     """One scheme's tensors for the named layers, after a pass over their weights."""
     check_ranges(model, layers, ranges)
@@ -80,13 +98,13 @@ def from_ranges(
         if not any(name in layers for name in group.readers):
             continue
         of_inputs = torch.stack([ranges[name] for name in group.readers]).amax(0)
-        weights = (as_rows(model.get_submodule(name), read(_stored_weight(model, name))) for name in group.readers)
+        weights = (as_rows(model.get_submodule(name), read(f"{name}.weight")) for name in group.readers)
         of_weights = torch.stack([weight.detach().abs().amax(0).float().cpu() for weight in weights]).amax(0)
         gain = _gain(group, read, of_inputs.device)
         divisor = search.divisor_of(of_inputs, of_weights, _ALPHA_FOR_RANGES, group.source, gain)
         scale = search.static_scale_of((of_inputs / divisor).max()) if static else None
-        tensors |= _entries(model, group, search.Choice(divisor, scale), "")
-    return {key.removeprefix("/"): tensor for key, tensor in tensors.items()}
+        tensors |= entries_of(model, group, search.Choice(divisor, scale))
+    return tensors
 
 
 def check_ranges(model: nn.Module, needed: Collection[str], ranges: Mapping[str, torch.Tensor]) -> None:
@@ -98,17 +116,14 @@ def check_ranges(model: nn.Module, needed: Collection[str], ranges: Mapping[str,
         raise ValueError(f"These ranges are of another model: they lack {min(missing)}.")
 
 
-def _stored_weight(model: nn.Module, name: str) -> str:
-    return getattr(model, "all_tied_weights_keys", {}).get(f"{name}.weight", f"{name}.weight")
-
-
-def _gain(group: Group, read: ParameterReader, device: torch.device) -> torch.Tensor | None:
+def _gain(group: Group, read: Reader, device: torch.device) -> torch.Tensor | None:
     if group.source is None or not group.source.is_norm:
         return None
     return read(f"{group.source.name}.weight").detach().to(device, torch.float32)
 
 
-def _entries(model: nn.Module, group: Group, choice: search.Choice, scheme: str) -> dict[str, torch.Tensor]:
+def entries_of(model: nn.Module, group: Group, choice: search.Choice) -> dict[str, torch.Tensor]:
+    """The tensors of a `Recipe`."""
     entries: dict[str, torch.Tensor] = {}
     source = group.source
     if choice.static_scale is not None:
@@ -117,8 +132,8 @@ def _entries(model: nn.Module, group: Group, choice: search.Choice, scheme: str)
         entries |= {f"{name}.input_divisor": choice.divisor.cpu() for name in group.readers}
     elif choice.divisor is not None and source is not None:
         divisor = choice.divisor.cpu()
-        of_source = divisor.new_ones(source.width).index_put_((source.channels,), divisor)
+        of_source = source.spread(divisor)
         for name in group.readers:
             entries |= {f"{each}.folded_divisor": divisor for each in with_branch(model, name, "Plora_A")}
         entries |= {f"{each}.output_divisor": of_source for each in with_branch(model, source.name, "Plora_B")}
-    return {f"{scheme}/{key}": tensor for key, tensor in entries.items()}
+    return entries

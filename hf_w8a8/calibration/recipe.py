@@ -1,15 +1,18 @@
 """What becomes of each tensor of a float model, one at a time, on load or in memory."""
 
-from collections.abc import Collection, Mapping
-from typing import NoReturn
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any, NoReturn
 
 import torch
 from torch import nn
 
 from hf_w8a8.attention.int8_module import SCALES
 from hf_w8a8.calibration import planning
+from hf_w8a8.calibration.smoothing import Smoother
+from hf_w8a8.calibration.streaming import Reader, reader_of
 from hf_w8a8.checkpoint.calibration_file import FINGERPRINTS, Calibration, is_ranges_file, read_ranges, scheme_name
 from hf_w8a8.config import W8A8Config
+from hf_w8a8.layers import experts
 from hf_w8a8.layers.folds import KINDS, Folds, set_folds
 from hf_w8a8.layers.linear import CALIBRATED, W8A8Linear, as_rows, convert, features, is_linear
 from hf_w8a8.models import opt
@@ -30,6 +33,11 @@ class Recipe:
         self._rotate, self._tensors, self._fingerprints = rotate, tensors or {}, fingerprints or {}
         self._mismatched_layers: list[str] = []
         self._adjusted: set[str] = set()
+        self.why_unsmoothed: str | None = None
+
+    @property
+    def folds(self) -> bool:
+        return any(key.endswith(".output_divisor") for key in self._tensors)
 
     def changes(self, parameter: str) -> bool:
         """Whether a parameter that stays float must go through `adjusted`."""
@@ -65,6 +73,12 @@ class Recipe:
             if buffer is not None:
                 converted.register_buffer(kind, buffer)
         return converted
+
+    def convert_stack(self, name: str, module: nn.Module, stack: str, weight: torch.Tensor) -> experts.W8A8Experts:
+        """`name` is that of the module of experts."""
+        return experts.convert_stack(
+            module, stack, weight, self._rotate, self._get(name, "input_divisor", weight.device)
+        )
 
     def check_fingerprint(self, name: str, weight: torch.Tensor) -> None:
         """Notes a weight that is not the calibrated one. An error raised while loading would lose its cause."""
@@ -106,8 +120,37 @@ class Recipe:
         return None if tensor is None else tensor.to(device, copy=True)
 
 
-def recipe_for(model: nn.Module, config: W8A8Config, layers: Collection[str], read: planning.ParameterReader) -> Recipe:
-    """For a float model whose named `layers` will be INT8. Only a file of ranges needs to `read` its weights."""
+def smoother_for(
+    model: nn.Module, config: W8A8Config, planned: Collection[str], folded: bool = False
+) -> Smoother | None:
+    """A calibration takes its place. Without rotation, a checkpoint must also run where no layer can divide."""
+    return Smoother(model, planned, not config.rotate, folded) if config.smooth and not config.calibration else None
+
+
+def smoothed(smoother: Smoother, rotate: bool, tensors: Mapping[str, torch.Tensor]) -> Recipe:
+    recipe = Recipe(rotate, tensors)
+    recipe.why_unsmoothed = smoother.obstacle
+    return recipe
+
+
+def recipe_in_memory(model: nn.Module, config: W8A8Config, planned: Collection[str]) -> Recipe:
+    """For a float model that is loaded, and whose `planned` layers and experts will be INT8."""
+    layers = [name for name in planned if is_linear(model.get_submodule(name))]
+    recipe = recipe_for(model, config, layers, reader_of(model))
+    if (smoother := smoother_for(model, config, planned)) is None:
+        return recipe
+    device = first_accelerator(parameter.device for parameter in model.parameters())
+    return smoothed(smoother, config.rotate, smoother.run(reader_of(model), device))
+
+
+def first_accelerator(places: Iterable[Any]) -> torch.device:
+    """Of devices, or the values of a `device_map`. Else the CPU."""
+    devices = (torch.device(place) for place in places if place != "disk")
+    return next((device for device in devices if device.type not in ("cpu", "meta")), torch.device("cpu"))
+
+
+def recipe_for(model: nn.Module, config: W8A8Config, layers: Collection[str], read: Reader) -> Recipe:
+    """The calibration's, for a float model whose named `layers` will be INT8. Only ranges need to `read` weights."""
     calibration, static, rotate = config.calibration, config._is_static, config.rotate
     if calibration is None and not static:
         return Recipe(rotate)
@@ -147,7 +190,10 @@ def _check_fit(model: nn.Module, tensors: Mapping[str, torch.Tensor], layers: Co
         owner, _, name = key.rpartition(".")
         if name.endswith("divisor"):
             module = modules[owner]
-            sides = features(module) if is_linear(module) else tuple(module.get_parameter("weight").shape)
+            if experts.is_experts(module):
+                sides: Any = next(iter(experts.stack_shapes(module).values()))
+            else:
+                sides = features(module) if is_linear(module) else module.get_parameter("weight").shape
             width = sides[0 if name == "output_divisor" else -1]
         else:
             width = 1

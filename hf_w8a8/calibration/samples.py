@@ -1,5 +1,6 @@
 """From what users hand to `calibrate` to the keyword arguments of a model, one batch at a time."""
 
+import contextlib
 import functools
 import os
 import re
@@ -27,7 +28,9 @@ _KINDS = "texts, images, tensors of token ids or pixels, or dicts of the model's
 def listed(model: nn.Module, samples: Any) -> Iterable[Any]:
     """The samples one by one. None stands for seeded random tokens."""
     if samples is None:
-        return _random_tokens(model)
+        if getattr(model, "main_input_name", None) != "input_ids":
+            raise ValueError(f"{type(model).__name__} does not read tokens, so calibrate() needs samples for it.")
+        return random_tokens(model, _RANDOM_WINDOWS, WINDOW)[:, None]
     if isinstance(samples, _ONE_SAMPLE):
         return [samples]
     if not isinstance(samples, Iterable) and not hasattr(samples, "__getitem__"):
@@ -52,20 +55,32 @@ def _is_file_name(sample: str | os.PathLike[str]) -> bool:
     return len(sample) < 4096 and bool(_FILE_NAME.fullmatch(sample) or os.path.isfile(os.path.expanduser(sample)))
 
 
-def _random_tokens(model: Any) -> list[torch.Tensor]:
-    if getattr(model, "main_input_name", None) != "input_ids":
-        raise ValueError(f"{type(model).__name__} does not read tokens, so calibrate() needs samples for it.")
-    shape, generator = (_RANDOM_WINDOWS, 1, _window(model)), torch.Generator().manual_seed(0)
-    ids = torch.randint(model.get_input_embeddings().num_embeddings, shape, generator=generator, device="cpu")
-    first = getattr(model.config.get_text_config(), "bos_token_id", None)
-    if isinstance(first, int) and 0 <= first < model.get_input_embeddings().num_embeddings:
-        ids[::2, :, 0] = first  # it has activations like no other token
-    return list(ids)
+def random_tokens(model: Any, sequences: int, length: int) -> torch.Tensor:
+    """Seeded, on the CPU, and no longer than the model takes."""
+    shape, generator = (sequences, min(length, _window(model))), torch.Generator().manual_seed(0)
+    vocabulary = _embedding(model).num_embeddings
+    ids = torch.randint(vocabulary, shape, generator=generator, device="cpu")
+    first = getattr(_text_config(model), "bos_token_id", None)
+    if isinstance(first, int) and 0 <= first < vocabulary:
+        ids[::2, 0] = first  # it has activations like no other token
+    return ids
+
+
+def _embedding(model: Any) -> nn.Embedding:
+    with contextlib.suppress(AttributeError, NotImplementedError):
+        if isinstance(named := model.get_input_embeddings(), nn.Embedding):
+            return named
+    return next(module for module in model.modules() if isinstance(module, nn.Embedding))
+
+
+def _text_config(model: Any) -> Any:
+    return model.config.get_text_config() if hasattr(getattr(model, "config", None), "get_text_config") else None
 
 
 def _window(model: Any) -> int:
-    positions = getattr(model.config.get_text_config(), "max_position_embeddings", None) or WINDOW + 2
-    return min(WINDOW, max(positions - 2, 1))  # RoBERTa counts two that no token can have
+    positions = getattr(_text_config(model), "max_position_embeddings", None)
+    # RoBERTa counts two that no token can have, and XLNet says -1 for no limit.
+    return min(WINDOW, max(positions - 2, 1)) if isinstance(positions, int) and positions > 0 else WINDOW
 
 
 class Batcher:

@@ -6,7 +6,7 @@ from typing import Any
 
 from hf_w8a8.checkpoint.compressed_tensors import METHOD
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 MARKER = "hf_w8a8"
 
 # The stock loader validates this field against a list, so it fails and prints the sentence.
@@ -29,6 +29,7 @@ class Layout:
     # Another tool's rotations: each size of block, with the layers' names in the files.
     rotations: tuple[tuple[int, tuple[str, ...]], ...] = ()
     int8_head: bool = False
+    folded: bool = False  # whether the default's divisors are folded into other tensors
 
 
 def is_ours(entry: Mapping[str, Any]) -> bool:
@@ -40,6 +41,10 @@ def is_imported(entry: Mapping[str, Any]) -> bool:
     return isinstance(marker := entry.get(MARKER), Mapping) and bool(marker.get("imported"))
 
 
+def is_folded(entry: Mapping[str, Any]) -> bool:
+    return isinstance(marker := entry.get(MARKER), Mapping) and bool(marker.get("folded"))
+
+
 def write_entry(options: Mapping[str, Any], layout: Layout) -> dict[str, Any]:
     def scheme(strategy: str, dynamic: bool) -> dict[str, Any]:
         shared = {"num_bits": 8, "type": "int", "symmetric": True, "group_size": None}
@@ -47,8 +52,10 @@ def write_entry(options: Mapping[str, Any], layout: Layout) -> dict[str, Any]:
 
     is_static = options.get("activations") == "static"
     of_format: dict[str, Any] = {"format_version": FORMAT_VERSION}
-    if options.get("calibration"):
+    if layout.divisors:
         of_format["divisors"] = layout.divisors
+    if layout.folded:
+        of_format["folded"] = True
     if layout.rotations or (is_static and not options.get("calibration")):
         of_format["imported"] = True
     rotations = {f"rotation_{block}": _rotation(block, names, ()) for block, names in layout.rotations}
@@ -104,4 +111,6 @@ def read_options(entry: Mapping[str, Any]) -> dict[str, Any]:
             f"quantization_config.{MARKER} in config.json is damaged: it needs a `format_version` and `rotate`, "
             f"but is {entry[MARKER]!r}."
         )
-    return {name: value for name, value in options.items() if name not in ("divisors", "imported")}
+    if version < 4:
+        options["smooth"] = False
+    return {name: value for name, value in options.items() if name not in ("divisors", "folded", "imported")}

@@ -1,11 +1,10 @@
 """What a checkpoint's files hold, read from their headers, so that a bad one fails before anything is loaded."""
 
 import contextlib
-import functools
 import json
 import pickle
 import zipfile
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 
 import torch
@@ -64,25 +63,6 @@ def read_tensors(file: str, keys: Collection[str]) -> dict[str, torch.Tensor]:
             return {key: tensor for key, tensor in tensors.items() if key in keys}
         with safe_open(file, "pt") as opened:
             return {key: opened.get_tensor(key) for key in set(keys).intersection(opened.keys())}
-
-
-def parameter_reader(model: PreTrainedModel, files: list[str] | None) -> Callable[[str], torch.Tensor]:
-    """Reads single tensors ahead of transformers, by their names in the model."""
-
-    @functools.cache
-    def index() -> tuple[dict[str, Stored], dict[str, str]]:
-        return read_contents(model, files or ()), {key: file for file in files or () for key in keys_in(file)}
-
-    def read(name: str) -> torch.Tensor:
-        contents, file_of = index()
-        if name not in contents or not contents[name].as_is:
-            raise ValueError(
-                f"{name} cannot be read ahead from this checkpoint. Load the float model and quantize() it."
-            )
-        key = contents[name].key
-        return read_tensors(file_of[key], [key])[key]
-
-    return read
 
 
 def announced_contents(model: PreTrainedModel) -> dict[str, Stored] | None:

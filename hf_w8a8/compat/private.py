@@ -55,6 +55,7 @@ def _find(module: str, name: str) -> Any:
 WeightRenaming = _find("transformers.core_model_loading", "WeightRenaming")
 PrefixChange = _find("transformers.core_model_loading", "PrefixChange")
 rename_source_key = _find("transformers.core_model_loading", "rename_source_key")
+dot_natural_key = _find("transformers.core_model_loading", "dot_natural_key")
 revert_weight_conversion = _find("transformers.core_model_loading", "revert_weight_conversion")
 get_model_conversion_mapping = _find("transformers.conversion_mapping", "get_model_conversion_mapping")
 get_dtype_plan = _find("transformers", "PreTrainedModel._get_dtype_plan")

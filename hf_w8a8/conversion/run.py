@@ -8,6 +8,7 @@ from pathlib import Path
 from transformers import CONFIG_NAME, GenerationConfig, PreTrainedConfig, PreTrainedModel
 from transformers.utils import GENERATION_CONFIG_NAME
 
+from hf_w8a8.checkpoint.float_weights import InFiles
 from hf_w8a8.checkpoint.staging import staged_folder
 from hf_w8a8.config import W8A8Config
 from hf_w8a8.conversion import pushing
@@ -36,7 +37,7 @@ def convert(
     export: bool = False,
     dtype: str = "auto",
     calibration_text: str | None = None,
-    calibration_device: str = "cpu",
+    device: str = "cpu",
     shard_bytes: int | None = None,
     repository: str | None = None,
     private: bool = False,
@@ -64,17 +65,20 @@ def convert(
                 source,
                 calibration_text,
                 config.modules_to_not_convert,
-                calibration_device,
+                device,
                 folder,
                 folded_only=export,
             )
-        quantizer.preprocess_model(model, device_map=None, checkpoint_files=source.files)
+        quantizer.preprocess_model(
+            model, device_map=None, checkpoint_files=source.files, folded=export or not config.rotate
+        )
         if export:
             to_compressed_tensors.check_plan(model, quantizer)
+        quantizer.smooth(model, InFiles(source.files), [device])
         quantizer.recipe.mark_folds(model)
         like_the_source = min(max(map(os.path.getsize, source.files)), LARGEST_DEFAULT_SHARD)
         writer = ShardWriter(
-            folder, shard_bytes or like_the_source, saving.file_metadata(model, quantizer.quantization_config)
+            folder, shard_bytes or like_the_source, saving.file_metadata(model, quantizer.quantization_config, {})
         )
         stream = WeightStream(model, quantizer, source, writer)
         check_space(folder, stream.expected_bytes())
@@ -106,7 +110,9 @@ def convert(
 
 def _check_export_without_calibration(model: PreTrainedModel, config: W8A8Config) -> None:
     """Most of what an export refuses shows already."""
-    plain = W8A8Config(config.modules_to_not_convert, rotate=config.rotate, quantize_lm_head=config.quantize_lm_head)
+    plain = W8A8Config(
+        config.modules_to_not_convert, rotate=config.rotate, smooth=False, quantize_lm_head=config.quantize_lm_head
+    )
     quantizer, twin = W8A8Quantizer(plain, pre_quantized=False), copy.deepcopy(model)
     quantizer.preprocess_model(twin, device_map=None, checkpoint_files=None)
     to_compressed_tensors.check_plan(twin, quantizer)

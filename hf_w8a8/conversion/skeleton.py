@@ -4,8 +4,7 @@ import contextlib
 import copy
 import ctypes
 import platform
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -17,6 +16,7 @@ from transformers.modeling_utils import LoadStateDictConfig
 from transformers.quantizers import HfQuantizer
 from transformers.utils.logging import set_tqdm_hook
 
+from hf_w8a8.checkpoint.float_weights import pieces_of
 from hf_w8a8.checkpoint.headers import check_float_checkpoint, read_contents
 from hf_w8a8.conversion.source import Source
 from hf_w8a8.selection.rules import linear_layers, stacked_experts
@@ -97,15 +97,7 @@ def release(model: nn.Module, names: Iterable[str]) -> None:
 
 
 def _pieces(model: PreTrainedModel, keys: Iterable[str], conversions: list[Any]) -> dict[str, list[str]]:
-    renamings = [item for item in conversions if isinstance(item, core.WeightRenaming)]
-    converters = [item for item in conversions if isinstance(item, core.WeightConverter)]
-    state: Mapping[str, torch.Tensor] = model.state_dict()
-    pieces = defaultdict(list)
-    for key in sorted(keys, key=core.dot_natural_key):
-        name, _ = core.rename_source_key(key, renamings, converters, model.base_model_prefix, state)
-        if name in state or key in state:
-            pieces[name if name in state else key].append(key)
-    return dict(pieces)
+    return {name: list(piece.patterns) for name, piece in pieces_of(model, keys, conversions).items()}
 
 
 @contextlib.contextmanager

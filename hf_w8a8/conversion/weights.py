@@ -52,10 +52,10 @@ class WeightStream:
 
     def _pieces(self) -> dict[str, list[str]]:
         """The loader's, with each expert as a piece of its own."""
-        pieces, rotate = dict(self._loader.pieces), self._quantizer.quantization_config.rotate
+        pieces = dict(self._loader.pieces)
         self._model._weight_conversions = conversions_for_saving(self._model)
         for stack in sorted(self._quantizer.planned_stacks):
-            if parts := take_apart(self._model, stack, pieces[stack], rotate):
+            if parts := take_apart(self._model, stack, pieces[stack], self._quantizer.recipe):
                 del pieces[stack]
                 self._experts |= parts
         return pieces | {key: [key] for key in self._experts}

@@ -31,9 +31,17 @@ class FusedMlp(NamedTuple):
             return first.ops.project_to_codes(
                 rows.codes, rows.scales, gemm.parts, first.dtype, [code_scale(self.last)], True
             )
-        return first.multiply(
-            rows, images, gate=self.activation if self.gated and isinstance(self.activation, str) else None
-        )
+        gate = self.activation if self.gated and isinstance(self.activation, str) else None
+        if gemm and gate and self._gemm_divides:
+            return first.ops.project(
+                rows.codes, rows.scales, gemm.parts, first.dtype, None, gate, None, self.last.rounding.divisor
+            )
+        return first.multiply(rows, images, gate=gate)
+
+    @property
+    def _gemm_divides(self) -> bool:
+        """Where it applies the gate. It scales each column anyway, so the division is free there."""
+        return self.first.is_merged and not (self.first.keeps_floats or self.last.keeps_floats)
 
     def middle(self, h: torch.Tensor) -> Quantized:
         down = self.last
@@ -47,7 +55,11 @@ class FusedMlp(NamedTuple):
                 h, self.activation, self.gated, rotate, keeps_floats, divisor, static_scale
             )
         # The GEMM has applied the gate, and has padded its result as the rotation would.
-        return down.quantize(h if rotate and divisor is None and not keeps_floats else h[..., : down.inputs])
+        if self._gemm_divides:
+            return Quantized(
+                *down.ops.quantize_rows(h if rotate else h[..., : down.inputs], rotate, None, static_scale)
+            )
+        return down.quantize(h[..., : down.inputs])
 
 
 def code_scale(reader: Projection) -> torch.Tensor:

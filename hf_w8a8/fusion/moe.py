@@ -36,11 +36,12 @@ class FusedMixture(NamedTuple):
         """The stream, plus what the experts make of its norm."""
         backend, router, rotate, tokens = self.backend, self.router, self.experts.rotate, stream.flatten(0, -2)
         rows: Any
+        divisor = self.experts.divisor
         if isinstance(norm, Norm):
-            rows = backend.blocks.norm_quantize(tokens, norm, rotate, True)
+            rows = backend.blocks.norm_quantize(tokens, norm, rotate, True, divisor)
         else:
             floats = tokens if norm is None else like(norm(tokens), tokens)
-            rows = Quantized(*backend.blocks.quantize_rows(floats, rotate), floats)
+            rows = Quantized(*backend.blocks.quantize_rows(floats, rotate, divisor), floats)
         if self.calls_router:
             _, weights, index = router(rows.floats)
         else:

@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from accelerate.utils import PrefixedDataset
 from torch import nn
 from transformers import ConversionOps
 
 from hf_w8a8.compat.private import get_device
+from hf_w8a8.layers.offloaded import store_of
 
 _SUFFIX = "_w8a8"
 
@@ -52,9 +52,5 @@ def files_in_use(model: nn.Module) -> set[Path]:
 
 def _index(model: nn.Module) -> dict[str, Any]:
     """All of accelerate's hooks read the same one."""
-    for module in model.modules():
-        hook = getattr(module, "_hf_hook", None)
-        for each in getattr(hook, "hooks", [hook]):
-            if isinstance(weights := getattr(each, "weights_map", None), PrefixedDataset):
-                return getattr(weights.dataset, "index", {})
-    return {}
+    store = next(filter(lambda each: each is not None, map(store_of, model.modules())), None)
+    return {} if store is None else getattr(store.dataset, "index", {})

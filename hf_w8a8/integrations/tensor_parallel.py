@@ -51,6 +51,16 @@ def prepare(model: PreTrainedModel, files: list[str] | None) -> None:
     complete_plan(model, processes, {layer for layer in layers.values() if _REARRANGED in vars(layer)})
 
 
+def of_first_process(model: nn.Module, value: Any) -> Any:
+    """Each process measures for itself, so that none waits long. But their parts must make up one model."""
+    if (divided := next(filter(is_dtensor, model.parameters()), None)) is None:
+        return value
+    held = [value]
+    for group in divided.device_mesh.get_all_groups():  # type: ignore[attr-defined]
+        torch.distributed.broadcast_object_list(held, group=group, group_src=0)
+    return held[0]
+
+
 class OnWholeTensors(ConversionOps):
     """Gives `operation` each tensor whole, and keeps this process's part of its results.
 

@@ -17,7 +17,7 @@ from hf_w8a8.ops import mixture, reference
 from hf_w8a8.ops.blocks import ACTIVATION_OF_CLASS, dense
 from hf_w8a8.ops.dispatch import backend_for
 from hf_w8a8.ops.experts import weighted_sum
-from hf_w8a8.ops.linear import FLOAT_TYPES
+from hf_w8a8.ops.linear import FLOAT_TYPES, checked_vector
 from hf_w8a8_kernels.operands import Quantized, Weights
 
 # By a stack's name, what an adapter adds to its outputs: a function of the stack's inputs and the index.
@@ -29,7 +29,8 @@ class W8A8Experts(KeepsScales):
     """A mixin. Each stack is int8 [experts, outputs, stored_width(inputs)], whatever its float layout was.
 
     Its float32 scales [experts, outputs, 1] are the buffer `<stack>_scale`. `stack_shapes` gives, by the stack's name,
-    the number of experts, outputs and inputs. Tokens always get their own scales, so calibration leaves experts alone.
+    the number of experts, outputs and inputs. Smoothing adds an `input_divisor` [inputs] for the first stack, which
+    all experts share. Tokens always get their own scales.
     """
 
     rotate: bool
@@ -53,7 +54,7 @@ class W8A8Experts(KeepsScales):
     def operands(self, device: torch.device) -> mixture.Experts | None:
         """What a fused layer computes with in its stead. None if no kernel has its gate."""
         (up, down), activation = stacks_of(self, device), self.gate_function()
-        return mixture.Experts(up, activation, down, self.rotate) if activation else None
+        return mixture.Experts(up, activation, down, self.rotate, divisor_of(self, device)) if activation else None
 
 
 def _run(module: Any, x: torch.Tensor, index: torch.Tensor, weights: torch.Tensor, branches: Branches) -> torch.Tensor:
@@ -66,7 +67,7 @@ def _run(module: Any, x: torch.Tensor, index: torch.Tensor, weights: torch.Tenso
         raise ValueError(f"These experts take tokens (T, {width}), an index (T, k) and weights (T, k), not {shapes}.")
     if index.device != x.device or weights.device != x.device:
         raise RuntimeError(f"The tokens are on {x.device}, but their experts were chosen on {index.device}.")
-    up, down = stacks_of(module, x.device)
+    (up, down), divisor = stacks_of(module, x.device), divisor_of(module, x.device)
     if not index.numel():
         return x.new_zeros((len(x), down[0].shape[1]))
 
@@ -74,22 +75,22 @@ def _run(module: Any, x: torch.Tensor, index: torch.Tensor, weights: torch.Tenso
     tracks = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (x, weights, up[2], down[2]))
     is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing() or type(x) is not torch.Tensor or x.is_meta
     if activation and not tracks and not is_traced and not branches:
-        backend, experts = backend_for(x.device), mixture.Experts(up, activation, down, module.rotate)
+        backend, experts = backend_for(x.device), mixture.Experts(up, activation, down, module.rotate, divisor)
         return mixture.mix(
             backend,
-            Quantized(*backend.blocks.quantize_rows(x, module.rotate)),
+            Quantized(*backend.blocks.quantize_rows(x, module.rotate, divisor)),
             dense(index),
             dense(weights),
             experts,
             x.dtype,
         )
 
-    def project(name: str, stack: Weights, inputs: torch.Tensor) -> torch.Tensor:
-        out = mixture.project_pairs(inputs, index, *stack, module.rotate)
+    def project(name: str, stack: Weights, inputs: torch.Tensor, divisor: torch.Tensor | None = None) -> torch.Tensor:
+        out = mixture.project_pairs(reference.smooth(inputs, divisor), index, *stack, module.rotate)
         return (out + branches[name](inputs, index)).to(out.dtype) if name in branches else out
 
     up_name, down_name = module.stack_shapes
-    h = project(up_name, up, x).flatten(0, 1)
+    h = project(up_name, up, x, divisor).flatten(0, 1)
     h = module._apply_gate(h) if module.has_gate else module.act_fn(h)
     h = project(down_name, down, h.to(x.dtype).unflatten(0, index.shape))
     return weighted_sum(h, index, weights, count)
@@ -111,6 +112,11 @@ def stacks_of(module: Any, device: torch.device) -> list[Weights]:
                 )
         stacks.append(Weights(*stack))
     return stacks
+
+
+def divisor_of(module: Any, device: torch.device) -> torch.Tensor | None:
+    divisor, (_, _, width) = module._buffers.get("input_divisor"), next(iter(module.stack_shapes.values()))
+    return None if divisor is None else checked_vector("input_divisor", divisor, width, device)
 
 
 def activation_of(module: Any) -> str | None:
@@ -150,7 +156,9 @@ def as_rows(module: Any, stack: torch.Tensor) -> torch.Tensor:
     return stack.mT if module.is_transposed else stack
 
 
-def quantize_stack(rows: torch.Tensor, rotate: bool) -> tuple[torch.Tensor, torch.Tensor]:
+def quantize_stack(
+    rows: torch.Tensor, rotate: bool, factors: torch.Tensor | None = None
+) -> tuple[torch.Tensor, torch.Tensor]:
     """Codes and scales for float [experts, outputs, inputs]. On the meta device they are placeholders."""
     E, N, K = rows.shape
     codes = rows.new_empty((E, N, reference.stored_width(K, rotate)), dtype=torch.int8)
@@ -161,17 +169,22 @@ def quantize_stack(rows: torch.Tensor, rotate: bool) -> tuple[torch.Tensor, torc
         with torch.autocast(rows.device.type, enabled=False):
             for parts in zip(rows.detach().split(step), codes.split(step), scales.split(step), strict=True):
                 floats, *targets = (part.flatten(0, 1) for part in parts)
-                for target, result in zip(targets, reference.quantize_weight(floats, rotate), strict=True):
+                for target, result in zip(targets, reference.quantize_weight(floats, rotate, factors), strict=True):
                     target.copy_(result)
     return codes, scales
 
 
-def convert_stack(module: nn.Module, name: str, float_stack: torch.Tensor, rotate: bool) -> W8A8Experts:
-    """Turn one stack INT8, in place. The module runs once both are."""
+def convert_stack(
+    module: nn.Module, name: str, float_stack: torch.Tensor, rotate: bool, divisor: torch.Tensor | None = None
+) -> W8A8Experts:
+    """Turn one stack INT8, in place. The module runs once both are. `divisor` is that of the module's input."""
     converted = cast(W8A8Experts, module)
     converted.stack_shapes, converted.rotate = stack_shapes(module), rotate
     mix_in(module, W8A8Experts)
-    codes, scales = quantize_stack(as_rows(module, float_stack), rotate)
+    divisor = divisor if name == stack_names(module)[0] else None
+    codes, scales = quantize_stack(as_rows(module, float_stack), rotate, divisor)
+    if divisor is not None:
+        module.register_buffer("input_divisor", divisor)
     setattr(module, name, nn.Parameter(codes, requires_grad=False))
     module.register_buffer(f"{name}_scale", scales)
     return converted
@@ -186,7 +199,8 @@ def restore(module: W8A8Experts, dtype: torch.dtype) -> None:
     """Undo `convert`, as far as the rounding allows."""
     for name, (E, N, K) in module.stack_shapes.items():
         codes, scales = module.get_parameter(name).flatten(0, 1), module.get_buffer(f"{name}_scale").flatten(0, 1)
-        rows = reference.dequantize_weight(codes, scales, K, module.rotate, dtype).view(E, N, K)
+        divisor = module._buffers.pop("input_divisor", None)  # the first stack's
+        rows = reference.dequantize_weight(codes, scales, K, module.rotate, dtype, divisor).view(E, N, K)
         setattr(module, name, nn.Parameter(as_rows(module, rows).contiguous()))
         delattr(module, f"{name}_scale")
     remove_mixins(module)

@@ -119,11 +119,12 @@ class TorchBlocks:
         addend: torch.Tensor | None = None,
         gate: str | None = None,
         factor: torch.Tensor | float | None = None,
+        divisor: torch.Tensor | None = None,
     ) -> torch.Tensor:
         """Up to three layers' outputs side by side, times a factor or a layer scale, plus a residual.
 
-        `gate`, in place of those two, offers a kernel to apply that gated activation. The result is then half as wide,
-        and padded with zeros to a multiple of 64.
+        `gate`, in place of those two, offers a kernel to apply that gated activation and the next layer's `divisor`.
+        The result is then half as wide, and padded with zeros to a multiple of 64.
         """
         if scales.ndim == 1:
             scales = scales.expand(*codes.shape[:-1], 1).contiguous()

@@ -71,21 +71,21 @@ def _run(
             raise TypeError(f"A W8A8 layer needs a float bias of shape ({N},), not {bias.dtype} {tuple(bias.shape)}.")
         bias = bias.contiguous()
     if divisor is not None:
-        divisor = _checked("input_divisor", divisor, x.shape[-1], device)
+        divisor = checked_vector("input_divisor", divisor, x.shape[-1], device)
     if static_scale is not None:
-        static_scale = _checked("input_scale", static_scale, 1, device)
+        static_scale = checked_vector("input_scale", static_scale, 1, device)
 
     tensors = x.contiguous(), weight.contiguous(), weight_scale.contiguous(), bias
     return backend_for(device).linear(*tensors, rotate, divisor, static_scale)
 
 
-def _checked(name: str, vector: torch.Tensor, length: int, device: torch.device) -> torch.Tensor:
+def checked_vector(name: str, vector: torch.Tensor, length: int, device: torch.device) -> torch.Tensor:
     if vector.dtype is not torch.float32 or vector.shape != (length,) or vector.device != device:
         raise TypeError(
             f"A W8A8 layer needs a float32 {name} of shape ({length},) on {device}, "
             f"not {vector.dtype} {tuple(vector.shape)} on {vector.device}."
         )
-    return dense(vector)
+    return vector if torch.compiler.is_compiling() else dense(vector)
 
 
 _linear_operator = torch.library.custom_op("hf_w8a8::linear", _run, mutates_args=())

@@ -18,6 +18,7 @@ class Experts(NamedTuple):
     activation: str
     down: Weights
     rotate: bool
+    divisor: torch.Tensor | None = None  # of the tokens
 
 
 def mix(

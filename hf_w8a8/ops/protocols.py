@@ -81,6 +81,7 @@ class BlockOps(Protocol):
         addend: Tensor | None = None,
         gate: str | None = None,
         factor: Tensor | float | None = None,
+        divisor: Tensor | None = None,
     ) -> Tensor: ...
 
     def project_to_codes(

@@ -73,7 +73,7 @@ def integer_product(codes: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
     K = codes.shape[1]
     if K <= _EXACT_WIDTH:
         left = codes.float()
-        parts = [_float_product(left, weight[slab]) for slab in _slabs(weight, on_cpu=2**20)]
+        parts = [_float_product(left, weight[slab]) for slab in slabs(weight, on_cpu=2**20)]
         return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
     runs = zip(codes.split(_EXACT_WIDTH, 1), weight.split(_EXACT_WIDTH, 1), strict=True)
     return functools.reduce(torch.Tensor.add_, (integer_product(*run).int() for run in runs))
@@ -117,7 +117,7 @@ def quantize_weight(
     codes = weight.new_empty((N, stored_width(K, rotate)), dtype=torch.int8)
     scales = weight.new_empty((N, 1), dtype=torch.float32)
     # The rotation's float64 temporaries would be several times the size of the whole weight.
-    for slab in _slabs(weight, on_cpu=2**18, parts=4):
+    for slab in slabs(weight, on_cpu=2**18, parts=4):
         codes[slab], scales[slab] = quantize_rows(weight[slab] if factors is None else weight[slab] * factors, rotate)
     return codes, scales
 
@@ -132,13 +132,13 @@ def dequantize_weight(
 ) -> torch.Tensor:
     """The float [N, width] weight that the codes stand for, with the rotation and the input's `divisor` taken in."""
     weight = codes.new_empty((len(codes), width), dtype=dtype)
-    for slab in _slabs(codes, on_cpu=2**18):
+    for slab in slabs(codes, on_cpu=2**18):
         values = rotate_rows(codes[slab]) if rotate else codes[slab]
         weight[slab] = smooth(values[:, :width] * scales[slab], divisor)
     return weight
 
 
-def _slabs(matrix: torch.Tensor, on_cpu: int, parts: int = 1) -> Iterator[slice]:
+def slabs(matrix: torch.Tensor, on_cpu: int, parts: int = 1) -> Iterator[slice]:
     """Runs of rows that bound temporary memory: about `parts` or more, of up to `on_cpu` elements on a CPU."""
     elements = min(on_cpu if matrix.is_cpu else 2**23, matrix.numel() // parts)
     rows = max(elements // max(matrix.shape[1], 1), 1)

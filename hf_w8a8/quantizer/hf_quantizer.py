@@ -1,20 +1,25 @@
 """The `HfQuantizer` that transformers calls while it loads, saves and dequantizes a model."""
 
 import functools
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, cast
 
 import torch
 from torch import nn
 from transformers import ConversionOps, PreTrainedModel
 from transformers.quantizers import HfQuantizer
 
-from hf_w8a8.calibration import fold_metadata
-from hf_w8a8.calibration.recipe import Recipe, recipe_for
+from hf_w8a8.calibration import fold_metadata, folding
+from hf_w8a8.calibration.recipe import Recipe, first_accelerator, recipe_for, smoothed, smoother_for
+from hf_w8a8.calibration.smoothing import NO_TOKENS, Smoother, reads_tokens
+from hf_w8a8.calibration.streaming import Reader
 from hf_w8a8.checkpoint import headers, identity
 from hf_w8a8.checkpoint.experts import stored_as_int8
-from hf_w8a8.checkpoint.format import is_imported, is_ours
+from hf_w8a8.checkpoint.float_weights import FloatWeights, InFiles
+from hf_w8a8.checkpoint.format import is_folded, is_imported, is_ours
 from hf_w8a8.checkpoint.key_mapping import Stored, with_rules_for_scales
 from hf_w8a8.compat import hub_kernels
+from hf_w8a8.compat.private import get_hf_quantizer, load_tensors, why_missing
 from hf_w8a8.config import W8A8Config, checked_config
 from hf_w8a8.integrations import disk_offload, tensor_parallel, trainers
 from hf_w8a8.integrations.peft import offloaded_adapters
@@ -42,6 +47,8 @@ class W8A8Quantizer(HfQuantizer):
         self._tied_heads: set[str] = set()
         self._float_reasons: dict[str, str] = {}
         self._placeholders: dict[str, torch.Tensor] = {}
+        self._smoother: Smoother | None = None
+        self._is_folded = False
         self._flaws: list[str] = []
         self._map_with_disk: dict[str, Any] | None = None
         self._wants_hub_kernels = hub_kernels.were_asked_for()
@@ -78,9 +85,14 @@ class W8A8Quantizer(HfQuantizer):
         self._planned = rules.linear_layers(model).keys() - self._float_reasons.keys()
         return self._planned
 
+    @property
+    def planned_modules(self) -> set[str]:
+        return self._planned | self._tied_heads | {stack.rpartition(".")[0] for stack in self.planned_stacks}
+
     def _process_model_before_weight_loading(
-        self, model: PreTrainedModel, checkpoint_files: list[str] | None = None, **kwargs: Any
+        self, model: PreTrainedModel, checkpoint_files: list[str] | None = None, folded: bool = False, **kwargs: Any
     ) -> None:
+        """The converter asks for `folded` divisors where saving would fold them."""
         tensor_parallel.check_options(model)
         if not self._wants_hub_kernels:
             hub_kernels.skip_on_load(model)
@@ -99,12 +111,33 @@ class W8A8Quantizer(HfQuantizer):
                 headers.check_float_checkpoint(checkpoint_files, stored, rules.linear_layers(model))
             # A tied head has no weight until transformers has loaded the embedding.
             self._tied_heads = {name for name in self.plan(model) if lm_head.is_tied(model, name)}
-            read = headers.parameter_reader(model, checkpoint_files)
+            read = _reading_ahead(model, checkpoint_files or [])
             with torch.device("cpu"):  # transformers builds the model on the meta device
                 self.recipe = recipe_for(model, self.quantization_config, self._planned, read)
+                self._smoother = smoother_for(model, self.quantization_config, self.planned_modules, folded)
             self._planned -= self._tied_heads
         tensor_parallel.prepare(model, checkpoint_files)
         self._placeholders = model.state_dict()
+
+    def smooth(
+        self,
+        model: PreTrainedModel,
+        stored: Mapping[str, Any],
+        places: Iterable[Any],
+        conversions: list[Any] | None = None,
+        in_fp32: Iterable[str] = (),
+    ) -> None:
+        """Just before the `stored` tensors are loaded. `places` are the values of the device map."""
+        smoother, self._smoother, places = self._smoother, None, list(places)
+        if smoother is None:
+            return
+        tensors = {}
+        if places and all(str(place) == "meta" for place in places):
+            smoother.obstacle = "its weights are on the meta device"
+        else:
+            tensors = smoother.run(FloatWeights(model, stored, conversions), first_accelerator(places), in_fp32)
+        tensors = tensor_parallel.of_first_process(model, tensors)
+        self.recipe = smoothed(smoother, self.quantization_config.rotate, tensors)
 
     def _agree_with_files(self, files: list[str]) -> None:
         """The caller may have passed a config of the float model, or of another checkpoint."""
@@ -139,9 +172,9 @@ class W8A8Quantizer(HfQuantizer):
             layer = layers[name]
             loading.mark_initialized(convert(layer, layer.get_parameter("weight"), self.quantization_config.rotate))
         self._prepare_for_saved_experts(model, stored)
-        fold_metadata.restore(model, files or (), calibrated=bool(self.quantization_config.calibration))
-        if self.quantization_config.calibration or any(name.endswith(".input_divisor") for name in stored):
-            calibrated.add_placeholders(model, self.quantization_config, stored, files)
+        self._is_folded = bool(files) and is_folded(identity.entry_beside(cast("list[str]", files)[0]))
+        fold_metadata.restore(model, files or (), self._is_folded or bool(self.quantization_config.calibration))
+        calibrated.add_placeholders(model, self.quantization_config, stored, files)
         lm_head.detach_int8_heads(model)
         unconverted = ((name, item.tensor) for name, item in stored.items() if item.as_is)
         loading.check_shapes((item for item in unconverted if item[0].rpartition(".")[0] in int8), model.state_dict())
@@ -157,7 +190,7 @@ class W8A8Quantizer(HfQuantizer):
 
     def param_needs_quantization(self, model: PreTrainedModel, param_name: str, **kwargs: Any) -> bool:
         # Of the parts that transformers splits one stored tensor into, it asks about the first alone.
-        is_calibrating = bool(self.quantization_config.calibration) and bool(self._planned)
+        is_calibrating = (self.recipe.folds or bool(self.quantization_config.calibration)) and bool(self._planned)
         may_be_a_part = is_calibrating and is_linear(model.get_submodule(param_name.rpartition(".")[0]))
         return self._becomes_int8(param_name) or self.recipe.changes(param_name) or may_be_a_part
 
@@ -166,13 +199,15 @@ class W8A8Quantizer(HfQuantizer):
         return is_planned or param_name in self.planned_stacks
 
     def param_element_size(self, model: PreTrainedModel, param_name: str, param: torch.Tensor) -> float:
-        """What `device_map="auto"` budgets for a float placeholder: its codes, their padding and their scales."""
+        """What `device_map="auto"` budgets for a float placeholder: its codes, their padding, scales and divisors."""
         if not self._becomes_int8(param_name):
             return param.element_size()
         owner, _, name = param_name.rpartition(".")
         module = model.get_submodule(owner)
         K = (features(module) if name == "weight" else experts.stack_shapes(module)[name])[-1]
-        return (stored_width(K, self.quantization_config.rotate) + 4) / K
+        will_divide = self._smoother is not None and not self._smoother.obstacle
+        divides = name != "down_proj" and (will_divide or f"{owner}.input_divisor" in self.recipe._tensors)
+        return (stored_width(K, self.quantization_config.rotate) + 4) / K + divides * 4 * K / param.numel()
 
     def update_weight_conversions(self, weight_conversions: list[Any], *args: Any, **kwargs: Any) -> list[Any]:
         # The further arguments differ between releases of transformers.
@@ -202,6 +237,8 @@ class W8A8Quantizer(HfQuantizer):
                 self._float_reasons[name] = "tied to an offloaded embedding"
             else:
                 tensor_parallel.convert_tied(layers[name], functools.partial(self.recipe.convert, name))
+        if self._is_folded:
+            folding.unfold(model)
         tensor_parallel.finish(model)
         loading.check_experts(model)
         if self.pre_quantized:
@@ -224,9 +261,10 @@ class W8A8Quantizer(HfQuantizer):
             rules.refuse_if_nothing_is_left(model, reasons)
         summary.record_reasons(model, reasons)
         self.recipe.finish(model)
+        summary.record_smoothing(model, self._why_unsmoothed(model))
         if self.quantization_config.calibration:
             self.quantization_config.calibration = True  # the model holds all of it that matters
-        self._planned, self._tied_heads, self._placeholders = set(), set(), {}
+        self._planned, self._tied_heads, self._placeholders, self._smoother = set(), set(), {}, None
         self.planned_stacks, self.recipe = set(), Recipe(self.quantization_config.rotate)
 
         if self.quantization_config.quantize_lm_head and not self.pre_quantized:
@@ -241,6 +279,19 @@ class W8A8Quantizer(HfQuantizer):
             saving.describe_in_configs(model, self.quantization_config)
         else:
             state_dicts.check_for(model)
+
+    def _why_unsmoothed(self, model: nn.Module) -> str | None:
+        if self.quantization_config.calibration:
+            return summary.CALIBRATED
+        if self._smoother:  # it was never run
+            return self._smoother.obstacle or why_missing(load_tensors, get_hf_quantizer)
+        if not self.quantization_config.smooth:
+            return summary.SWITCHED_OFF
+        return (
+            NO_TOKENS
+            if self.pre_quantized and not reads_tokens(model, rules.int8_modules(model))
+            else self.recipe.why_unsmoothed
+        )
 
     def dequantize(self, model: PreTrainedModel, dtype: torch.dtype | None = None) -> PreTrainedModel:
         # The default of transformers is the dtype at load time, which `.to()` may have changed since.
@@ -271,5 +322,18 @@ class W8A8Quantizer(HfQuantizer):
         fast_paths.switch_off(model)
         trainers.undo(model)
         summary.record_reasons(model, {})
+        summary.record_smoothing(model, None)
         saving.clear_configs(model)
         return model
+
+
+def _reading_ahead(model: PreTrainedModel, files: list[str]) -> Reader:
+    weights = FloatWeights(model, InFiles(files))
+
+    def read(name: str, index: int | None = None) -> torch.Tensor:
+        try:
+            return weights(name, index)
+        except KeyError:
+            raise ValueError(f"{name} is in no file of a checkpoint. Load the float model and quantize() it.") from None
+
+    return read

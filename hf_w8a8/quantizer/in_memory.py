@@ -5,9 +5,8 @@ from typing import TypeVar
 from torch import nn
 from transformers import PreTrainedModel
 
-from hf_w8a8.calibration.recipe import recipe_for
+from hf_w8a8.calibration.recipe import recipe_in_memory
 from hf_w8a8.config import METHOD, W8A8Config, checked_config
-from hf_w8a8.layers.experts import convert_stack
 from hf_w8a8.quantizer.hf_quantizer import W8A8Quantizer
 from hf_w8a8.quantizer.loading import check_finite
 from hf_w8a8.selection.rules import check_is_float
@@ -31,7 +30,7 @@ def quantize(model: Model, config: W8A8Config | None = None) -> Model:
     for name in quantizer.planned_stacks:
         quantizer.update_dtype(model.get_parameter(name).dtype)
     check_finite(model)
-    recipe = quantizer.recipe = recipe_for(model, quantizer.quantization_config, layers.keys(), model.get_parameter)
+    recipe = quantizer.recipe = recipe_in_memory(model, quantizer.quantization_config, quantizer.planned_modules)
     for name, layer in layers.items():
         recipe.check_fingerprint(name, layer.get_parameter("weight"))
     recipe.check_weights()
@@ -43,9 +42,7 @@ def quantize(model: Model, config: W8A8Config | None = None) -> Model:
         recipe.convert(name, layer, layer.get_parameter("weight"))
     for name in sorted(quantizer.planned_stacks, reverse=True):
         owner, _, stack = name.rpartition(".")
-        convert_stack(
-            model.get_submodule(owner), stack, model.get_parameter(name), quantizer.quantization_config.rotate
-        )
+        recipe.convert_stack(owner, model.get_submodule(owner), stack, model.get_parameter(name))
     if isinstance(model, PreTrainedModel):
         vars(model).update(is_quantized=True, quantization_method=METHOD, hf_quantizer=quantizer)
         quantizer.postprocess_model(model)

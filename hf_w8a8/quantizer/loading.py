@@ -11,7 +11,7 @@ from hf_w8a8.attention.int8_module import SCALES
 from hf_w8a8.calibration.recipe import Recipe
 from hf_w8a8.checkpoint.experts import STACKS
 from hf_w8a8.compat.private import get_dtype_plan, why_missing
-from hf_w8a8.layers.experts import W8A8Experts, convert_stack
+from hf_w8a8.layers.experts import W8A8Experts
 from hf_w8a8.layers.linear import CALIBRATED, KeepsScales, W8A8Linear, restore
 from hf_w8a8.layers.shard import local
 from hf_w8a8.selection.rules import expert_modules, matches_fp32_pattern
@@ -39,8 +39,10 @@ class QuantizeOnLoad(ConversionOps):
             name = key.removesuffix(".weight")
             if key in self.stacks and self._is_sound(model, key, weight):
                 owner, _, stack = key.rpartition(".")
-                module = convert_stack(model.get_submodule(owner), stack, weight, self.recipe._rotate)
+                module = self.recipe.convert_stack(owner, model.get_submodule(owner), stack, weight)
                 tensors |= {key: module.get_parameter(stack), f"{key}_scale": module.get_buffer(f"{stack}_scale")}
+                if stack != "down_proj" and "input_divisor" in module._buffers:
+                    tensors[f"{owner}.input_divisor"] = module.get_buffer("input_divisor")
             if name not in self.planned:
                 if self.recipe.changes(key):
                     tensors[key] = self.recipe.adjusted(model, key, weight)

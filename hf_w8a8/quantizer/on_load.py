@@ -95,14 +95,17 @@ def merging_configs(stock: Function, read_others: Function) -> Function:
             refuse_other_method(entry.get("quant_method", "bitsandbytes"))
         found = compressed_tensors.read_scheme(entry)
         activations = "static" if found.activations == {"static"} else "dynamic"
-        described = W8A8Config(rotate=bool(found.rotations), activations=activations)
+        described = W8A8Config(rotate=bool(found.rotations), smooth=False, activations=activations)
         return ImportConfig(_with_passed_options(described, passed), found)
 
     return merge
 
 
-def refusing_codes(stock: Function) -> Function:
-    """For the function that puts a checkpoint's tensors into a model, casting each to the dtype that it finds there."""
+def looking_ahead(stock: Function) -> Function:
+    """For the function that puts a checkpoint's tensors into a model, casting each to the dtype that it finds there.
+
+    Codes must not be cast to floats. And smoothing needs all the tensors before the first is rounded.
+    """
 
     @functools.wraps(stock)
     def load(model: Any, state_dict: Any, load_config: Any, *args: Any, **kwargs: Any) -> Any:
@@ -118,6 +121,9 @@ def refusing_codes(stock: Function) -> Function:
                         f"{stored.key} holds INT8 codes, but the config describes a float model. Load the folder "
                         "with its own config, or pass quantization_config=W8A8Config()."
                     )
+        if isinstance(quantizer, W8A8Quantizer):
+            places = (load_config.device_map or {}).values()
+            quantizer.smooth(model, state_dict, places, load_config.weight_mapping, load_config.dtype_plan or ())
         return stock(model, state_dict, load_config, *args, **kwargs)
 
     return load

@@ -46,33 +46,39 @@ def saving_by_layers(stock: Callable[..., Any]) -> Callable[..., Any]:
 
 class _Saver(W8A8Quantizer):
     state_dict: Any = None
+    undividing = saving.Undividing()
 
     def get_state_dict_and_metadata(self, model: PreTrainedModel) -> tuple[Any, dict[str, str]]:
         """transformers puts the first in place of the `state_dict` that its caller gave."""
-        return self.state_dict, saving.file_metadata(model, self.quantization_config)
+        metadata = saving.file_metadata(model, self.quantization_config, self.undividing.folds)
+        return self.undividing.applied(model, self.state_dict), metadata
 
 
 @contextlib.contextmanager
-def described(model: PreTrainedModel, state_dict: Any = None) -> Iterator[None]:
-    """Within it, the model's configs and its quantizer say what its layers are."""
+def described(model: PreTrainedModel, state_dict: Any = None, for_export: bool = False) -> Iterator[saving.Undividing]:
+    """Within it, the model's configs and its quantizer say what its files will hold."""
+    if isinstance(outer := vars(model).get("hf_quantizer"), _Saver):  # `export` calls `save_pretrained`
+        yield outer.undividing
+        return
     places = [(vars(config), "quantization_config") for config in saving.all_configs(model)]
     places.append((vars(model), "hf_quantizer"))
     before = [(table, key, table[key]) for table, key in places if key in table]
     stale = [(table, key) for table, key, value in before if _is_ours(value)]
     if not (is_int8 := bool(rules.int8_modules(model))) and not stale:
-        yield
+        yield saving.Undividing()
         return
     try:
+        undividing = saving.Undividing()
         if is_int8:
             _check_can_save(model)
             model.hf_quantizer = saver = _Saver(_options_of(model))
             saver.state_dict = state_dict
             lm_head.detach_int8_heads(model)
-            saving.describe_in_configs(model, saver.quantization_config)
+            undividing = saver.undividing = saving.describe_in_configs(model, saver.quantization_config, for_export)
         else:
             for table, key in stale:
                 table.pop(key, None)
-        yield
+        yield undividing
     finally:
         for table, key in places:
             table.pop(key, None)

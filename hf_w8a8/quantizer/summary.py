@@ -9,14 +9,18 @@ from itertools import chain
 import torch
 from torch import nn
 
+from hf_w8a8.calibration.smoothing import NO_TOKENS
+from hf_w8a8.fallback import log_once
 from hf_w8a8.layers import shard
 from hf_w8a8.layers.experts import W8A8Experts, is_experts
-from hf_w8a8.layers.linear import W8A8Linear, calibrated_buffers, is_linear
+from hf_w8a8.layers.folds import Folds, folds_of
+from hf_w8a8.layers.linear import W8A8Linear, is_linear
 from hf_w8a8.ops.dispatch import backend_for
 from hf_w8a8.quantizer.fast_paths import describe
-from hf_w8a8.selection.rules import expert_modules, linear_layers, stacked_experts
+from hf_w8a8.selection.rules import expert_modules, int8_modules, linear_layers, stacked_experts
 
-_FLOAT_REASON = "_w8a8_float_reason"
+_FLOAT_REASON, _WHY_UNSMOOTHED = "_w8a8_float_reason", "_w8a8_why_unsmoothed"
+SWITCHED_OFF, CALIBRATED = "smooth=False", "as calibrated"
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,7 @@ class Summary:
 
     Under tensor parallelism, bytes are those of this process.
 
+    `smoothing` says where the divisors come from, or why there are none.
     `fusion`, `kv_cache` and the graph fields say in words which fast paths serve the model, and why others do not.
     `batching` does so once continuous batching has started.
     """
@@ -51,6 +56,7 @@ class Summary:
     tower_graphs: str | None = None
     prompt_graphs: str | None = None
     batching: str | None = None
+    smoothing: str | None = None
 
     def __repr__(self) -> str:
         groups: dict[tuple[str, str], list[LayerSummary]] = defaultdict(list)
@@ -67,7 +73,12 @@ class Summary:
         for name, ((_, status), layers) in zip(names, groups.items(), strict=True):
             size = _size(sum(layer.bytes_after for layer in layers))
             lines.append(f"  {len(layers):>4} x {name:<{width}}  {size:>10}  {status}")
-        paths = {"Fused blocks": self.fusion, "KV cache": self.kv_cache, "CUDA graphs": self.graphs}
+        paths = {
+            "Smoothing": self.smoothing,
+            "Fused blocks": self.fusion,
+            "KV cache": self.kv_cache,
+            "CUDA graphs": self.graphs,
+        }
         paths |= {"Graphs of the image tower": self.tower_graphs, "Graphs of image prompts": self.prompt_graphs}
         paths |= {"Continuous batching": self.batching}
         return "\n".join(lines + [f"{title}: {text}" for title, text in paths.items() if text])
@@ -85,7 +96,9 @@ def summary(model: nn.Module) -> Summary:
     layers += (_summarize_stack(model, name, float_size) for name in stacked_experts(model))
     total = _bytes(model)
     saved = sum(layer.bytes_before - layer.bytes_after for layer in layers)
-    return Summary(type(model).__name__, tuple(layers), total + saved, total, **describe(model))
+    return Summary(
+        type(model).__name__, tuple(layers), total + saved, total, smoothing=_smoothing(model), **describe(model)
+    )
 
 
 def record_reasons(model: nn.Module, reasons: dict[str, str]) -> None:
@@ -96,6 +109,26 @@ def record_reasons(model: nn.Module, reasons: dict[str, str]) -> None:
             setattr(layer, _FLOAT_REASON, reasons[name])
 
 
+def record_smoothing(model: nn.Module, obstacle: str | None) -> None:
+    """`obstacle` is why a part of the model, or all of it, is not smoothed."""
+    vars(model).pop(_WHY_UNSMOOTHED, None)
+    if obstacle:
+        vars(model)[_WHY_UNSMOOTHED] = obstacle
+    if obstacle not in (None, NO_TOKENS, SWITCHED_OFF, CALIBRATED):
+        log_once(f"{type(model).__name__} is not smoothed, or only in part: {obstacle}")
+
+
+def _smoothing(model: nn.Module) -> str | None:
+    if not (int8 := int8_modules(model).values()):
+        return None
+    count = sum("input_divisor" in each._buffers or (folds_of(each) or Folds()).inputs is not None for each in int8)
+    remark = next(filter(None, (vars(module).get(_WHY_UNSMOOTHED) for module in model.modules())), None)
+    if remark == CALIBRATED:
+        return remark
+    state = f"{count} of {len(int8)} INT8 modules, from random tokens" if count else "none"
+    return f"{state} ({remark})" if remark else state
+
+
 def _summarize(name: str, layer: nn.Module, float_size: int) -> LayerSummary:
     size = _bytes(layer) - sum(map(_bytes, filter(is_linear, layer.children())))  # those have entries of their own
     if not isinstance(layer, W8A8Linear):
@@ -103,12 +136,7 @@ def _summarize(name: str, layer: nn.Module, float_size: int) -> LayerSummary:
 
     N, K = shard.own_features(layer)
     before = size - layer.weight.nbytes - sum(buffer.nbytes for buffer in layer.buffers()) + N * K * float_size
-    path = _path(layer, layer.weight, layer.weight_scale)
-    divisor, static_scale = calibrated_buffers(layer)
-    if divisor is not None:
-        path += ", divides its input"
-    if static_scale is not None:
-        path += ", static scale"
+    path = _path(layer, layer.weight, layer.weight_scale, layer._buffers.get("input_divisor"))
     return LayerSummary(name, True, None, path, before, size)
 
 
@@ -121,10 +149,12 @@ def _summarize_stack(model: nn.Module, name: str, float_size: int) -> LayerSumma
             reason = f"{type(module).__name__} does not follow transformers' interface for experts"
         return LayerSummary(name, False, reason, None, weight.nbytes, weight.nbytes)
     scales, before = module.get_buffer(f"{stack}_scale"), math.prod(module.stack_shapes[stack]) * float_size
-    return LayerSummary(name, True, None, _path(module, weight, scales), before, weight.nbytes + scales.nbytes)
+    divisor = None if stack == "down_proj" else module._buffers.get("input_divisor")
+    after = sum(tensor.nbytes for tensor in (weight, scales, divisor) if tensor is not None)
+    return LayerSummary(name, True, None, _path(module, weight, scales, divisor), before, after)
 
 
-def _path(module: nn.Module, codes: torch.Tensor, scales: torch.Tensor) -> str:
+def _path(module: nn.Module, codes: torch.Tensor, scales: torch.Tensor, divisor: torch.Tensor | None) -> str:
     # An offloaded weight is on the meta device, while its scale stays where the layer runs.
     device = scales.device
     if device.type == "meta":
@@ -132,6 +162,7 @@ def _path(module: nn.Module, codes: torch.Tensor, scales: torch.Tensor) -> str:
     path = "meta" if device.type == "meta" else f"{device}: {backend_for(device)}"  # nothing runs there, slowly or not
     if device.type == "cuda" and codes.shape[-1] % 16:
         path += ", with narrow loads (the width is no multiple of 16; rotate=True pads it)"
+    path += ", divides its input" * (divisor is not None) + ", static scale" * ("input_scale" in module._buffers)
     return (f"{path}, offloaded" if codes.is_meta else path) + shard.describe(module)
 
 

@@ -60,15 +60,23 @@ def export(model: PreTrainedModel, path: str | os.PathLike[str], *, tokenizer: A
     if not isinstance(model, nn.Module):
         raise TypeError(f"export() takes a model, not {type(model).__name__}. Load one with from_pretrained.")
     if any(getattr(module, "peft_config", None) for module in model.modules()):
-        raise ValueError("This model has PEFT adapters. Merge them, or export it without them and serve them apart.")
+        raise ValueError(
+            "This model has PEFT adapters. Merge them, or serve them apart, beside an export with smooth=False."
+        )
     if not isinstance(model, PreTrainedModel) or not rules.int8_modules(model):
         raise ValueError(f"This {type(model).__name__} is no transformers model that hf_w8a8 has quantized.")
     if tokenizer is not None and not hasattr(tokenizer, "save_pretrained"):
         raise TypeError(f"`tokenizer` takes a tokenizer or a processor, not {type(tokenizer).__name__}.")
     shard.refuse_if_split(model, "be exported")
-    with described(model):
+    with described(model, for_export=True) as undividing:
         _check(model, model.config.quantization_config)
-    with staged_folder(path, model.name_or_path or None) as folder, described(model):
+    if left := undividing.left(model):
+        warnings.warn(
+            f"vLLM cannot divide the input of {left[0]}, and no earlier module can take its divisor. {len(left)} such "
+            "layers are rounded a second time. Quantize with smooth=False, or with rotate=False, to round them once.",
+            stacklevel=2,
+        )
+    with staged_folder(path, model.name_or_path or None) as folder, described(model, for_export=True):
         model.save_pretrained(folder)
         if tokenizer is not None:
             tokenizer.save_pretrained(folder)
@@ -88,8 +96,10 @@ def check_plan(model: PreTrainedModel, quantizer: W8A8Quantizer) -> None:
     for name in quantizer._planned | quantizer._tied_heads:
         layer = planned.get_submodule(name)
         quantizer.recipe.convert(name, layer, layer.get_parameter("weight"))
-    for name in {stack.rpartition(".")[0] for stack in quantizer.planned_stacks}:
-        experts.convert(planned.get_submodule(name), quantizer.quantization_config.rotate)
+    for name, _, stack in (each.rpartition(".") for each in quantizer.planned_stacks):
+        quantizer.recipe.convert_stack(
+            name, planned.get_submodule(name), stack, planned.get_parameter(f"{name}.{stack}")
+        )
     quantizer.recipe.finish(planned)
     planned._weight_conversions = conversions_for_saving(planned)
     _check(planned, quantizer.quantization_config)
@@ -148,6 +158,11 @@ def _check(model: PreTrainedModel, config: W8A8Config) -> None:
             _check_layer(name, module)
         if isinstance(module, experts.W8A8Experts):
             _check_experts(model, name, module, config)
+        if "input_divisor" in module._buffers and config.calibration:
+            _refuse(
+                f"the smoothing of {name} is not folded into an earlier module, and vLLM cannot divide its input",
+                "Calibrate with folded_only=True.",
+            )
         for group in _JOINED:
             parts = {part: child for part in group if isinstance(child := module._modules.get(part), nn.Linear)}
             if len({isinstance(child, W8A8Linear) for child in parts.values()}) > 1:
@@ -175,11 +190,6 @@ def _check_layer(name: str, layer: W8A8Linear) -> None:
         _refuse(f"vLLM rotates only layers without bias, and {name} has one", _WITHOUT_ROTATION)
     if layer.weight.shape[1] != layer.in_features:
         _refuse(f"the rotation pads the {layer.in_features} inputs of {name} to whole blocks", _WITHOUT_ROTATION)
-    if "input_divisor" in layer._buffers:
-        _refuse(
-            f"the smoothing of {name} is not folded into an earlier module, and vLLM cannot divide its input",
-            "Calibrate with folded_only=True.",
-        )
 
 
 def _check_experts(model: PreTrainedModel, name: str, module: experts.W8A8Experts, config: W8A8Config) -> None:

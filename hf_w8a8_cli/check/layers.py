@@ -19,7 +19,7 @@ import torch.nn.functional as F
 from accelerate.utils import align_module_device
 from torch import nn
 
-from hf_w8a8.calibration.recipe import Recipe, recipe_for
+from hf_w8a8.calibration.recipe import Recipe, recipe_in_memory
 from hf_w8a8.config import W8A8Config
 from hf_w8a8.layers import experts
 from hf_w8a8.layers.linear import as_rows
@@ -44,16 +44,16 @@ def layer_errors(model: Any, config: W8A8Config, windows: Iterable[torch.Tensor]
     """
     reasons = rules.float_reasons(model, config) | rules.expert_reasons(model, config)
     layers = {name: layer for name, layer in rules.linear_layers(model).items() if name not in reasons}
-    recipe = recipe_for(model, config, layers.keys(), model.get_parameter)
     layers |= {name: module for name, module in rules.expert_modules(model).items() if name not in reasons}
     if not layers:
         return []
+    recipe = recipe_in_memory(model, config, layers)
     probes: list[tuple[str, torch.Tensor]] = []
 
     def add_probe(name: str, layer: nn.Module, args: Any, kwargs: Any, output: torch.Tensor) -> torch.Tensor:
         if experts.is_experts(layer):
             error = (
-                _with_int8_experts(layer, [*args, *kwargs.values()], config.rotate).to(output.device) - output.detach()
+                _with_int8_experts(name, layer, [*args, *kwargs.values()], recipe).to(output.device) - output.detach()
             )
         else:
             error = _rounding_error(name, layer, (*args, *kwargs.values())[0], recipe)
@@ -93,11 +93,12 @@ def _weights(layer: nn.Module) -> int:
 
 
 @torch.no_grad()
-def _with_int8_experts(module: nn.Module, inputs: list[torch.Tensor], rotate: bool) -> torch.Tensor:
+def _with_int8_experts(name: str, module: nn.Module, inputs: list[torch.Tensor], recipe: Recipe) -> torch.Tensor:
     with align_module_device(module):
         twin = copy.copy(module)
         twin._parameters, twin._buffers = dict(module._parameters), dict(module._buffers)
-        experts.convert(twin, rotate)
+        for stack in experts.stack_names(twin):
+            recipe.convert_stack(name, twin, stack, twin.get_parameter(stack))
         device = next(twin.parameters()).device
         return type(twin).forward(twin, *(tensor.to(device) for tensor in inputs))  # past the float module's hooks
 

@@ -9,11 +9,19 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 
 @triton.jit
-def first_row(ROWS: tl.constexpr, OVERLAP: tl.constexpr, early: tl.tensor = 0) -> tl.tensor:
-    """Of this block's ROWS rows, once the kernel before this one has written them. See `steady_weights` for `early`."""
+def wait_for_weights(OVERLAP: tl.constexpr, are_steady: tl.tensor) -> None:
+    """Weights may be read after it. Under `steady_weights` that is at once, and the next kernel may start too."""
     if OVERLAP:
-        if early != 0:
+        if are_steady != 0:
             gdc_launch_dependents()
+        else:
+            gdc_wait()
+
+
+@triton.jit
+def first_row(ROWS: tl.constexpr, OVERLAP: tl.constexpr) -> tl.tensor:
+    """Of this block's ROWS rows, once the kernel before this one has written them."""
+    if OVERLAP:
         gdc_wait()
         gdc_launch_dependents()
     return tl.program_id(0).to(tl.int64) * ROWS

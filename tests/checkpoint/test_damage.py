@@ -56,7 +56,7 @@ def test_a_truncated_file(kept, quantized, load, tmp_path):
 @pytest.mark.parametrize(
     ("marker", "cause"),
     [
-        ({"format_version": 4, "rotate": True, "later": 1}, "format version 4.*Upgrade hf_w8a8"),
+        ({"format_version": 5, "rotate": True, "later": 1}, "format version 5.*Upgrade hf_w8a8"),
         ({"format_version": 1}, "damaged"),
         ({"rotate": True}, "damaged"),
         (None, "damaged"),

@@ -118,7 +118,7 @@ def test_it_loads_with_the_same_codes_and_saves_in_our_format(case, device, tmp_
         assert tensor.dtype == (torch.float32 if key.endswith("_scale") else stored[key].dtype)
         assert (tensor == stored[key]).all(), key
     entry = foreign.read_entry(tmp_path / "ours")
-    assert entry["hf_w8a8"]["format_version"] == 3 and entry["hf_w8a8"].get("imported", False) == (case in V3)
+    assert entry["hf_w8a8"]["format_version"] == 4 and entry["hf_w8a8"].get("imported", False) == (case in V3)
     assert entry["quantization_status"] == NEEDS_US or "turned" not in options
 
     reloaded, info = type(original).from_pretrained(tmp_path / "ours", device_map=device, output_loading_info=True)

@@ -149,7 +149,16 @@ print(torch.equal(models.run(AutoModelForCausalLM.from_pretrained("team/model"))
 
 @pytest.mark.parametrize(
     "name",
-    ["v1-llama-rotated", "v1-gpt2-plain", "v1-dinov2-rotated", "v2-gpt2-static", "v2-opt-all-int8", "v3-qwen3-moe"],
+    [
+        "v1-llama-rotated",
+        "v1-gpt2-plain",
+        "v1-dinov2-rotated",
+        "v2-gpt2-static",
+        "v2-opt-all-int8",
+        "v3-qwen3-moe",
+        "v4-qwen3-moe-smoothed",
+        "v4-llama-folded",
+    ],
 )
 def test_released_checkpoints_still_open(name, device):
     """These folders are never written again. A new format version adds its own."""
@@ -170,6 +179,6 @@ def test_experts_whose_scales_were_saved_without_their_last_axis(load, tmp_path)
     model, file = load("mixtral"), tmp_path / "model.safetensors"
     model.save_pretrained(tmp_path)
     tensors = {name: tensor.clone() for name, tensor in load_file(file).items()}
-    assert {tensor.ndim for name, tensor in tensors.items() if ".experts." in name} == {2}
+    assert {tensor.ndim for name, tensor in tensors.items() if ".experts." in name and "divisor" not in name} == {2}
     save_file({name: tensor.squeeze() if ".experts." in name else tensor for name, tensor in tensors.items()}, file)
     assert torch.equal(models.run(AutoModelForCausalLM.from_pretrained(tmp_path)), models.run(model))

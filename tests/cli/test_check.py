@@ -94,15 +94,23 @@ def with_an_outlier(tmp_path):
 
 
 def test_the_harmful_layer_is_named_and_the_advice_works(with_an_outlier, tmp_path):
-    done = invoke("check", with_an_outlier, "--text", "text.txt", "--device", "CPU", "--plot", "Errors.SVG")
+    done = invoke(
+        "check", with_an_outlier, "--text", "text.txt", "--device", "CPU", "--plot", "Errors.SVG", "--no-smooth"
+    )
     (advice,) = (shlex.split(line) for line in done.stdout.splitlines() if "--keep-float" in line)
     assert advice == ["--keep-float", "model.layers.1.mlp.down_proj"] and "Same top token" in done.stdout
     ElementTree.parse("Errors.SVG")
     assert "1  model.layers.1.mlp.down_proj" in (tmp_path / "Errors.SVG").read_text()
 
-    first, second = check(with_an_outlier), check(with_an_outlier, *advice, "--no-layers")
+    first, second = check(with_an_outlier, "--no-smooth"), check(with_an_outlier, *advice, "--no-layers", "--no-smooth")
     assert second["int8"]["kl"] == first["mixed"]["kl"] < first["int8"]["kl"] / 10
     assert Image.open(first["plot"]).format == "PNG" and (second["layers"], second["plot"]) == ([], None)
+
+
+def test_the_layers_errors_are_those_of_the_smoothed_model(with_an_outlier):
+    smoothed, plain = check(with_an_outlier), check(with_an_outlier, "--no-smooth")
+    assert 0.3 < sum(layer["kl"] for layer in smoothed["layers"]) / smoothed["int8"]["kl"] < 3
+    assert smoothed["int8"]["kl"] < plain["int8"]["kl"] / 10
 
 
 def test_a_model_with_a_tower_is_checked_on_its_language_model(tmp_path):

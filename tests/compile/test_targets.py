@@ -162,7 +162,7 @@ def test_every_gemm_tile_uses_int8_tensor_cores_and_asynchronous_loads(sm):
         (4096, torch.bfloat16, {"has_addend": True, "factor_dtype": torch.bfloat16}),
         (4096, torch.bfloat16, {"has_addend": True, "factor_dtype": torch.float32}),
         (6840, torch.bfloat16, {"gate": "relu2"}),
-        (6840, torch.float16, {"gate": "gelu"}),
+        (6840, torch.float16, {"gate": "gelu", "divides": True}),
         (4100, torch.float16, {"has_addend": True}),
         (4096, torch.float32, {"has_addend": True}),
         (4096, torch.int8, {"relu": True}),

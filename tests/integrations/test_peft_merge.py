@@ -44,7 +44,7 @@ def test_the_merged_model_is_int8_and_fused_and_reloads(family, quantized, optio
 
 
 def test_layers_with_another_tools_rotation_merge_in_their_own_basis():
-    ours, original = twins(rotate=False, fuse=False)
+    ours, original = twins(rotate=False, smooth=False, fuse=False)
     for name, layer in models.int8_layers(ours).items():
         set_rotation(layer, 4)
         rows = own_basis(layer, original.get_submodule(name).weight.detach())

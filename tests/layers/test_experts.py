@@ -87,7 +87,7 @@ def test_loading_converting_saving_and_dequantizing_agree(kind, device, tmp_path
     for name, quantized in {"loaded": loaded, "converted": model}.items():
         quantized.save_pretrained(tmp_path / name)
         entry = json.loads((tmp_path / name / "config.json").read_text())["quantization_config"]
-        assert entry["hf_w8a8"]["format_version"] == 3
+        assert entry["hf_w8a8"]["format_version"] == 4
         assert torch.equal(models.run(reloaded := load(tmp_path / name, device_map=device)), expected)
     assert experts_of(reloaded.dequantize()).down_proj.dtype == torch.float32
     assert oracle.relative_error(models.run(reloaded), floats) < 0.04
@@ -110,11 +110,11 @@ def test_a_lost_tensor_is_refused(lost, tmp_path):
         t.AutoModelForCausalLM.from_pretrained(tmp_path)
 
 
-def test_a_checkpoint_with_float_experts_keeps_them_and_its_version(tmp_path):
+def test_a_checkpoint_with_float_experts_keeps_them(tmp_path):
     model = hf_w8a8.quantize(build(), W8A8Config(["experts"]))
     model.save_pretrained(tmp_path)
     config = json.loads((tmp_path / "config.json").read_text())
-    assert config["quantization_config"]["hf_w8a8"]["format_version"] == 3
+    assert config["quantization_config"]["hf_w8a8"]["format_version"] == 4
     config["quantization_config"]["hf_w8a8"]["modules_to_not_convert"] = []  # as the first releases wrote it
     (tmp_path / "config.json").write_text(json.dumps(config))
     with pytest.warns(UserWarning, match="expert weights stay float"):

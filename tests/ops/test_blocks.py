@@ -136,6 +136,9 @@ def test_hoppers_gemms_apply_a_gate(function, M, widths, has_bias):
     padded = torch.nn.functional.pad(EXACT_ACTIVATIONS[function](gate) * up, (0, -up.shape[1] % 64))
     assert_close(out, padded, roundings=1)
     assert not out[:, up.shape[1] :].any()
+    divisor = 1 + 9 * torch.rand(up.shape[1])
+    out = project(codes, scales, parts, torch.bfloat16, gate=function, divisor=divisor.cuda())
+    assert_close(out[:, : len(divisor)], padded[:, : len(divisor)] / divisor, roundings=1)
 
 
 def check_low_rank(ops, device, dtype, shape, K, N, rank, span, has_gaps, gate):

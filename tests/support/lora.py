@@ -107,6 +107,7 @@ def _take_weights(twin, module):
     if isinstance(module, W8A8Experts):
         for name, (_, _, width) in module.stack_shapes.items():
             rows = _rows(getattr(module, name), getattr(module, f"{name}_scale"), width, module.rotate)
+            rows = rows if name == "down_proj" else rows / getattr(module, "input_divisor", 1)
             getattr(twin, name).copy_(rows.mT if twin.is_transposed else rows)
         return
     inputs, outputs = _folds(module)

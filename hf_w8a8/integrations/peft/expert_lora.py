@@ -9,7 +9,7 @@ import torch
 
 from hf_w8a8.integrations.peft.checks import check_stack
 from hf_w8a8.integrations.peft.merging import MergesReversibly
-from hf_w8a8.layers.experts import W8A8Experts, as_rows
+from hf_w8a8.layers.experts import W8A8Experts, as_rows, stack_names
 from hf_w8a8.ops.update import add_to_codes
 
 
@@ -60,6 +60,8 @@ class Int8ExpertLora(MergesReversibly):
         seconds = torch.cat(
             [self.lora_B[name].weight.float().unflatten(1, (-1, count)) * self.scaling[name] for name in names], 1
         )
+        if kind == stack_names(experts)[0] and "input_divisor" in experts._buffers:
+            firsts = firsts * experts.input_divisor
         codes, scales = stack.clone(), getattr(experts, f"{kind}_scale").clone()
         for expert in range(count):
             update = seconds[..., expert] @ firsts[expert]

@@ -37,11 +37,14 @@ struct Source {
     row = column - (int)a.parts[part].start;
   }
 
-  // A factor, or the step of an INT8 output, is folded into both.
+  // A factor, or the step of an INT8 output, is folded into both. With a gate, `factor` divides the second half.
   DEVICE float2 scale_and_bias(const Arguments& a) const {
     const Part& own = a.parts[part];
     float factor = 1.0f;
-    if (HAS_FACTOR && exists) factor = a.factor[column];
+    if (HAS_FACTOR && !GATED && exists) factor = a.factor[column];
+    if (HAS_FACTOR && GATED && exists && column >= (int)a.half) {
+      factor = __fdividef(1.0f, a.factor[column - (int)a.half]);
+    }
     if (WRITES_CODES) factor = 1.0f / *own.out_scale;
     return {exists ? own.scale[row] * factor : 0.0f, HAS_BIAS && exists ? (float)own.bias[row] * factor : 0.0f};
   }

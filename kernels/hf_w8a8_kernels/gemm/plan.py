@@ -59,8 +59,9 @@ def plan_gemm(
     factor_dtype: torch.dtype | None = None,
     one_scale: bool = False,
     relu: bool = False,
+    divides: bool = False,
 ) -> Plan:
-    """The plan applies a `gate` only if its kernel can."""
+    """The plan applies a `gate` only if its kernel can. If it then `divides`, it takes a divisor for a factor."""
     N = sum(widths)
     if max(M, N) > MAX_ROWS:
         raise ValueError(f"The INT8 GEMM takes at most {MAX_ROWS} rows and columns, not {M} x {N}.")
@@ -69,7 +70,10 @@ def plan_gemm(
     if gate and N >= 128:
         tile = choose_tile(gpu, M, N + -N % 128, K, aligned, gated=True)
         if tile.can_gate:
-            return plan_with_tile(gpu, tile, M, widths, operands._replace(even_n=True, gate=gate, half=N // 2))
+            gated = operands._replace(
+                even_n=True, gate=gate, half=N // 2, factor_dtype=torch.float32 if divides else None
+            )
+            return plan_with_tile(gpu, tile, M, widths, gated)
     whole_boxes = all(width % 64 == 0 for width in widths[:-1])
     tile = choose_tile(gpu, M, N, K, aligned, whole_boxes)
     rows = rows_in_whole_rounds(gpu, tile, M, N, K)
@@ -102,16 +106,18 @@ def project(
     addend: torch.Tensor | None = None,
     gate: str | None = None,
     factor: torch.Tensor | float | None = None,
+    divisor: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """The `matmul`s with up to three parts side by side, times a `factor` or [N] of them, plus `addend`, in one kernel.
 
     The parts' biases are all None or all of one dtype. `addend` is like the result, and starts on a 16-byte boundary.
-    `gate` names an activation. If the kernel for this shape can, it gives activation(first half) * second half, padded
-    with zeros to a multiple of 64. The result's width shows that. `scales` of shape [1] serves all rows.
+    `gate` names an activation. If the kernel for this shape can, it gives activation(first half) * second half, over
+    the float32 `divisor`, padded with zeros to a multiple of 64. The result's width shows that.
+    `scales` of shape [1] serves all rows.
     """
     if factor is not None and not isinstance(factor, torch.Tensor):
         factor = _repeated(factor, sum(len(codes) for codes, _, _ in parts), codes.device)
-    return _launch(codes, scales, parts, dtype, addend, gate, factor)
+    return _launch(codes, scales, parts, dtype, addend, gate, factor, divisor=divisor)
 
 
 _factors: dict[tuple[float, int, torch.device], torch.Tensor] = {}  # never dropped, since graphs hold their addresses
@@ -150,6 +156,7 @@ def _launch(
     factor: torch.Tensor | None,
     out_scales: Sequence[int] = NO_SCALES,
     relu: bool = False,
+    divisor: torch.Tensor | None = None,
 ) -> torch.Tensor:
     address = low_bits = codes.data_ptr()
     widths, addresses = [], []
@@ -163,9 +170,15 @@ def _launch(
         return codes.new_empty((*leading, N), dtype=dtype)
     gpu, bias_dtype = describe_gpu(codes.get_device()), None if bias is None else bias.dtype
     epilogue = addend is not None, gate, None if factor is None else factor.dtype, scales.ndim == 1, relu
-    plan = plan_gemm(gpu, M, tuple(widths), K, dtype, bias_dtype, low_bits % 16 == 0, *epilogue)
+    plan = plan_gemm(gpu, M, tuple(widths), K, dtype, bias_dtype, low_bits % 16 == 0, *epilogue, divisor is not None)
     out = codes.new_empty((*leading, plan.width), dtype=dtype)
-    of_rows = address, scales.data_ptr(), address_of(factor), address_of(addend), out.data_ptr()
+    of_rows = (
+        address,
+        scales.data_ptr(),
+        address_of(factor if divisor is None else divisor),
+        address_of(addend),
+        out.data_ptr(),
+    )
     plan.run(*of_rows, *addresses, out_scales=out_scales)
     return out
 

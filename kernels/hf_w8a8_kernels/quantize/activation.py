@@ -6,13 +6,14 @@ import torch
 import triton
 import triton.language as tl
 
-from hf_w8a8_kernels.common import first_row
+from hf_w8a8_kernels.common import first_row, wait_for_weights
 from hf_w8a8_kernels.launch.program import Gpu, Program, describe_gpu, multiple_of_16, pointer_to
 from hf_w8a8_kernels.operands import Quantized
 from hf_w8a8_kernels.quantize.rows import (
     UNCALIBRATED,
     Calibrated,
     calibrated_by,
+    divisor_ahead,
     launch_quantizing,
     quantize_tile,
     quantizing_program,
@@ -83,12 +84,14 @@ def _activate_quantize_kernel(
     FUNCTION: tl.constexpr,
     GATED: tl.constexpr,
 ) -> None:
-    first = first_row(ROWS, OVERLAP, early)
+    wait_for_weights(OVERLAP, early)
+    ahead = divisor_ahead(divisor, K, ROWS, SPAN, x.dtype.element_ty)
+    first = first_row(ROWS, OVERLAP)
     x += first * (2 * K if GATED else K)
     quantize_tile(
         _activated,
         (x, FUNCTION, GATED),
-        (divisor, static_scale),
+        (divisor, static_scale, ahead),
         (codes, scales, floats),
         first,
         M,

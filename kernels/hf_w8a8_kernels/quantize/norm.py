@@ -9,13 +9,15 @@ import torch
 import triton
 import triton.language as tl
 
-from hf_w8a8_kernels.common import first_row
+from hf_w8a8_kernels.common import first_row, wait_for_weights
 from hf_w8a8_kernels.launch.program import Gpu, Program, address_of, describe_gpu, multiple_of_16, pointer_to
 from hf_w8a8_kernels.operands import Norm, Quantized
 from hf_w8a8_kernels.quantize.rows import (
+    AHEAD,
     UNCALIBRATED,
     Calibrated,
     calibrated_by,
+    divisor_ahead,
     launch_quantizing,
     quantize_tile,
     quantizing_program,
@@ -94,7 +96,8 @@ def _statistics(
 def _normed(operands: tl.tuple, row: tl.tensor, column: tl.tensor, inside: tl.tensor, K: tl.constexpr) -> tl.tensor:
     x, weight, mean, factor = operands[:4]
     values = tl.load(x + (row * K + column), inside, 0.0).to(tl.float32)
-    values = with_weight((values - mean) * factor, tl.load(weight + column, column < K, 0.0), operands[5])
+    gains = weight if len(weight.shape) == 2 else tl.load(weight + column, column < K, 0.0)
+    values = with_weight((values - mean) * factor, gains, operands[5])
     if operands[4] is not None:
         values += tl.load(operands[4] + column, column < K, 0.0).to(tl.float32)
     return values.to(x.dtype.element_ty)
@@ -120,13 +123,20 @@ def _norm_quantize_kernel(
     OVERLAP: tl.constexpr,
     KIND: tl.constexpr,
 ) -> None:
-    first = first_row(ROWS, OVERLAP, early)
+    wait_for_weights(OVERLAP, early)
+    ahead = divisor_ahead(divisor, K, ROWS, SPAN, x.dtype.element_ty)
+    if K <= SPAN and SPAN <= AHEAD:
+        column = tile_indices(ROWS, SPAN)[1]
+        gains = tl.load(weight + column, column < K, 0.0)
+    else:
+        gains = weight
+    first = first_row(ROWS, OVERLAP)
     x += first * K
     mean, factor = _statistics(x, first, M, eps, KIND, K, ROWS, SPAN)
     quantize_tile(
         _normed,
-        (x, weight, mean, factor, bias, KIND),
-        (divisor, static_scale),
+        (x, gains, mean, factor, bias, KIND),
+        (divisor, static_scale, ahead),
         (codes, scales, floats),
         first,
         M,

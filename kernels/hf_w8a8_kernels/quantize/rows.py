@@ -12,7 +12,7 @@ import torch
 import triton
 import triton.language as tl
 
-from hf_w8a8_kernels.common import first_row, float_product
+from hf_w8a8_kernels.common import first_row, float_product, wait_for_weights
 from hf_w8a8_kernels.launch.program import (
     Gpu,
     Program,
@@ -23,6 +23,8 @@ from hf_w8a8_kernels.launch.program import (
     weights_are_steady,
 )
 from hf_w8a8_kernels.operands import Quantized
+
+AHEAD = tl.constexpr(4096)  # the widest span whose weights are held in registers beside its values
 
 
 @triton.jit
@@ -79,10 +81,32 @@ def tile_indices(ROWS: tl.constexpr, SPAN: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
+def _load_divisor(divisor: tl.tensor, column: tl.tensor, K: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
+    """For 16-bit values its reciprocal, as the square of a fast reciprocal root: a third of a division's cost."""
+    values = tl.load(divisor + column, column < K, 1.0)
+    if DTYPE == tl.float32:
+        return values
+    else:
+        root = tl.rsqrt(values)
+        return root * root
+
+
+@triton.jit
+def divisor_ahead(
+    divisor: tl.tensor, K: tl.constexpr, ROWS: tl.constexpr, SPAN: tl.constexpr, DTYPE: tl.constexpr
+) -> tl.tensor:
+    """Where registers can hold all of it, so that a decoding step loads it while the kernel before ends."""
+    if divisor is not None and K <= SPAN and SPAN <= AHEAD:
+        return _load_divisor(divisor, tile_indices(ROWS, SPAN)[1], K, DTYPE)
+    else:
+        return tl.zeros((1,), tl.float32)
+
+
+@triton.jit
 def _blocks(
     values: tl.tensor,
     floats: tl.tensor,
-    divisor: tl.tensor,
+    calibrated: tl.tuple,
     row: tl.tensor,
     column: tl.tensor,
     inside: tl.tensor,
@@ -91,8 +115,9 @@ def _blocks(
 ) -> tl.tensor:
     if floats is not None:
         tl.store(floats + (row * K + column), values, inside)
-    if divisor is not None:
-        values = (values.to(tl.float32) / tl.load(divisor + column, column < K, 1.0)).to(values.dtype)
+    if calibrated[0] is not None:
+        held = calibrated[2] if len(calibrated[2].shape) == 2 else _load_divisor(calibrated[0], column, K, values.dtype)
+        values = values / held if values.dtype == tl.float32 else (values.to(tl.float32) * held).to(values.dtype)
     if ROTATE:
         return rotate_blocks(values)
     else:
@@ -114,8 +139,8 @@ def quantize_tile(
 ) -> None:
     """`COMPUTE(operands, row, column, inside, K)` gives the float values, with zeros where `inside` is false.
 
-    `row` counts from `first`. `calibrated` holds the divisor and the static scale, either of which may be None.
-    `outputs` holds the codes, the scales and, if they are wanted too, the float rows.
+    `row` counts from `first`. `calibrated` holds the divisor and the static scale, either of which may be None, and
+    the `divisor_ahead`. `outputs` holds the codes, the scales and, if they are wanted too, the float rows.
     """
     WIDTH: tl.constexpr = (K + 63) // 64 * 64 if ROTATE else K
     codes = outputs[0] + first * WIDTH
@@ -130,14 +155,14 @@ def quantize_tile(
         for start in tl.static_range(0, WIDTH, SPAN):
             at = start + column
             inside = is_row & (at < K)
-            values = _blocks(COMPUTE(operands, row, at, inside, K), floats, calibrated[0], row, at, inside, K, ROTATE)
+            values = _blocks(COMPUTE(operands, row, at, inside, K), floats, calibrated, row, at, inside, K, ROTATE)
             tl.store(codes + (row * WIDTH + at), saturate_to_codes(values * inverse, lowest), is_row & (at < WIDTH))
             bits = tl.maximum(bits, values.to(tl.int32, bitcast=True) & 0x7FFFFFFF)
         scale = tl.where(magnitude_bits(bits, ROWS) < 0x7F800000, static_scale, float("nan"))
     elif WIDTH <= SPAN:
         inside = is_row & (column < K)
         values = COMPUTE(operands, row, column, inside, K)
-        values = _blocks(values, floats, calibrated[0], row, column, inside, K, ROTATE)
+        values = _blocks(values, floats, calibrated, row, column, inside, K, ROTATE)
         scale = scale_of(magnitude_bits(values, ROWS))
         tl.store(codes + (row * WIDTH + column), round_to_codes(values, scale), is_row & (column < WIDTH))
     else:
@@ -146,13 +171,13 @@ def quantize_tile(
         for start in range(0, WIDTH, SPAN):
             at = start + column
             inside = is_row & (at < K)
-            values = _blocks(COMPUTE(operands, row, at, inside, K), floats, calibrated[0], row, at, inside, K, ROTATE)
+            values = _blocks(COMPUTE(operands, row, at, inside, K), floats, calibrated, row, at, inside, K, ROTATE)
             bits = tl.maximum(bits, magnitude_bits(values, ROWS))
         scale = scale_of(bits)
         for start in range(0, WIDTH, SPAN):
             at = start + column
             inside = is_row & (at < K)
-            values = _blocks(COMPUTE(operands, row, at, inside, K), None, calibrated[0], row, at, inside, K, ROTATE)
+            values = _blocks(COMPUTE(operands, row, at, inside, K), None, calibrated, row, at, inside, K, ROTATE)
             tl.store(codes + (row * WIDTH + at), round_to_codes(values, scale), is_row & (at < WIDTH))
 
     rows = first + tl.arange(0, ROWS)
@@ -180,9 +205,13 @@ def _quantize_kernel(
     SPAN: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    first = first_row(ROWS, OVERLAP, early)
+    wait_for_weights(OVERLAP, early)
+    ahead = divisor_ahead(divisor, K, ROWS, SPAN, x.dtype.element_ty)
+    first = first_row(ROWS, OVERLAP)
     x += first * K
-    quantize_tile(_as_stored, (x,), (divisor, static_scale), (codes, scales, floats), first, M, K, ROTATE, ROWS, SPAN)
+    quantize_tile(
+        _as_stored, (x,), (divisor, static_scale, ahead), (codes, scales, floats), first, M, K, ROTATE, ROWS, SPAN
+    )
 
 
 class Calibrated(NamedTuple):
@@ -231,7 +260,7 @@ def quantizing_program(
     else:
         fitting_span = (32768 if computes else 16384) if aligned and K % 4 == 0 else 4096
     if calibrated.divisor:  # as many float32 values again
-        fitting_span = min(fitting_span, 16384 if computes else 8192)
+        fitting_span, computes = min(fitting_span, 16384), True
     if span > fitting_span:
         span = min(fitting_span, 8192)
     rows = max(min(4096, fitting_span) // span, 1)

@@ -41,7 +41,7 @@ def test_what_becomes_int8(folder_of):
     assert in_float == {"Plora_A": "low-rank branch", "Plora_B": "low-rank branch", "output": "output head"}
     assert result.fusion == "4 of 4"
     (wo,) = (layer for layer in result.layers if layer.name == "model.layers.0.attention.wo")
-    assert (wo.bytes_before, wo.bytes_after) == (4 * 64 * 64, 64 * 64 + 4 * 64)
+    assert (wo.bytes_before, wo.bytes_after) == (4 * 64 * 64, 64 * 64 + 4 * 64 + 4 * 64)
     assert list(model.dequantize().state_dict()) == list(load(folder_of("4khd")).state_dict())
     assert hf_w8a8.summary(model).tower_graphs is None
 
@@ -161,7 +161,7 @@ def test_saving_and_reloading_changes_no_bit(folder_of, tmp_path, kind, int8, de
     assert torch.equal(logits_of_chat(again, tmp_path, kind), logits_of_chat(model, folder_of(kind), kind))
 
     published, saved = (load_file(folder / "model.safetensors") for folder in (folder_of(kind), tmp_path))
-    assert {name for name in saved if not name.endswith("_scale")} == set(published)
+    assert {name for name in saved if not name.endswith(("_scale", "_divisor"))} == set(published)
     config = json.loads((tmp_path / "config.json").read_text())
     kept = internlm.CONFIGS[kind].keys() - {"attn_implementation", "use_cache", "architectures", "vision_config"}
     assert all(config[name] == internlm.CONFIGS[kind][name] for name in kept)

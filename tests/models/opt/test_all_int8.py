@@ -42,7 +42,10 @@ def test_it_is_closer_to_float_than_the_original_scheme(device):
             relative_error(opt.quantized(device=device, dtype=dtype)(IDS.to(device)).logits, expected) < theirs < 0.15
         )
     # The outliers are real: without smoothing, even scales for each token do worse.
-    assert relative_error(hf_w8a8.quantize(original, W8A8Config(rotate=False))(IDS).logits, expected) > 2 * theirs
+    assert (
+        relative_error(hf_w8a8.quantize(original, W8A8Config(rotate=False, smooth=False))(IDS).logits, expected)
+        > 2 * theirs
+    )
 
 
 @each_variant

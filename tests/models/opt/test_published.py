@@ -105,7 +105,7 @@ def test_a_file_of_ranges_smooths_on_load_and_in_memory(ranges, tmp_path):
     logits = load(tmp_path, config)(IDS).logits
     assert torch.equal(hf_w8a8.quantize(opt.build(), config)(IDS).logits, logits)
     assert relative_error(logits, expected) < 0.2 * relative_error(
-        load(tmp_path, W8A8Config(rotate=False))(IDS).logits, expected
+        load(tmp_path, W8A8Config(rotate=False, smooth=False))(IDS).logits, expected
     )
 
 

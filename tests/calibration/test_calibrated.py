@@ -1,7 +1,6 @@
 """A calibration on every kind of model: smoothing changes nothing, and the quantized model is one and the same."""
 
 import copy
-import json
 import re
 
 import pytest
@@ -13,6 +12,7 @@ import hf_w8a8
 from benchmarks.quality import plant_outliers
 from hf_w8a8 import W8A8Config, calibrate, quantize
 from hf_w8a8.calibration.recipe import recipe_for
+from hf_w8a8.layers.experts import is_experts
 from hf_w8a8.layers.linear import as_rows
 from tests.support import decoders, internlm, internvl, models, opt, towers
 from tests.support.oracle import relative_error
@@ -36,7 +36,7 @@ def smoothed(model, calibration):
         layer = model.get_submodule(key.rpartition(".")[0])
         folds += key.endswith("output_divisor") and "Plora" not in key
         if key.endswith("input_divisor") and layer is not getattr(model, "lm_head", None):
-            as_rows(layer, layer.weight.data).mul_(divisor)
+            (layer.gate_up_proj.data if is_experts(layer) else as_rows(layer, layer.weight.data)).mul_(divisor)
             layer.register_forward_pre_hook(lambda _, args, divisor=divisor: (args[0] / divisor, *args[1:]))
     return model, folds
 
@@ -148,7 +148,8 @@ def test_outlier_channels_cost_nothing_once_calibrated(family, dtype):
         expected = models.run(model)
         model.to(dtype)
         return relative_error(
-            models.run(quantize(model, W8A8Config(calibration=calibrate(model) if calibrated else None))), expected
+            models.run(quantize(model, W8A8Config(smooth=False, calibration=calibrate(model) if calibrated else None))),
+            expected,
         )
 
     without_outliers = error(decoders.build(family), False)
@@ -237,7 +238,3 @@ def test_a_damaged_checkpoint_is_refused(name, value, message, saved):
     save_file({key: item.clone() for key, item in tensors.items() if item is not None}, saved / "model.safetensors")
     with pytest.raises(ValueError, match=message):
         transformers.AutoModelForCausalLM.from_pretrained(saved)
-
-
-def test_only_a_calibrated_checkpoint_has_the_second_format(saved, load):
-    assert json.loads((saved / "config.json").read_text())["quantization_config"]["hf_w8a8"]["format_version"] == 3
