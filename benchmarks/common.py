@@ -23,6 +23,18 @@ def llama_3_8b():
     )
 
 
+def llama_3_1b():
+    sizes = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "vocab_size": 128256}
+    return transformers.LlamaConfig(
+        **sizes, num_attention_heads=32, num_key_value_heads=8, max_position_embeddings=8192
+    )
+
+
+def qwen_3_small():
+    sizes = {"hidden_size": 1024, "intermediate_size": 3072, "num_hidden_layers": 28, "head_dim": 128}
+    return transformers.Qwen3Config(**sizes, num_attention_heads=16, num_key_value_heads=8, tie_word_embeddings=True)
+
+
 def qwen_2_5(width, mlp, layers, heads, kv_heads, **more):
     sizes = {"hidden_size": width, "intermediate_size": mlp, "num_hidden_layers": layers}
     return transformers.Qwen2Config(**sizes, num_attention_heads=heads, num_key_value_heads=kv_heads, **more)
@@ -47,8 +59,12 @@ def generator(model, batch, length):
     """`generate` on one random prompt, which does not stop early."""
     prompt = torch.randint(1, 128000, (batch, length), device="cuda")
     return lambda max_new_tokens, **options: model.generate(
-        prompt, min_new_tokens=max_new_tokens, max_new_tokens=max_new_tokens, **options
+        input_ids=prompt, min_new_tokens=max_new_tokens, max_new_tokens=max_new_tokens, **options
     )
+
+
+def call_of(model, batch, length, tokens, **options):
+    return functools.partial(generator(model, batch, length), tokens, **options)
 
 
 def loading_bound(model):

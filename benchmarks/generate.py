@@ -1,4 +1,4 @@
-"""Plain `generate` where no CUDA graph serves: the first token, and beams. The Llama-3-8B shape, with random weights.
+"""The first token after a long prompt, and after one of a new length. The Llama-3-8B shape, with random weights.
 
 Needs bitsandbytes, torchao, 16 GB of temporary disk and an 80 GB GPU.
 """
@@ -13,23 +13,13 @@ import time
 from pathlib import Path
 
 import torch
-from common import compare, generator, print_profile, random_llama, start, wall_timer
+from common import call_of, compare, print_profile, random_llama, start, wall_timer
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 import hf_w8a8
 
 OURS, EAGER, COMPILED, BNB, FP8 = "hf_w8a8", "bf16", "bf16, compiled", "bitsandbytes INT8", "torchao FP8, compiled"
-SECTIONS = ("prefill", "lengths", "eager")
-
-
-def call_of(model, batch, length, tokens, **options):
-    return functools.partial(generator(model, batch, length), tokens, **options)
-
-
-def rate_timer(model, batch, length, tokens, **options):
-    """Tokens a second, from the time that `tokens` more of them add to a call."""
-    long, short = (wall_timer(call_of(model, batch, length, n, **options), "cuda") for n in (tokens + 4, 4))
-    return lambda: 1000 * batch * tokens / (long() - short())
+SECTIONS = ("prefill", "lengths")
 
 
 def report(results, title, unit, measures, rounds):
@@ -74,15 +64,6 @@ def lengths(results, ours, bf16, others):
     for length in (4096, 512):
         measures = {OURS: at_new_lengths(ours, length), EAGER: at_new_lengths(bf16, length)}
         report(results, f"First token after a prompt of a new length, just under {length}", "ms", measures, rounds=9)
-
-
-def eager(results, ours, bf16, others):
-    models = {OURS: ours, EAGER: bf16}
-    measures = {name: wall_timer(call_of(model, 1, 128, 1), "cuda") for name, model in models.items()}
-    report(results, "First token after a prompt of 128", "ms", measures, rounds=15)
-    for title, options in {"num_beams=3": {"num_beams": 3}, "disable_compile=True": {"disable_compile": True}}.items():
-        measures = {name: rate_timer(model, 1, 512, 16, **options) for name, model in models.items()}
-        report(results, f"Decoding with {title}, prompt 512", "tokens/s", measures, rounds=3)
 
 
 def with_bitsandbytes(model):

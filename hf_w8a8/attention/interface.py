@@ -6,12 +6,13 @@ from typing import Any
 import torch
 
 from hf_w8a8.attention import kernels, stock
-from hf_w8a8.attention.problem import Cached, Codes, Dense, Merged, Packed, Problem
+from hf_w8a8.attention.problem import Cached, Causal, Codes, Dense, Merged, Packed, Problem
 
 # For each kind of context, from the fastest to the most general. One that cannot serve gives None.
 BACKENDS: dict[type, tuple[Callable[[Problem[Any]], torch.Tensor | None], ...]] = {
     Cached: (kernels.decode,),
     Dense: (kernels.causal_prefill, stock.sdpa_without_cudnn, stock.own_function),
+    Causal: (kernels.causal_on_hopper, stock.causal_by_sdpa, kernels.causal_as_packed),
     Merged: (kernels.segments, stock.own_function_by_segment),
     Packed: (kernels.paged_decode, kernels.packed_prefill),
     Codes: (kernels.on_codes, stock.definition_on_codes),

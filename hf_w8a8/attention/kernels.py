@@ -1,8 +1,21 @@
 """The backends that run our kernels."""
 
+from typing import Any
+
 import torch
 
-from hf_w8a8.attention.problem import Cached, Codes, Dense, Merged, Packed, Problem, is_standard
+from hf_w8a8.attention.problem import (
+    Cached,
+    Causal,
+    Codes,
+    Dense,
+    Merged,
+    Packed,
+    Problem,
+    cap_and_window,
+    is_plainly_causal,
+    is_standard,
+)
 from hf_w8a8.fallback import Uncapturable, log_once
 from hf_w8a8.kv_cache.table import locate_mask
 from hf_w8a8.ops.dispatch import backend_for, kernels_for
@@ -12,18 +25,31 @@ _VARIANTS = ("position_bias", "softcap", "sliding_window", "s_aux", "cu_seq_lens
 
 
 def decode(problem: Problem[Cached]) -> torch.Tensor:
-    (layer, cache_ref, kv_shape), options = problem.context, problem.options
-    # transformers' SDPA ignores the cap where it does not refuse it.
-    softcap = None if problem.implementation == "sdpa" else options.get("softcap")
-    window, asked = layer.sliding_window, options.get("sliding_window")
-    if cache_ref.table and asked not in (None, window):  # a captured step has no mask that could tell which is meant
-        raise Uncapturable("its attention has another window than its cache")
-    if "flash" in problem.implementation:  # the others find their window in the mask
-        window = window or asked
-    mask = locate_mask(problem.mask, cache_ref)
-    return kernels_for(kv_shape.device).attend(
-        problem.queries.squeeze(2), kv_shape.kv_heads, cache_ref, layer.int8, mask, problem.scaling, softcap, window
+    (layer, cache_ref, kv_shape), queries = problem.context, problem.queries.transpose(1, 2)
+    mask, options = locate_mask(problem.mask, cache_ref), (problem.scaling, *cap_and_window(problem))
+    return kernels_for(kv_shape.device).attend(queries, kv_shape.kv_heads, cache_ref, layer.int8, mask, *options)
+
+
+def causal_on_hopper(problem: Problem[Causal]) -> torch.Tensor | None:
+    keys, values, _ = problem.context
+    has_whole_tiles = (keys.shape[2] - problem.queries.shape[2]) % 128 == 0  # ahead of the queries
+    return _on_hopper(problem, keys, values) if is_plainly_causal(problem) and has_whole_tiles else None
+
+
+def causal_as_packed(problem: Problem[Causal]) -> torch.Tensor:
+    queries, (keys, values, layer) = problem.queries, problem.context
+    if problem.scaling <= 0:
+        raise Uncapturable("its attention's scaling is not positive")
+    if layer.packing:
+        bounds = layer.packing.bounds, layer.packing.bounds
+    else:
+        steps = torch.arange(len(queries) + 1, dtype=torch.int32, device=queries.device)
+        bounds = steps * queries.shape[2], steps * keys.shape[2]
+    flat = [each.transpose(1, 2).flatten(0, 1) for each in (queries, keys, values)]
+    out = kernels_for(queries.device).attend_packed(
+        flat[0], flat[1], flat[2], bounds, problem.scaling, *cap_and_window(problem)
     )
+    return out.view(len(queries), queries.shape[2], -1)
 
 
 def causal_prefill(problem: Problem[Dense]) -> torch.Tensor | None:
@@ -31,7 +57,7 @@ def causal_prefill(problem: Problem[Dense]) -> torch.Tensor | None:
     queries, (keys, values), options = problem.queries, problem.context, problem.options
     if problem.mask is not None or problem.implementation != "sdpa" or not is_standard("sdpa"):
         return None
-    if (kernel := backend_for(queries.device).attend_causally) is None:
+    if backend_for(queries.device).attend_causally is None:
         return None
     if options.get("softcap") is not None or options.get("position_bias") is not None or not problem.is_causal:
         return None
@@ -41,8 +67,13 @@ def causal_prefill(problem: Problem[Dense]) -> torch.Tensor | None:
     expected = (batch, kv_heads, tokens, size), queries.dtype, queries.device
     if heads % kv_heads or any((item.shape, item.dtype, item.device) != expected for item in (keys, values)):
         return None
-    fits = size in (64, 128) and queries.dtype.itemsize == 2 and problem.scaling > 0
-    return kernel(queries, keys, values, problem.scaling, problem.last_only) if fits else None
+    return _on_hopper(problem, keys, values)
+
+
+def _on_hopper(problem: Problem[Any], keys: torch.Tensor, values: torch.Tensor) -> torch.Tensor | None:
+    queries, kernel = problem.queries, backend_for(keys.device).attend_causally
+    fits = queries.shape[3] in (64, 128) and queries.dtype.itemsize == 2 and problem.scaling > 0
+    return kernel(queries, keys, values, problem.scaling, problem.last_only) if kernel and fits else None
 
 
 def segments(problem: Problem[Merged]) -> torch.Tensor | None:

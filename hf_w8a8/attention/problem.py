@@ -7,8 +7,9 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import torch
 
 from hf_w8a8.compat.known_code import why_unknown_attention
+from hf_w8a8.fallback import Uncapturable
 from hf_w8a8.kv_cache.layer import GrowingLayer, KVShape
-from hf_w8a8.kv_cache.table import TableLayer
+from hf_w8a8.kv_cache.table import StandInLayer
 from hf_w8a8.ops.protocols import Kernels
 from hf_w8a8_kernels.operands import CacheRef
 
@@ -52,11 +53,19 @@ class Dense(NamedTuple):
 
 
 class Cached(NamedTuple):
-    """In one of our caches, up to the one new token that `cache_ref` points to."""
+    """In one of our caches, which holds the new tokens from where `cache_ref` points on."""
 
-    layer: GrowingLayer | TableLayer
+    layer: GrowingLayer | StandInLayer
     cache_ref: CacheRef
     kv_shape: KVShape
+
+
+class Causal(NamedTuple):
+    """[batch, kv_heads, tokens, size] each, of which the queries are the last. The `layer` has window and packing."""
+
+    keys: torch.Tensor
+    values: torch.Tensor
+    layer: StandInLayer
 
 
 class Merged(NamedTuple):
@@ -81,6 +90,23 @@ class Codes(NamedTuple):
     keys_and_values: Any
     scales: Sequence[torch.Tensor]
     out: Any
+
+
+def cap_and_window(problem: Problem[Cached] | Problem[Causal]) -> tuple[float | None, int | None]:
+    """Those that the model's own attention function would apply."""
+    layer, options = problem.context.layer, problem.options
+    # transformers' SDPA ignores the cap where it does not refuse it.
+    softcap = None if problem.implementation == "sdpa" else options.get("softcap")
+    window, asked = layer.sliding_window, options.get("sliding_window")
+    if isinstance(layer, StandInLayer) and asked not in (None, window):  # there is no mask to tell which is meant
+        raise Uncapturable("its attention has another window than its cache")
+    return softcap, window or asked if "flash" in problem.implementation else window  # the others go by their mask
+
+
+def is_plainly_causal(problem: Problem[Causal]) -> bool:
+    softcap, window = cap_and_window(problem)
+    keys, _, layer = problem.context
+    return softcap is None and layer.packing is None and (window is None or window >= keys.shape[2])
 
 
 def is_standard(implementation: str | None) -> bool:

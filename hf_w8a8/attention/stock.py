@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from hf_w8a8.attention.problem import Codes, Dense, Merged, Problem, is_standard
+from hf_w8a8.attention.problem import Causal, Codes, Dense, Merged, Problem, is_plainly_causal, is_standard
 from hf_w8a8.compat.private import efficient_attention, flash_attention, why_missing
 from hf_w8a8.fallback import Uncapturable
 from hf_w8a8.ops.int8_attention import attend_codes
@@ -57,6 +57,16 @@ def sdpa_without_cudnn(problem: Problem[Dense]) -> torch.Tensor | None:
         bias = bias.expand(batch, heads, count, length)
         out = efficient_attention(queries, keys, values, bias, False, scale=problem.scaling)[0]
     return out.transpose(1, 2).reshape(batch, count, -1)
+
+
+def causal_by_sdpa(problem: Problem[Causal]) -> torch.Tensor | None:
+    """Below SDPA's public function, the flash kernel takes fewer queries than keys for the last ones."""
+    queries, (keys, values, _), backends = problem.queries, problem.context, torch.backends.cuda
+    if not (queries.is_cuda and is_plainly_causal(problem)) or why_missing(flash_attention):
+        return None
+    if not backends.can_use_flash_attention(backends.SDPAParams(queries, keys, values, None, 0.0, False, True)):
+        return None
+    return flash_attention(queries, keys, values, 0.0, True, scale=problem.scaling)[0].transpose(1, 2).flatten(2)
 
 
 def eager_function(module: torch.nn.Module) -> Any:

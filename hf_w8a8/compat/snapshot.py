@@ -14,6 +14,8 @@ from hf_w8a8.compat.private import Absent, RemovableHandle, why_missing
 _nbytes = operator.attrgetter("nbytes")
 _registrations = [0]
 _BOOKKEEPING = vars(nn.Module()).keys() - {"_modules", "_parameters", "training"}
+# PEFT's switches are read through its properties on each call.
+_BOOKKEEPING |= {"_active_adapter", "_disable_adapters"}
 holders: weakref.WeakSet[Any] = weakref.WeakSet()  # of weights, beside their modules
 
 
@@ -88,5 +90,9 @@ class LayoutSnapshot(Snapshot):
 def _tables_of(module: nn.Module) -> list[dict[str, Any]]:
     """Its hooks, and what it holds. Something of a kind that it has none of would be nothing that its code reads."""
     state, has_tensors = vars(module), bool(module._parameters or module._buffers)
-    names = ("_forward_hooks", "_forward_pre_hooks", *["_modules"] * bool(module._modules))
+    names = (
+        "_forward_hooks",
+        "_forward_pre_hooks",
+        *["_modules"] * (bool(module._modules) or isinstance(module, nn.ModuleDict)),
+    )
     return [state[name] for name in (*names, *("_parameters", "_buffers") * has_tensors)]

@@ -1,27 +1,28 @@
 """The step between an attention's two projections: q/k norms, RoPE, the write to the KV cache, and attention."""
 
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple, cast
 
 import torch
 from transformers import EncoderDecoderCache
 
 from hf_w8a8.attention.int8_module import SCALES, Int8Attention
 from hf_w8a8.attention.interface import attend
-from hf_w8a8.attention.problem import Cached, Dense, Merged, Problem, is_standard
+from hf_w8a8.attention.problem import Cached, Causal, Dense, Merged, Problem, is_standard
 from hf_w8a8.compat.cache import update_cache
-from hf_w8a8.fallback import Unfusable
+from hf_w8a8.fallback import Uncapturable, Unfusable
 from hf_w8a8.fusion.arguments import ANGLES, BOUNDS, MASK, OddCall
 from hf_w8a8.fusion.description import Attention
 from hf_w8a8.fusion.mlp import code_scale
 from hf_w8a8.fusion.parts import MISFIT, Parts
 from hf_w8a8.fusion.projection import Projection
-from hf_w8a8.kv_cache.layer import GrowingLayer, KVShape
-from hf_w8a8.kv_cache.table import can_read_mask, kernel_layer
+from hf_w8a8.kv_cache.layer import KVShape
+from hf_w8a8.kv_cache.table import PromptLayer, StandInLayer, can_read_mask, kernel_layer
 from hf_w8a8.layers.partial_lora import ImageTokens
 from hf_w8a8.ops.blocks import dense, values_of
 from hf_w8a8.ops.linear import FLOAT_TYPES
 from hf_w8a8.ops.protocols import Kernels
-from hf_w8a8_kernels.operands import HeadLayout, Norm, Quantized, Rope, Weights
+from hf_w8a8_kernels.operands import CacheRef, HeadLayout, Norm, Quantized, Rope, Weights
 
 
 class Inputs(NamedTuple):
@@ -78,27 +79,61 @@ class FusedAttention(NamedTuple):
         implementation = module.config._attn_implementation
         can_write = kernels and inputs.cache is not None and kv_shape.has_kernels(layout.heads)
         layer = kernel_layer(inputs.cache, module.layer_idx) if can_write else None
-        is_step = layer is not None and count == 1 and is_standard(implementation)
-        is_step = layer is not None and is_step and can_read_mask(layer, inputs.mask, kv_shape)
-        cache_ref = (
-            layer.claim(kv_shape, count) if layer is not None and (is_step or isinstance(layer, GrowingLayer)) else None
+        if isinstance(layer, StandInLayer):
+            return self._on_stand_in(qkv, norms, inputs, layer, kv_shape)
+        is_step = (
+            layer is not None
+            and count == 1
+            and is_standard(implementation)
+            and can_read_mask(layer, inputs.mask, kv_shape)
         )
-        if kernels and layer is not None and cache_ref:
-            heads = kernels.queries_and_keys(qkv, layout, inputs.rope, norms, cache_ref, layer.int8)
-        else:
-            heads = self.first.ops.queries_and_keys(qkv, layout, inputs.rope, norms)
-        queries, keys = heads.transpose(1, 2).split_with_sizes([layout.heads, layout.kv_heads], 1)
+        cache_ref = None if layer is None else layer.claim(kv_shape, count)
+        queries, keys = self._queries_and_keys(qkv, norms, inputs, cache_ref, layer is not None and layer.int8)
 
         context: Cached | Dense
         if layer is not None and cache_ref and is_step:
             context = Cached(layer, cache_ref, kv_shape)
-        elif isinstance(layer, GrowingLayer) and cache_ref and layer.cumulative_length > count:
+        elif layer is not None and cache_ref and layer.cumulative_length > count:
             context = Dense(*layer.visible_to(count))
         else:
             context = Dense(keys, values_of(qkv, layout))
             if inputs.cache is not None and not cache_ref:
                 context = Dense(*update_cache(inputs.cache, keys, context.values, module.layer_idx, inputs.options))
         return Problem(module, queries, context, inputs.mask, inputs.options, inputs.last_only, implementation)
+
+    def _on_stand_in(
+        self, qkv: torch.Tensor, norms: tuple[Norm, Norm] | None, inputs: Inputs, layer: StandInLayer, kv_shape: KVShape
+    ) -> Problem[Any]:
+        count, packing, kernels = qkv.shape[1], layer.packing, cast(Kernels, self.kernels)
+        if inputs.mask is not layer.mask:
+            raise Uncapturable("its attention takes a mask of its own")
+        cache_ref, values = layer.claim(kv_shape, count), values_of(qkv, self.layout)
+        # The keys' shift must be known before the first is rounded.
+        writes_apart = packing is not None or (layer.int8 and layer.is_empty)
+        queries, keys = self._queries_and_keys(qkv, norms, inputs, None if writes_apart else cache_ref, layer.int8)
+        if writes_apart:
+            if layer.int8:
+                lasts = keys if packing is None else keys.index_select(2, packing.bounds[1:] - 1).transpose(0, 2)
+                kernels.write_key_affine(lasts, cache_ref)
+            kernels.write(keys, values, cache_ref, layer.int8, packing)
+        if isinstance(layer, PromptLayer) and not layer.is_empty:
+            keys, values = layer.real.visible_to(count)
+        context = Causal(keys, values, layer) if layer.is_dense else Cached(layer, cache_ref, kv_shape)
+        problem = Problem(self.module, queries, context, None, inputs.options, inputs.last_only)
+        if count > 1 and not problem.is_causal:
+            raise Uncapturable("its attention is not causal")
+        return problem
+
+    def _queries_and_keys(
+        self, qkv: torch.Tensor, norms: tuple[Norm, Norm] | None, inputs: Inputs, cache_ref: CacheRef | None, int8: bool
+    ) -> Sequence[torch.Tensor]:
+        """[batch, heads, tokens, size] each. With a `cache_ref`, keys and values go into that cache too."""
+        layout = self.layout
+        if self.kernels and cache_ref:
+            heads = self.kernels.queries_and_keys(qkv, layout, inputs.rope, norms, cache_ref, int8)
+        else:
+            heads = self.first.ops.queries_and_keys(qkv, layout, inputs.rope, norms)
+        return heads.transpose(1, 2).split_with_sizes([layout.heads, layout.kv_heads], 1)
 
 
 class AttentionOnCodes(NamedTuple):
@@ -164,6 +199,8 @@ def bind_attention(parts: Parts, attention: Attention, is_packed: bool) -> Fused
 
 def _on_codes(parts: Parts, attention: Attention, qkv: Projection, out: Projection) -> AttentionOnCodes:
     module = parts.child(attention.module)
+    if parts.wrappers:
+        raise Unfusable(f"{min(parts.wrappers)} has an adapter (merge it to generate faster)")
     if not (qkv.lead and qkv.is_merged) or len(qkv.widths) != 3:
         raise Unfusable(f"{' and '.join(attention.qkv)} differ in rotation, bias or calibration")
     code_scale(out)

@@ -12,6 +12,8 @@ from hf_w8a8.compat.private import Absent, active_collector
 from hf_w8a8.compat.snapshot import LayoutSnapshot
 from hf_w8a8.fallback import Unfusable
 from hf_w8a8.fusion.arguments import OddCall
+from hf_w8a8.layers import adapters
+from hf_w8a8.layers.adapters import LowRankWrapper
 from hf_w8a8.layers.linear import W8A8Linear
 from hf_w8a8.layers.shard import W8A8LinearShard
 from hf_w8a8.ops.linear import FLOAT_TYPES
@@ -60,10 +62,12 @@ class Unchanged:
     """
 
     def __init__(self, children: dict[str, Any], homes: tuple[str, ...], called: str | None) -> None:
-        layer, self._homes = children[""], homes
+        layer, self._homes, self._wrappers = children[""], homes, list(wrappers_of(children).values())
+        self._setting = adapters.setting_of(self._wrappers)
         inside = [child for path, child in children.items() if path not in ("", called)]
         branches = [half for child in inside if isinstance(child, W8A8Linear) for half in child.children()]
-        self._kinds = {type(module) for module in (layer, *inside)}
+        branches += (part for wrapper in self._wrappers for part in wrapper.modules() if part not in inside)
+        self._kinds, self._wrapper_kinds = {type(module) for module in (layer, *inside)}, set(map(type, self._wrappers))
         self._table, self._size = layer._modules, len(vars(layer))
         self._snapshot = LayoutSnapshot((*inside, *branches), layer._modules, layer._parameters, layer._buffers)
 
@@ -74,11 +78,25 @@ class Unchanged:
             self._snapshot.holds()
             and not has_global_hooks()
             and not any(map(why_patched, self._kinds, repeat(self._homes)))
+            and not any(map(why_patched, self._wrapper_kinds, repeat(adapters.HOMES)))
+            and adapters.setting_of(self._wrappers) == self._setting
         )
+
+
+def wrappers_of(children: dict[str, Any]) -> dict[str, Any]:
+    """By their paths, the adapters' layers around those of the `children_of` a layer."""
+    owners = ((f"{path}." if path else "", owner) for path, owner in children.items())
+    found = {prefix + name: child for prefix, owner in owners for name, child in owner._modules.items()}
+    return {
+        path: each
+        for path, each in found.items()
+        if isinstance(each, LowRankWrapper) and children.get(path) is each.base_layer
+    }
 
 
 def children_of(layer: nn.Module, homes: tuple[str, ...], called: str | None = None) -> dict[str, Any]:
     """By their paths, with the layer itself under "". The child that is `called` may be anything.
+    An adapter's layer is passed over, for the one inside it.
 
     Raises `Unfusable` if calling the layer would do more than their classes' own code.
     """
@@ -102,6 +120,8 @@ def _collect(
         found[path := prefix + name] = child
         if path == called:
             continue
+        if isinstance(child, LowRankWrapper):
+            found[path] = child = _base_of(child, path)
         if reason := intercepted(child):
             raise Unfusable(f"{path} {reason}")
         if (kind := type(child)) not in known:
@@ -113,6 +133,15 @@ def _collect(
             if child.training and (child._modules or kind is nn.Dropout):
                 raise Unfusable(TRAINING)
             _collect(child, f"{path}.", homes, called, found, known)
+
+
+def _base_of(wrapper: Any, path: str) -> nn.Module:
+    for name, part in wrapper.named_modules(prefix=path):
+        if reason := intercepted(part):
+            raise Unfusable(f"{name} {reason}")
+    if reason := why_patched(type(wrapper), adapters.HOMES) or why_overridden(wrapper, adapters.HOMES):
+        raise Unfusable(reason)
+    return wrapper.base_layer
 
 
 def _check_class(kind: type, path: str, homes: tuple[str, ...]) -> None:

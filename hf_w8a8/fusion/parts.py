@@ -14,6 +14,7 @@ from hf_w8a8.fusion.description import NormStep
 from hf_w8a8.fusion.projection import Gemm, Projection
 from hf_w8a8.layers.linear import Operands, Rounding, features, is_linear
 from hf_w8a8.ops.dispatch import Backend
+from hf_w8a8.ops.linear import FLOAT_TYPES
 from hf_w8a8.ops.reference import stored_width
 from hf_w8a8_kernels.operands import LowRank, Norm
 
@@ -26,6 +27,7 @@ class Parts:
     """Without kernels, norms and activations are left to their modules, and so round as those do.
 
     `rounded_apart` are the layers whose calibration differs from that of the one before them in their projection.
+    `wrappers` are the adapters' layers around some children.
     `notes` gets what is called as it is, although the backend has kernels for its like.
     """
 
@@ -36,6 +38,7 @@ class Parts:
     uses_kernels: bool
     rounded_apart: frozenset[str] = frozenset()
     with_images: bool = False
+    wrappers: dict[str, Any] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
 
     def child(self, path: str) -> Any:
@@ -45,7 +48,7 @@ class Parts:
 
     def call_as_it_is(self, path: str) -> Any:
         self.notes.append(path)
-        return self.child(path)
+        return self.wrappers[path] if path in self.wrappers else self.child(path)
 
     def projection(self, *paths: str) -> Projection:
         pieces: list[Any] = []
@@ -56,33 +59,28 @@ class Parts:
             N, K = features(layer)
             widths.append(N)
             inputs.add(K)
-            if (operands := self._operands(path, layer, N, K)) is None:
+            operands = self._operands(path, layer, N, K)
+            if operands is None or (low_ranks := self._low_ranks(path, operands, N, K)) is None:
                 pieces.append(self.call_as_it_is(path))
                 previous = None
                 continue
-            weights, rounding, low_rank = operands
+            weights, rounding, _ = operands
             kind = weights.bias is None, rounding.rotate, rounding.divisor is None, rounding.static_scale is None
-            # Two branches share a launch only under a gate.
-            if (
-                kind != previous
-                or path in self.rounded_apart
-                or (low_rank and not _are_halves(pieces[-1], low_rank, paths))
-            ):
-                pieces.append(Gemm([], rounding, []))
+            if kind != previous or path in self.rounded_apart:
+                pieces.append(Gemm([], rounding, {}))
                 lead = lead or pieces[-1]
-            pieces[-1].parts.append(weights)
-            pieces[-1].low_ranks.extend([low_rank] if low_rank else ())
+            pieces[-1].add(weights, low_ranks)
             previous = kind
         if len(inputs) > 1:
             raise Unfusable(MISFIT)
         is_merged, rounding = pieces[0] is lead is pieces[-1], lead.rounding if lead else Rounding()
-        keeps_floats = self.with_images or not is_merged
+        keeps_floats = not is_merged or bool(pieces[0].low_ranks)
         return Projection(self.backend.blocks, self.dtype, pieces, lead, is_merged, rounding, keeps_floats, K, widths)
 
     def _operands(self, path: str, layer: Any, N: int, K: int) -> Operands | None:
         operands = layer.operands(self.with_images) if hasattr(type(layer), "operands") else None
         if operands is not None:
-            (codes, scales, bias), (rotate, divisor, static_scale), low_rank = operands
+            (codes, scales, bias), (rotate, divisor, static_scale), _ = operands
             self.check(path, codes, torch.int8, (N, stored_width(K, rotate)))
             self.check(path, scales, torch.float32, (N, 1))
             if bias is not None:
@@ -91,10 +89,19 @@ class Parts:
                 self.check(path, divisor, torch.float32, (K,), aligned=True)
             if static_scale is not None:
                 self.check(path, static_scale, torch.float32, (1,))
-            if low_rank:
-                self.check(path, low_rank.down, self.dtype, (len(low_rank.down), K), aligned=True)
-                self.check(path, low_rank.up, self.dtype, (N, len(low_rank.down)), aligned=True)
         return operands
+
+    def _low_ranks(self, path: str, operands: Operands, N: int, K: int) -> dict[str | None, LowRank] | None:
+        """By the adapter, and under None that of image tokens. None for a layer that must be called."""
+        found = self.wrappers[path].low_ranks() if path in self.wrappers else {}
+        if operands.low_rank and path in self.wrappers:
+            raise Unfusable(f"{path} has an adapter (merge it to generate faster)")
+        found = {None: operands.low_rank} if operands.low_rank else found
+        for down, up, *_ in (found or {}).values():
+            dtype = down.dtype if down.dtype in FLOAT_TYPES else self.dtype  # PEFT keeps its adapters in float32
+            self.check(path, down, dtype, (len(down), K), aligned=True)
+            self.check(path, up, dtype, (N, len(down)), aligned=True)
+        return found
 
     def norm(self, step: NormStep | None, width: int) -> Norm | nn.Module | None:
         if step is None:
@@ -133,7 +140,3 @@ class Parts:
             raise Unfusable(f"{path} holds a tensor of another dtype, shape, device or layout than the kernels need")
         if aligned and tensor.data_ptr() % 16:
             raise Unfusable(f"{path} is not aligned in memory")
-
-
-def _are_halves(gemm: Gemm, low_rank: LowRank, paths: tuple[str, ...]) -> bool:
-    return len(paths) == 2 and [other.up.shape for other in gemm.low_ranks] == [low_rank.up.shape]

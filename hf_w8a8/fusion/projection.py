@@ -1,10 +1,12 @@
 """Linear layers that read the same rows, as a step of a fused layer."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
+from hf_w8a8.layers.adapters import mixed_batch
 from hf_w8a8.layers.linear import Rounding
 from hf_w8a8.layers.partial_lora import ImageTokens, PartialLora
 from hf_w8a8.ops.blocks import dense
@@ -15,11 +17,20 @@ _NO_CODES = torch.empty(0, device="cpu")
 
 
 class Gemm(NamedTuple):
-    """INT8 layers that one launch serves. `low_ranks` has an entry for each, or none."""
+    """INT8 layers that one launch serves. Their `low_ranks` share launches by their adapter, rank and dtype.
+
+    Those that have no adapter's name act on image tokens.
+    """
 
     parts: list[Weights]
     rounding: Rounding
-    low_ranks: list[LowRank]
+    low_ranks: dict[tuple[str | None, int, torch.dtype], list[LowRank]]
+
+    def add(self, weights: Weights, low_ranks: Mapping[str | None, LowRank]) -> None:
+        for adapter, each in low_ranks.items():
+            placed = each._replace(first=sum(len(part.codes) for part in self.parts))
+            self.low_ranks.setdefault((adapter, len(each.down), each.down.dtype), []).append(placed)
+        self.parts.append(weights)
 
 
 class Projection(NamedTuple):
@@ -78,10 +89,21 @@ class Projection(NamedTuple):
             given = [images] if isinstance(piece, PartialLora) else []
             return piece(rows.floats, *given).to(self.dtype)
         codes, scales = rows[:2] if piece is self.lead else self.ops.quantize_rows(rows.floats, *piece.rounding)
-        base = self.ops.project(codes, scales, piece.parts, self.dtype, addend)
-        if not piece.low_ranks:
-            return base
-        return self.ops.add_low_rank(base, rows.floats, piece.low_ranks, images.span, images.gaps_on(base.device), gate)
+        # Before the GEMM, since the first branch starts beside it.
+        placings = [_rows_of(adapter, rows.floats, images) for adapter, _, _ in piece.low_ranks]
+        out = self.ops.project(codes, scales, piece.parts, self.dtype, addend)
+        for branches, placing in zip(piece.low_ranks.values(), placings, strict=True):
+            has_both_halves = len(branches) == len(piece.parts) == 2 and placing is placings[-1]
+            out = self.ops.add_low_rank(out, rows.floats, branches, *placing, gate if has_both_halves else None)
+        return out
+
+
+def _rows_of(adapter: str | None, x: torch.Tensor, images: Any) -> tuple[slice, torch.Tensor | None]:
+    """The span of rows that a branch acts on, and the gaps in it."""
+    if adapter is None:
+        return images.span, images.gaps_on(x.device)
+    mixed = mixed_batch.get()
+    return slice(0, x.numel() // x.shape[-1]), mixed.gaps(adapter, x) if mixed else None
 
 
 def like(result: torch.Tensor, x: torch.Tensor) -> torch.Tensor:

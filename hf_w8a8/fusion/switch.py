@@ -12,7 +12,15 @@ from hf_w8a8.compat.snapshot import holders
 from hf_w8a8.fallback import Fallback, Unfusable, log_once
 from hf_w8a8.fusion import last_token
 from hf_w8a8.fusion.arguments import Form, OddCall, Signature
-from hf_w8a8.fusion.checks import TRAINING, Unchanged, check_input, check_mode, check_recording, children_of
+from hf_w8a8.fusion.checks import (
+    TRAINING,
+    Unchanged,
+    check_input,
+    check_mode,
+    check_recording,
+    children_of,
+    wrappers_of,
+)
 from hf_w8a8.fusion.description import Description
 from hf_w8a8.fusion.family import DecoderFamily, Family
 from hf_w8a8.fusion.layer import FusedSteps
@@ -103,7 +111,14 @@ class Fusion:
         backend, called = backend_for(device), description.called
         unchanged = Unchanged(children, self.homes, called.module if called else None)
         parts = Parts(
-            children, backend, form.dtype, device, backend.kernels is not None, proof.rounded_apart, with_images
+            children,
+            backend,
+            form.dtype,
+            device,
+            backend.kernels is not None,
+            proof.rounded_apart,
+            with_images,
+            wrappers_of(children),
         )
         steps = FusedSteps(description, parts, form.width, form.axes == 2)
         self.bindings[key] = Binding(steps, unchanged, proof.settings)

@@ -5,6 +5,7 @@ step is a graph that has already advanced its positions.
 """
 
 import contextlib
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,26 +16,46 @@ from transformers.generation import GenerateDecoderOnlyOutput
 
 from hf_w8a8.compat.cache import CACHE, cache_keyword
 from hf_w8a8.compat.class_swap import original_class
-from hf_w8a8.compat.known_code import is_written_in
+from hf_w8a8.compat.known_code import is_known, is_written_in
 from hf_w8a8.compat.private import prefill, update_model_kwargs, why_missing
 from hf_w8a8.fallback import log_once
+from hf_w8a8.generation.sampling import Chooser
 from hf_w8a8.generation.stepper import Stepper
 from hf_w8a8.generation.stops import Stops
-from hf_w8a8.graphs.decode_step import last_logits
+from hf_w8a8.graphs.passes import last_logits
 
 _REPLACED = ("_sample", "prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
 
 
+# These prepare their inputs themselves, but only to drop what belongs to the prompt.
+_PREPARE_THE_PROMPT = {"gemma3", "gemma4", "gemma4_unified", "molmo2", "ovis2_5", "internlmxcomposer2"}
+# And these only to start again once their RoPE changes.
+_START_AGAIN = {"phi3", "phimoe", "phi4_multimodal"}
+
+
 def can_serve(model: PreTrainedModel, tokens: torch.Tensor, options: GenerationConfig, kwargs: dict[str, Any]) -> bool:
     """A model with its own way from step to step keeps transformers' loop."""
-    if options.output_hidden_states or options.is_assistant or kwargs.get("synced_gpus"):
+    if options.output_hidden_states or kwargs.get("synced_gpus"):
         return False
     if reason := why_missing(prefill, update_model_kwargs):
         log_once(f"decoding runs in transformers' loop, which is slower: {reason}")
         return False
     home, kind = "transformers.generation.utils", original_class(model)
-    is_stock = all(name not in vars(model) and is_written_in(getattr(kind, name), home) for name in _REPLACED)
-    return is_stock and tokens.device == model.device
+    own = [name for name in _REPLACED if name in vars(model) or not is_written_in(getattr(kind, name), home)]
+    if own == ["prepare_inputs_for_generation"] and own[0] not in vars(model):
+        own = [] if _prepares_steps_as_usual(model, tokens.shape[1], options.max_length) else own
+    return not own and tokens.device == model.device
+
+
+def _prepares_steps_as_usual(model: PreTrainedModel, start: int, end: int | None) -> bool:
+    kind, name = original_class(model), model.config.model_type
+    is_ours = kind.__module__.startswith("hf_w8a8.") and is_known(kind.prepare_inputs_for_generation)
+    is_theirs = kind.__module__.startswith("transformers.") and is_written_in(
+        kind.prepare_inputs_for_generation, kind.__module__
+    )
+    limit = getattr(model.config, "original_max_position_embeddings", None) or math.inf
+    stays = name in _START_AGAIN and (start > limit or (end or math.inf) <= limit)
+    return (is_ours or is_theirs) and (name in _PREPARE_THE_PROMPT or stays)
 
 
 def decode(
@@ -48,7 +69,7 @@ def decode(
     **model_kwargs: Any,
 ) -> Any:
     """Takes and returns what `GenerationMixin._sample` does."""
-    outputs = model._prefill(tokens, options, model_kwargs, is_first_iteration=True)
+    outputs = model._prefill(tokens, options, model_kwargs, is_first_iteration=not options.is_assistant)
     logits = last_logits(outputs).to(tokens.device)
     steps = _Steps(model, model._update_model_kwargs_for_generation(outputs, model_kwargs))
     del outputs
@@ -60,13 +81,15 @@ def decode(
     records: dict[str, list[torch.Tensor]] = {
         name: [] for name in ("scores", "logits") if is_detailed and getattr(options, f"output_{name}")
     }
+    choose = Chooser(processors, options.do_sample, "scores" in records)
+    # A draft stops every few tokens, so a step too many would cost more than the waits.
+    stops_often = options.is_assistant and any(type(each).__name__ == "ConfidenceCriteria" for each in criteria)
 
     with getattr(model, "_optimize_model_for_decode", contextlib.nullcontext)():
         while True:
-            scores = processors(tokens, logits)
+            chosen, scores = choose(tokens, logits)
             for name, record in records.items():
                 record.append(scores if name == "scores" else logits)
-            chosen = torch.multinomial(scores.softmax(-1), 1)[:, 0] if options.do_sample else scores.argmax(-1)
             if pads:
                 chosen = chosen.where(running, options._pad_token_tensor)
             tokens = torch.cat([tokens, chosen[:, None]], -1)
@@ -74,11 +97,12 @@ def decode(
             stops.send(running, chosen)
             is_last = limit is not None and tokens.shape[1] >= limit
             is_awaited = streamer is not None and not steps.taken  # the first token must not wait for a capture
-            with contextlib.nullcontext() if is_last or is_awaited else steps.ahead(tokens):
+            with contextlib.nullcontext() if is_last or is_awaited or stops_often else steps.ahead(tokens):
                 if stops.has_ended():
                     break
                 logits = steps.logits_after(tokens)
 
+    choose.check(chosen)
     if streamer is not None:
         streamer.end()
     kept = {name: tuple(record) for name, record in records.items()}
@@ -112,7 +136,7 @@ class _Steps:
                 self._stepper.take_back()
 
     def logits_after(self, tokens: torch.Tensor) -> torch.Tensor:
-        logits, self._early = self._early, None
+        logits, self._early = self._stepper.follow_up(tokens[:, -1:]) if self._early is None else self._early, None
         if logits is None or not self._stepper.keeps_step():
             logits = last_logits(self._stepper(self._inputs_for(tokens))).to(tokens.device)
         self.taken += 1

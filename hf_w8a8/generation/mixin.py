@@ -1,4 +1,4 @@
-"""The methods of `generate` through which our cache, our graphs and our loop come in."""
+"""The methods of a model and of its `generate` through which our cache, our graphs and our loop come in."""
 
 import contextlib
 import functools
@@ -13,16 +13,20 @@ from transformers import Cache, DynamicCache, GenerationConfig, PreTrainedModel
 
 from hf_w8a8.compat import private
 from hf_w8a8.compat.cache import CACHE
-from hf_w8a8.compat.class_swap import mix_in
+from hf_w8a8.compat.class_swap import mix_in, original_class
+from hf_w8a8.compat.hooks import is_replica
 from hf_w8a8.compat.known_code import is_known
 from hf_w8a8.compat.releases import is_tested
 from hf_w8a8.compat.snapshot import Outline, Snapshot
-from hf_w8a8.fallback import log_once
+from hf_w8a8.fallback import Fallback, log_once
 from hf_w8a8.fusion import last_token
-from hf_w8a8.generation import late_stop, loop, stepper, trial
-from hf_w8a8.graphs.cache import OwnsGraphs, caches, graphs_of, report
+from hf_w8a8.fusion.arguments import parameters_of
+from hf_w8a8.generation import forward, late_stop, loop, stepper, trial
+from hf_w8a8.generation.decoder import Decoder, is_plain_call, unsupported_model
+from hf_w8a8.graphs.cache import OwnsGraphs, caches, graphs_of, report, undisturbed
+from hf_w8a8.graphs.call import is_on_the_kernels
 from hf_w8a8.graphs.dynamic_rope import LiftedRope, chooses_on_host
-from hf_w8a8.kv_cache.cache import GrowingCache, Int8Cache, why_unsupported
+from hf_w8a8.kv_cache.cache import GrowingCache, Int8Cache, adopt, why_unsupported, windows_of, with_windows
 from hf_w8a8.kv_cache.table import has_its_own_update
 from hf_w8a8.ops.dispatch import backend_for
 
@@ -35,6 +39,7 @@ class _Call:
 
     model: nn.Module
     is_stock: bool
+    caller: forward.Caller
     reached: set[str] = field(default_factory=set)
     was_handed_on: bool = False  # to a model inside this one
 
@@ -43,12 +48,13 @@ _call: ContextVar[_Call | None] = ContextVar("call", default=None)
 
 
 @contextlib.contextmanager
-def _calling(model: nn.Module, is_stock: bool) -> Iterator[_Call]:
+def _calling(model: nn.Module, is_stock: bool, is_undisturbed: bool = False) -> Iterator[_Call]:
     if (outer := _call.get()) and not outer.reached:
         outer.was_handed_on = True
-    token = _call.set(call := _Call(model, is_stock))
+    token = _call.set(call := _Call(model, is_stock, forward.Caller(True, is_undisturbed)))
     try:
-        yield call
+        with undisturbed(is_undisturbed):
+            yield call
     finally:
         _call.reset(token)
 
@@ -77,6 +83,13 @@ class FastGeneration(OwnsGraphs):
     """A mixin for models that generate. A float model of such a class behaves as its original class does."""
 
     _w8a8_kv_cache: str | None
+    _w8a8_attends_plainly: bool  # so that we know all that its attention does with several tokens
+
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        is_wanted = not (torch.compiler.is_compiling() or torch.is_grad_enabled() or is_plain_call.get())
+        if is_wanted and is_enabled(self) and (outputs := _from_a_pass(self, args, kwargs)) is not None:
+            return outputs
+        return super().forward(*args, **kwargs)  # type: ignore[misc]
 
     def generate(self: Any, *args: Any, **kwargs: Any) -> Any:
         generate = super().generate  # type: ignore[misc]
@@ -86,10 +99,9 @@ class FastGeneration(OwnsGraphs):
         if _note(self, "generate") or (not is_tested() and why_no_cache(self)):
             with _calling(self, is_stock=True):
                 return generate(*args, **kwargs)
-        both_ways = functools.partial(trial.generate_both_ways, without_ours=lambda model: _calling(model, True))
-        refusal = trial.why_refused(self, GENERATE, both_ways)
+        refusal = _why_refused(self)
         graphs_of(self).cache_obstacle = None
-        with _calling(self, is_stock=bool(refusal)) as call:
+        with _calling(self, bool(refusal), _runs_no_users_code(args, kwargs)) as call:
             result = generate(*args, **kwargs)
         if not call.was_handed_on:
             _report_what_did_not_run(self, call.reached, refusal)
@@ -100,9 +112,14 @@ class FastGeneration(OwnsGraphs):
         self: Any, generation_config: GenerationConfig, model_kwargs: dict[str, Any], *args: Any, **kwargs: Any
     ) -> None:
         passed = model_kwargs.get(CACHE)
+        if (call := _call.get()) and call.model is self:
+            call.caller = call.caller._replace(allows_graphs=not generation_config.disable_compile)
         super()._prepare_cache_for_generation(generation_config, model_kwargs, *args, **kwargs)  # type: ignore[misc]
         if isinstance(passed, GrowingCache) and not passed.layers:
             passed._fit_to(self.config)
+        elif type(passed) is DynamicCache and is_enabled(self) and not _is_compiled(self):
+            with contextlib.suppress(Fallback):
+                adopt(passed, Decoder.of(self).windows)
         elif passed is None and (ours := _cache_in_place_of(self, model_kwargs.get(CACHE))) is not None:
             model_kwargs[CACHE] = ours
             if generation_config.is_assistant:
@@ -148,9 +165,6 @@ class FastGeneration(OwnsGraphs):
                 finish(result := sample())
         finally:
             cache.uses_graphs, cache.defers_stop_check, cache.watch = False, False, None
-        took_steps = getattr(result, "sequences", result).shape[-1] > input_ids.shape[-1] + 1
-        if took_steps and (call := _call.get()) and "step" not in call.reached:
-            report(self, "decoding", "this release of transformers does not ask for our step")
         return result
 
     @_entry
@@ -175,7 +189,6 @@ class FastGeneration(OwnsGraphs):
 
         def step(*args: Any, **inputs: Any) -> Any:
             if isinstance(cache := inputs.get(CACHE), GrowingCache) and cache.uses_graphs and not args:
-                _note(self, "step")
                 late_stop.note_step(cache)
                 return stepper_for(cache.watch)(inputs)
             return compile_call(compile_config)(*args, **inputs)
@@ -183,16 +196,57 @@ class FastGeneration(OwnsGraphs):
         return step
 
 
-def enable(model: PreTrainedModel, kv_cache: str | None) -> None:
+def _from_a_pass(model: PreTrainedModel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    names = [
+        each.name
+        for each in parameters_of(original_class(model))[: len(args)]
+        if each.kind is each.POSITIONAL_OR_KEYWORD
+    ]
+    arguments = dict(zip(names, args, strict=False), **kwargs)
+    if CACHE not in arguments and "past_key_values" in arguments:  # its older name
+        arguments[CACHE] = arguments.pop("past_key_values")
+    ids, embeds = arguments.get("input_ids"), arguments.get("inputs_embeds")
+    tokens: Any = embeds if ids is None else ids
+    if len(arguments) != len(args) + len(kwargs) or (ids is None) == (embeds is None) or not is_on_the_kernels(tokens):
+        return None
+    if tokens.ndim != 2 + (ids is None) or not tokens.numel() or torch.is_autocast_enabled(tokens.device.type):
+        return None
+    if (call := _call.get()) and call.model is model:
+        if _note(model, "forward"):
+            return None
+        return forward.served(model, arguments, tokens, call.caller)
+    if is_replica(model) or (not is_tested() and (why_no_cache(model) or _why_refused(model))):
+        return None
+    return forward.served(model, arguments, tokens, forward.Caller())
+
+
+def _why_refused(model: PreTrainedModel) -> str | None:
+    both_ways = functools.partial(trial.generate_both_ways, without_ours=lambda twin: _calling(twin, True))
+    return trial.why_refused(model, GENERATE, both_ways)
+
+
+def _runs_no_users_code(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    callbacks = *(kwargs.get("logits_processor") or ()), *(kwargs.get("stopping_criteria") or ())
+    others = (kwargs.get(name) for name in ("streamer", "prefix_allowed_tokens_fn", "custom_generate"))
+    return len(args) <= 2 and all(each is None for each in others) and all(map(_is_transformers_own, callbacks))
+
+
+def _is_compiled(model: PreTrainedModel) -> bool:
+    """The compiler knows transformers' cache, and not ours."""
+    return model._compiled_call_impl is not None or hasattr(model.forward, "_torchdynamo_orig_callable")
+
+
+def enable(model: PreTrainedModel, kv_cache: str | None, attends_plainly: bool) -> None:
     mix_in(model, FastGeneration)
-    model._w8a8_kv_cache = kv_cache
+    model._w8a8_kv_cache, model._w8a8_attends_plainly = kv_cache, attends_plainly
     for module in model.modules():
         if chooses_on_host(module):
             mix_in(module, LiftedRope)
 
 
 def disable(model: nn.Module) -> None:
-    vars(model).pop("_w8a8_kv_cache", None)
+    for name in ("_w8a8_kv_cache", "_w8a8_attends_plainly"):
+        vars(model).pop(name, None)
     caches.pop(model, None)
 
 
@@ -210,9 +264,8 @@ def why_no_cache(model: PreTrainedModel) -> str | None:
 def _report_what_did_not_run(model: PreTrainedModel, reached: set[str], refusal: str | None) -> None:
     if model._w8a8_kv_cache == "int8" and (refusal or "_prepare_cache_for_generation" not in reached):
         _report_float_cache(model, refusal or "the call did not ask for our cache")
-    if backend_for(model.device).kernels and (refusal or "_sample" not in reached):
-        missing = private.why_missing(private.sample)
-        report(model, "decoding", refusal or missing or "it is neither greedy search nor plain sampling")
+    if backend_for(model.device).kernels and (refusal or reached.isdisjoint({"_sample", "forward"})):
+        report(model, "decoding", refusal or "the call did not reach our step")
 
 
 def _report_float_cache(model: PreTrainedModel, reason: str) -> None:
@@ -238,12 +291,9 @@ def _cache_in_place_of(model: PreTrainedModel, stock: Any) -> GrowingCache | Non
         if reason := why_no_cache(model) or (None if is_default else "another kind of cache was asked for"):
             _report_float_cache(model, reason)
             return None
-        return Int8Cache(model.config)
-    # The compiler knows transformers' cache, and not ours.
-    is_compiled = model._compiled_call_impl is not None or hasattr(model.forward, "_torchdynamo_orig_callable")
-    return (
-        GrowingCache(model.config) if is_default and not is_compiled and not stepper.unsupported_model(model) else None
-    )
+        return with_windows(windows_of(stock), Int8Cache)
+    can_serve = is_default and not _is_compiled(model) and not unsupported_model(model, stock)
+    return with_windows(windows_of(stock)) if can_serve else None
 
 
 def _graphs_can_serve(model: PreTrainedModel, cache: Any, options: GenerationConfig) -> bool:
@@ -263,5 +313,5 @@ def _unsupported_call(model: PreTrainedModel, cache: Any, options: GenerationCon
     if torch.is_autocast_enabled(model.device.type):
         return "autocast is on"
     if not isinstance(cache, GrowingCache) or has_its_own_update(cache):
-        return stepper.unsupported_model(model) or f"the cache is a {type(cache).__name__}"
+        return unsupported_model(model) or f"the cache is a {type(cache).__name__}"
     return None

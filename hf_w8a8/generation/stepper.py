@@ -1,29 +1,22 @@
 """When a captured step can serve a call of `generate`."""
 
+import contextlib
 import functools
 import time
-from collections.abc import Hashable
-from itertools import groupby
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from transformers import DynamicCache, PreTrainedModel
+from transformers import PreTrainedModel
 
-from hf_w8a8.attention.problem import is_standard
 from hf_w8a8.compat.cache import CACHE
-from hf_w8a8.compat.known_code import why_unknown_attention
 from hf_w8a8.compat.snapshot import Outline
 from hf_w8a8.fallback import Fallback, Uncapturable
-from hf_w8a8.graphs.cache import Key, graph_lock, graphs_of, report
-from hf_w8a8.graphs.decode_step import CapturedStep
-from hf_w8a8.graphs.model_state import OFFLOADED, PLAIN, SPREAD
-from hf_w8a8.kv_cache.cache import GrowingCache, why_unsupported, windows_of
-from hf_w8a8.kv_cache.layer import GrowingLayer
-from hf_w8a8.ops.dispatch import backend_for
+from hf_w8a8.generation.decoder import Decoder, checked_mask, own_forward, plainly, unsupported_state, with_one_token
+from hf_w8a8.graphs.cache import SECONDS_BETWEEN_LOOKS, Key, graph_lock, graphs_of, report
+from hf_w8a8.graphs.passes import CapturedPass, Pass
 
 _AHEAD = 256  # the most follow-ups on one step
-_SECONDS_BETWEEN_LOOKS = 0.5  # a look takes a millisecond or two
 _MAX_CHANGES = 2  # each costs a capture
 
 
@@ -48,7 +41,8 @@ class Stepper:
         while (outputs := self.replay(inputs)) is not None:
             if self.keeps_step():
                 return outputs
-        return self._model(**inputs)
+        with plainly() if self._gave_up else contextlib.nullcontext():
+            return self._model(**inputs)
 
     def replay(self, inputs: dict[str, Any]) -> Any:
         """None where no graph serves. The outputs count only if `keeps_step` says so."""
@@ -76,23 +70,21 @@ class Stepper:
         if not is_due and self._watch is None:
             return True
         if is_due or self._snapshot is None or not self._snapshot.holds():
-            self._next_look, obstacle = time.monotonic() + _SECONDS_BETWEEN_LOOKS, graphs.look_over(self._model)
+            self._next_look, obstacle = time.monotonic() + SECONDS_BETWEEN_LOOKS, graphs.look_over(self._model)
             if self._watch and not (is_due and self._snapshot and self._snapshot.holds()):
                 config = self._model.config.get_text_config(decoder=True)
                 self._snapshot = self._watch(self._model.modules(), vars(config))
         else:
             obstacle = graphs.unsupported_code() if graphs.captured is self._graphs else None
-        if not obstacle and graphs.captured is self._graphs:
+        if not obstacle and graphs.captured is self._graphs and graphs.adapters() == self._adapters:
             return True
         self.take_back()
         self._keys, self._changes = set(), self._changes + 1
         return False
 
     def take_back(self) -> None:
-        """The last step left nothing but a token in the cache."""
         self._room = 0
-        for layer in self._cache.layers:
-            layer.cumulative_length -= 1
+        self._last.take_back()
 
     def _replay(self, inputs: dict[str, Any]) -> Any:
         model = self._model
@@ -100,84 +92,28 @@ class Stepper:
         if not self._keys:
             if self._changes > _MAX_CHANGES:
                 raise Uncapturable("the model keeps changing during the call")
-            self._held, self._next_look = [], time.monotonic() + _SECONDS_BETWEEN_LOOKS
+            self._held, self._next_look = [], time.monotonic() + SECONDS_BETWEEN_LOOKS
             if reason := unsupported_state(model, self._held):
                 raise Uncapturable(reason)
             self._graphs = graphs_of(model).captured  # a change of the model replaces them all
-            if windows_of(cache) != windows_of(DynamicCache(config=model.config)):
-                raise Uncapturable("the cache was not made from this model's config")
-        if (kinds := inputs.get("mm_token_type_ids")) is not None:
-            inputs["mm_token_type_ids"] = kinds[:, -1:]  # some models pass those of all tokens
-        key = _key(cache, mask, inputs)
+            self._decoder, self._adapters = Decoder.of(model), graphs_of(model).adapters()
+        kv_shapes = self._decoder.kv_shapes(cache, len(inputs["input_ids"]))
+        if (mask := checked_mask(mask, kv_shapes[0], cache.get_seq_length() + 1)) is not None:
+            mask = F.pad(mask, (0, self._ahead), value=True).contiguous()  # the graph goes on reading it
+        call = Pass(cache, kv_shapes, mask, with_one_token(inputs))
+        key = self._decoder.key_of(call, graphs_of(model).adapters(), repeats=True)
         # Other code may have run since the last look, and a capture would record it.
         if self._keys and key not in graphs_of(model).captured and (reason := unsupported_state(model, self._held)):
             raise Uncapturable(reason)
         self._keys.add(key)
         if len(self._keys) > 2:
             raise Uncapturable("the step's inputs change from token to token")
-        if mask is not None:
-            # The graph goes on reading it, also past the end of this view.
-            mask = self._mask = F.pad(mask.bool(), (0, self._ahead), value=True).contiguous()[:, : mask.shape[1]]
-        capture = functools.partial(CapturedStep, model, cache, mask, inputs)
+        capture = functools.partial(CapturedPass, model, functools.partial(own_forward, model), call)
         with graph_lock:
-            outputs = graphs_of(model).replay(key, capture, cache, mask, inputs)
+            outputs = graphs_of(model).replay(key, capture, call)
             report(model, "decoding", None)
             step: Any = graphs_of(model).captured[key]
-            self._next = functools.partial(step.follow_up, step.lend(), cache)
-            self._cache = cache
+            self._next, self._last = functools.partial(step.follow_up, step.lend(), call.layers), call
         if self._ahead:
-            self._room = min(self._ahead, *(layer.room for layer in cache.layers))
+            self._room = min(self._ahead, *(layer.room for layer in call.layers))
         return outputs
-
-
-def unsupported_model(model: PreTrainedModel) -> str | None:
-    """What rules out graphs for this kind of model on its device."""
-    if backend_for(model.device).kernels is None:
-        return f"the kernels do not run on {model.device}"
-    if reason := why_unsupported(model.config):
-        return reason
-    config = model.config.get_text_config(decoder=True)
-    if kinds := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
-        return f"it has {min(kinds)} layers"
-    if getattr(config, "attention_chunk_size", None) or not getattr(config, "is_causal", True):
-        return "its attention is not plainly causal"
-    if not is_standard(config._attn_implementation):
-        return why_unknown_attention(config._attn_implementation) or f"its attention is {config._attn_implementation}"
-    # transformers' word that a step takes a ready mask and a length on the device, and calls the registered attention.
-    if not (getattr(model, "_can_compile_fullgraph", False) and getattr(model, "_supports_attention_backend", False)):
-        return f"{type(model).__name__} does not support steps of fixed shape"
-    return None
-
-
-def unsupported_state(model: PreTrainedModel, tensors: list[torch.Tensor] | None = None) -> str | None:
-    """`unsupported_model`, and what rules out graphs until the model is changed."""
-    for_now = graphs_of(model).look_over(model, tensors)
-    # Of a model that is spread or offloaded, `unsupported_model` knows only the first device.
-    return for_now if for_now in (OFFLOADED, SPREAD) else unsupported_model(model) or for_now
-
-
-def _key(cache: GrowingCache, mask: Any, inputs: dict[str, Any]) -> Key:
-    if any(type(layer) is not GrowingLayer for layer in cache.layers):
-        raise Uncapturable("the cache's tensors were replaced")
-    layers = tuple((layer.kv_shape, layer.int8, layer.sliding_window) for layer in cache.layers)
-    runs = tuple((kind, len(list(run))) for kind, run in groupby(layers))  # each step hashes the key several times
-    kv_shapes = [kv_shape for (kv_shape, _, _), _ in runs]
-    if not all(kv_shape and kv_shape.has_kernels() for kv_shape in kv_shapes):
-        raise Uncapturable("the attention kernel needs keys and values of one size, a multiple of 16 up to 256")
-    batch, device = layers[0][0].batch, layers[0][0].device
-    if mask is not None:
-        lengths = {(batch, layer.cumulative_length + 1) for layer in cache.layers}
-        if not torch.is_tensor(mask) or mask.device != device or lengths != {mask.shape}:
-            raise Uncapturable("the attention mask does not have one entry for each token")
-    described = tuple((name, _describe(name, value, device)) for name, value in inputs.items())
-    return Key("decode", (runs, described), device, repeats=True)  # it holds only one token's activations
-
-
-def _describe(name: str, value: Any, device: torch.device) -> Hashable:
-    if type(value) is torch.Tensor and value.device == device:
-        return value.shape, value.dtype
-    if isinstance(value, PLAIN):
-        return value
-    if isinstance(value, list | tuple) and all(isinstance(item, PLAIN) for item in value):
-        return tuple(value)
-    raise Uncapturable(f"the step takes {name}, which is no plain value or tensor on {device}")

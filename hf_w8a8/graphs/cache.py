@@ -2,12 +2,15 @@
 
 import contextlib
 import threading
+import time
 import weakref
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Hashable, Iterator
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import torch
+from torch import nn
 from transformers import PreTrainedModel
 
 from hf_w8a8.compat.hooks import has_global_hooks
@@ -17,13 +20,15 @@ from hf_w8a8.compat.snapshot import holders
 from hf_w8a8.fallback import Fallback, Uncapturable, describe_error, log_once
 from hf_w8a8.graphs.capture import MemoryPool
 from hf_w8a8.graphs.model_state import Unchanged, homes_of, state_of, unsupported_modules
+from hf_w8a8.layers import adapters
 
-MAX_GRAPHS = 8
+MAX_GRAPHS = 64
 MAX_BYTES = 3 * 2**29
 # A capture takes as long as five plain calls, so a key must come this often before it may push out another.
 CALLS_TO_EVICT = 32
 MAX_WAIT = 32  # calls between two attempts at a capture that keeps failing
 BUCKET = 128  # the GEMM's tile, so that padding to a multiple costs next to nothing
+SECONDS_BETWEEN_LOOKS = 0.5  # a look takes a millisecond or two
 _FREE_MEMORY = 8  # times a graph's bytes must be free
 _STATES_HELD = 18  # the memory that a graph of InternViT reserves, in hidden states
 
@@ -48,7 +53,24 @@ class Key(NamedTuple):
 
 def bucket(tokens: int) -> int:
     """The length to pad to, so that one graph serves many."""
-    return tokens + -tokens % BUCKET
+    if tokens <= 8:  # each row costs time there
+        return tokens
+    return min(1 << (tokens - 1).bit_length(), BUCKET) if tokens <= BUCKET else tokens + -tokens % BUCKET
+
+
+# In a call that runs no code of the user's, when each of its models must next be looked over.
+_next_looks: ContextVar[dict["GraphCache", float] | None] = ContextVar("next_looks", default=None)
+
+
+@contextlib.contextmanager
+def undisturbed(is_undisturbed: bool) -> Iterator[None]:
+    """Around a call of `generate`. If it runs no code of the user's, only another thread can change a model."""
+    outer = _next_looks.get()
+    token = _next_looks.set(({} if outer is None else outer) if is_undisturbed else None)
+    try:
+        yield
+    finally:
+        _next_looks.reset(token)
 
 
 def bytes_of_pass(state_bytes: int, states_kept: float = 0) -> int:
@@ -63,6 +85,11 @@ class GraphCache:
         self.captured: OrderedDict[Key, Callable[..., Any]] = OrderedDict()  # the stalest first
         self.refusals: dict[Key, str] = {}
         self.last_obstacle: str | None = None  # why the latest call had no graph
+        self.prompt_obstacle: str | None = None  # the same for a decoder's latest pass over several tokens
+        self.facts: dict[Hashable, Any] = {}  # what holds until the model changes
+        # The memory that the graphs read, while the model is likely unchanged. A replay may then start ahead of a look.
+        self.held: list[torch.Tensor] | None = None
+        self._wrappers: list[weakref.ref[nn.Module]] = []
         self.batching: str | None = None  # what the latest manager of continuous batching runs on
         self.cache_obstacle: str | None = None  # why the latest `generate` did not get the INT8 cache
         self.trials: dict[str, str | None] = {}  # by the fast path, why it failed its trial on an untested release
@@ -80,25 +107,48 @@ class GraphCache:
 
         A graph holds addresses and Python's decisions, so all end when a tensor moves or a setting changes.
         """
-        if (unchanged := self._unchanged) and unchanged.holds(model):
+        looks, unchanged, held = _next_looks.get(), self._unchanged, self.held
+        is_recent = unchanged and looks is not None and time.monotonic() < looks.get(self, 0)
+        if unchanged and (is_recent or unchanged.holds(model)):
             if tensors is not None:
-                tensors += (tensor.data for tensor in unchanged.inside.tensors)
-            return self.unsupported_code()
-        unchanged = Unchanged(model) if self.captured else None
+                tensors += held or (tensor.data for tensor in unchanged.inside.tensors)
+            reason = None if is_recent else self.unsupported_code()
+        else:
+            reason = self._walk(model, tensors)
+        if looks is not None and not (is_recent or reason):
+            looks[self] = time.monotonic() + SECONDS_BETWEEN_LOOKS
+        return reason
+
+    def _walk(self, model: PreTrainedModel, tensors: list[torch.Tensor] | None) -> str | None:
+        unchanged = None if self._verdict else Unchanged(model)  # first, so that it misses no change in between
         state = state_of(model, tensors)
         with graph_lock:
             if state != self._state:
                 self.captured, self.refusals, self._failures, self._state = OrderedDict(), {}, {}, state
                 self._kinds, self._homes = tuple(dict.fromkeys(map(type, model.modules()))), homes_of(model)
                 self._verdict, self._pool = unsupported_modules(model, self._homes), MemoryPool()
+                self._wrappers = list(map(weakref.ref, filter(adapters.is_peft, model.modules())))
+                self.facts, self._calls = {}, Counter()
             # Hooks and wrappers may refer to the model, which would then never be freed.
-            self._unchanged = None if self._verdict or not self.captured else unchanged
+            self._unchanged, self.held = None if self._verdict else unchanged, None
+            self._hold()
             holders.add(self)
             return self.unsupported_code()
 
+    def _hold(self) -> None:
+        if self.captured and self.held is None and (unchanged := self._unchanged):
+            self.held = [tensor.data for tensor in unchanged.inside.tensors]
+
     def clear(self) -> None:
         """Lets go of the modules, whose weights may be about to move."""
-        self._unchanged = None
+        self._unchanged = self.held = None
+
+    def adapters(self) -> Hashable:
+        """The setting of the model's adapters. It is part of each key, so that switching back needs no capture."""
+        return adapters.setting_of(filter(None, (each() for each in self._wrappers))) if self._wrappers else ()
+
+    def count(self, kind: str) -> int:
+        return sum(key.kind == kind for key in list(self.captured))
 
     def unsupported_code(self) -> str | None:
         """`look_over`, for a model whose modules are as they last were."""
@@ -145,6 +195,8 @@ class GraphCache:
             results = graph and graph(*arguments)
             if reason := self.look_over(model):
                 raise Uncapturable(reason)
+            if self._wrappers:
+                raise Uncapturable("it has PEFT adapters")
             if graph and graph is self.captured.get(key):
                 self.captured.move_to_end(key)
                 yield results
@@ -164,10 +216,12 @@ class GraphCache:
     def _add(self, key: Key, capture: Capture) -> None:
         wait = self._failures.pop(key, (0, 1))[1]
         self.refusals.pop(key, None)
-        while self.captured and not self._has_room(key):
-            del self._calls[self.captured.popitem(last=False)[0]]
         try:
-            self.captured[key] = capture(self._pool)
+            graph = capture(self._pool)
+            while self.captured and not self._has_room(key):
+                del self._calls[self.captured.popitem(last=False)[0]]
+            self.captured[key] = graph
+            self._hold()
         except torch.OutOfMemoryError:
             raise
         except Fallback as obstacle:

@@ -10,6 +10,7 @@ from hf_w8a8.compat.hooks import intercepted
 from hf_w8a8.compat.known_code import why_overridden, why_patched
 from hf_w8a8.compat.snapshot import LayoutSnapshot
 from hf_w8a8.graphs.dynamic_rope import LiftedRope
+from hf_w8a8.layers import adapters
 
 PLAIN = (bool, int, float, str, type(None))
 _PLAIN_TYPES = frozenset(PLAIN)
@@ -19,7 +20,9 @@ OFFLOADED, SPREAD = "layers are offloaded", "the model is on several devices"
 def state_of(model: PreTrainedModel, tensors: list[torch.Tensor] | None = None, is_deep: bool = True) -> list[Any]:
     """Of the model itself, and if it `is_deep` of all inside. For speed it reads the modules' own dictionaries."""
     config = model.config.get_text_config(decoder=True)
-    state, modules = [config._attn_implementation, *_settings(vars(config))], [model]
+    # Early exit changes the number of layers back and forth, so that is part of a graph's key.
+    entries = vars(config) | {"num_hidden_layers": None, "layer_types": str(vars(config).get("layer_types"))}
+    state, modules = [config._attn_implementation, *_settings(entries)], [model]
     for module in modules:
         if module is None:
             continue
@@ -58,7 +61,8 @@ def _settings(attributes: dict[str, Any], with_functions: bool = False) -> list[
 
 def homes_of(model: PreTrainedModel) -> tuple[str, ...]:
     """We know the file of a layer that we fuse, wherever it is."""
-    return tuple({original_class(module).__module__ for module in model.modules() if "_w8a8_fusion" in vars(module)})
+    fused = {original_class(module).__module__ for module in model.modules() if "_w8a8_fusion" in vars(module)}
+    return *fused, *(adapters.HOMES if any(map(adapters.is_peft, model.modules())) else ())
 
 
 def unsupported_modules(model: PreTrainedModel, homes: tuple[str, ...]) -> str | None:
@@ -70,8 +74,8 @@ def unsupported_modules(model: PreTrainedModel, homes: tuple[str, ...]) -> str |
     for name, module in model.named_modules():
         if module.training:
             return "the model is in training mode"
-        if type(module).__module__.startswith("peft."):
-            return "the model has PEFT adapters"
+        if adapters.is_peft(module) and not adapters.is_known(module):
+            return f"{name} has a PEFT adapter of the kind {type(module).__name__}"
         if reason := "is compiled" if module._compiled_call_impl else intercepted(module):
             return f"{name or 'the model'} {reason}"
         if not why_patched(type(module), homes) and (reason := why_overridden(module, homes)):

@@ -13,6 +13,7 @@ from transformers.modeling_outputs import BaseModelOutputWithPast
 
 from hf_w8a8.compat.cache import CACHE, cache_keyword
 from hf_w8a8.fallback import Uncapturable
+from hf_w8a8.graphs import cache as graph_cache
 from hf_w8a8.graphs.cache import Key, OwnsGraphs, bucket, bytes_of_pass, graphs_of
 from hf_w8a8.graphs.call import CapturedCall, attempt, check_mode, is_on_the_kernels
 from hf_w8a8.kv_cache.table import kernel_layer
@@ -59,7 +60,7 @@ def _check_call(decoder: Any, kwargs: dict[str, Any]) -> None:
 def _replay(decoder: Any, kwargs: dict[str, Any]) -> BaseModelOutputWithPast | None:
     """None for the first prompt of its size. In a growing conversation, that is also the last."""
     embeds, cache, graphs, config = kwargs["inputs_embeds"], kwargs[CACHE], graphs_of(decoder), decoder.config
-    count, device, padded = embeds.shape[1], embeds.device, bucket(embeds.shape[1])
+    count, device, padded = embeds.shape[1], embeds.device, bucket(max(embeds.shape[1], graph_cache.BUCKET))
     cached = 2 * len(decoder.layers) * config.num_key_value_heads / config.num_attention_heads
     held = bytes_of_pass(padded * embeds.shape[2] * embeds.itemsize, cached)
     if not graphs.is_due(key := Key("prefill", (padded, embeds.shape[2], embeds.dtype), device, held)):

@@ -1,11 +1,14 @@
 """The KV caches that `generate` uses on a quantized model."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
+import torch
 from transformers import Cache, DynamicCache, DynamicLayer, PreTrainedConfig
 
 from hf_w8a8.compat.private import DynamicSlidingWindowLayer
+from hf_w8a8.kv_cache.beams import reordered_in_place
 from hf_w8a8.kv_cache.layer import GrowingLayer
 
 
@@ -31,6 +34,10 @@ class GrowingCache(DynamicCache):
             GrowingLayer(self._int8, window) for window in windows_of(DynamicCache(config=config))
         ]
 
+    def reorder_cache(self, beam_idx: torch.Tensor) -> None:
+        if not reordered_in_place(self.layers, beam_idx):
+            super().reorder_cache(beam_idx)
+
     @property
     def nbytes(self) -> int:
         """The memory that the cache holds."""
@@ -54,12 +61,40 @@ class Int8Cache(GrowingCache):
     _int8 = True
 
 
-def why_unsupported(config: PreTrainedConfig) -> str | None:
+def with_windows(windows: Sequence[int | None], kind: type[GrowingCache] = GrowingCache) -> GrowingCache:
+    """An empty one, without the cost of reading a config."""
+    cache = kind()
+    cache.layers = [GrowingLayer(kind._int8, window) for window in windows]
+    return cache
+
+
+def adopt(cache: Any, windows: Sequence[int | None]) -> None:
+    """Makes transformers' default cache one of ours in place, where that changes nothing else."""
+    if type(cache) is not DynamicCache or cache.offloading or "update" in vars(cache):
+        return
+    stock = cache.layers or [DynamicLayer() for _ in windows]
+    kinds = [(DynamicLayer, None) if window is None else (DynamicSlidingWindowLayer, window) for window in windows]
+    if [(type(layer), getattr(layer, "sliding_window", None)) for layer in stock] != kinds:
+        return
+    if any(
+        getattr(layer, "record_past", False) or (layer.get_seq_length() and layer.keys.requires_grad) for layer in stock
+    ):
+        return
+    ours = with_windows(windows)
+    for layer, old in zip(ours.layers, stock, strict=True):
+        if length := old.get_seq_length():
+            layer.update(old.keys, old.values)
+            layer._start, layer.cumulative_length = length - old.keys.shape[2], length  # a window has dropped some
+    cache.__class__, cache.__dict__ = GrowingCache, vars(cache) | vars(ours)
+
+
+def why_unsupported(config: PreTrainedConfig, stock: DynamicCache | None = None) -> str | None:
     if config.is_encoder_decoder:
         return "it is an encoder-decoder"
     if not hasattr(config.get_text_config(decoder=True), "num_hidden_layers"):  # CTC models `generate` too
         return "its config describes no decoder layers"
-    kinds = {type(layer) for layer in DynamicCache(config=config).layers} - {DynamicLayer, DynamicSlidingWindowLayer}
+    layers = (DynamicCache(config=config) if stock is None else stock).layers
+    kinds = {type(layer) for layer in layers} - {DynamicLayer, DynamicSlidingWindowLayer}
     if kinds:
         return f"its cache holds more than keys and values ({', '.join(sorted(kind.__name__ for kind in kinds))})"
     return None

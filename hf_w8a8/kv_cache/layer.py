@@ -1,5 +1,6 @@
 """One layer of our KV caches."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -51,22 +52,41 @@ class GrowingLayer(DynamicLayer):
     def reset(self) -> None:
         self.is_initialized, self.int8 = False, self._rounds_floats
         self.cumulative_length = self._start = self._settled = 0
+        self.kinship: Any = None  # what its cache knows of the tokens that sequences share
         # Keys and values; for INT8, then their scales and `key_affine`. The kernels' kv_cache.py has the layout.
         self._buffers: list[torch.Tensor] = []
         self._dtypes: tuple[torch.dtype, ...] = ()
 
     def lazy_initialization(self, key_states: torch.Tensor, value_states: torch.Tensor, capacity: int = 0) -> None:
-        states, leading = (key_states, value_states), key_states.shape[:2]
-        self._dtypes = key_states.dtype, value_states.dtype
-        self.dtype, self.device, self.is_initialized = key_states.dtype, key_states.device, True
-        self.int8 = self._rounds_floats and key_states.dtype is not torch.int8
-        stored = torch.int8 if self.int8 else None
-        self._buffers = [item.new_empty((*item.shape[:2], capacity, item.shape[3]), dtype=stored) for item in states]
+        self._allocate(KVShape.of(key_states), KVShape.of(value_states), capacity)
         if self.int8:
-            self._buffers += (
-                key_states.new_empty((*leading, 2, capacity), dtype=torch.float32),
-                _key_affine_of(key_states),
-            )
+            _write_key_affine(key_states, self._buffers[3])
+
+    def begin(self, kv_shape: KVShape, count: int) -> None:
+        """Room for the first tokens, which a kernel will write. In INT8 it must write the `key_affine` too."""
+        self.reset()
+        self._allocate(kv_shape, kv_shape, _capacity_for(count))
+
+    def _allocate(self, keys: KVShape, values: KVShape, capacity: int) -> None:
+        self._dtypes, self.dtype, self.device, self.is_initialized = (
+            (keys.dtype, values.dtype),
+            keys.dtype,
+            keys.device,
+            True,
+        )
+        self.int8 = self._rounds_floats and keys.dtype is not torch.int8
+        self._buffers = [
+            torch.empty((batch, heads, capacity, size), dtype=torch.int8 if self.int8 else dtype, device=device)
+            for batch, heads, size, dtype, device in (keys, values)
+        ]
+        for width in (capacity, keys.head_dim) if self.int8 else ():
+            self._buffers.append(torch.empty((*keys[:2], 2, width), dtype=torch.float32, device=keys.device))
+
+    def __copy__(self) -> "GrowingLayer":
+        """Two layers that appended to the same buffers would overwrite each other's tokens."""
+        twin: Any = object.__new__(type(self))
+        vars(twin).update(vars(self), _buffers=[buffer.clone() for buffer in self._buffers], kinship=None)
+        return twin
 
     @property
     def kv_shape(self) -> KVShape | None:
@@ -81,11 +101,7 @@ class GrowingLayer(DynamicLayer):
     def claim(self, kv_shape: KVShape, count: int) -> CacheRef | None:
         """Count `count` more tokens, and say where a kernel must write them. None if it takes `update` to do that."""
         if not self.cumulative_length and not self.int8:
-            empty = torch.empty(
-                (kv_shape.batch, kv_shape.kv_heads, 0, kv_shape.head_dim), dtype=kv_shape.dtype, device=kv_shape.device
-            )
-            self.reset()
-            self.lazy_initialization(empty, empty, _capacity_for(count))
+            self.begin(kv_shape, count)
         elif kv_shape != self.kv_shape:
             return None
         cache_ref = self.make_room(count)
@@ -101,6 +117,17 @@ class GrowingLayer(DynamicLayer):
             self._move(oldest, capacity := fitting)
         keys, values, scales, key_affine, *_ = [buffer.data_ptr() for buffer in self._buffers] + [0, 0]
         return CacheRef(0, keys, values, scales, key_affine, capacity, self.cumulative_length - self._start)
+
+    def take_back(self, count: int) -> None:
+        """For tokens that nobody has seen yet."""
+        self.cumulative_length -= count
+        if not self.cumulative_length:
+            self.reset()
+
+    @property
+    def is_seen(self) -> bool:
+        """Whether anyone holds a view of its keys or values, which must then stay as they are."""
+        return any(map(_has_views, self._buffers[:2]))
 
     @property
     def room(self) -> int:
@@ -172,17 +199,21 @@ class GrowingLayer(DynamicLayer):
             )
         has_shrunk = 0 < length < self.cumulative_length
         self.cumulative_length = self._settled = length
-        if has_shrunk and any(map(_has_views, self._buffers[:2])):  # the next tokens would show up in them
+        self.kinship = None
+        if has_shrunk and self.is_seen:  # the next tokens would show up in them
             self._move(self._start, self._buffers[0].shape[2])
 
     def reorder_cache(self, beam_idx: torch.Tensor) -> None:
-        self._buffers = [buffer.index_select(0, beam_idx.to(buffer.device)) for buffer in self._buffers]
+        self._replace_batch(lambda buffer: buffer.index_select(0, beam_idx.to(buffer.device)))
 
     def batch_repeat_interleave(self, repeats: int) -> None:
-        self._buffers = [buffer.repeat_interleave(repeats, 0) for buffer in self._buffers]
+        self._replace_batch(lambda buffer: buffer.repeat_interleave(repeats, 0))
 
     def batch_select_indices(self, indices: torch.Tensor) -> None:
-        self._buffers = [buffer[indices].clone(memory_format=torch.contiguous_format) for buffer in self._buffers]
+        self._replace_batch(lambda buffer: buffer[indices].clone(memory_format=torch.contiguous_format))
+
+    def _replace_batch(self, replaced: Callable[[torch.Tensor], torch.Tensor]) -> None:
+        self._buffers, self.kinship = list(map(replaced, self._buffers)), None
 
     @property
     def nbytes(self) -> int:
@@ -254,11 +285,12 @@ def _has_views(buffer: torch.Tensor) -> bool:
     return bool(why_missing(storage_use_count)) or storage_use_count(buffer.untyped_storage()._cdata) > 2
 
 
-def _key_affine_of(keys: torch.Tensor) -> torch.Tensor:
+def _write_key_affine(keys: torch.Tensor, key_affine: torch.Tensor) -> None:
     kernels = None if torch.compiler.is_compiling() else backend_for(keys.device).kernels
     if kernels and keys.numel() and KVShape.of(keys).has_kernels():
-        return kernels.key_affine_of(keys)
-    return kv.key_affine_of(keys if keys.shape[2] else keys.sum(2, keepdim=True))
+        kernels.write_key_affine(keys, CacheRef(key_affine=key_affine.data_ptr()))
+    else:
+        key_affine.copy_(kv.key_affine_of(keys if keys.shape[2] else keys.sum(2, keepdim=True)))
 
 
 def _capacity_for(tokens: int) -> int:

@@ -157,14 +157,15 @@ class TorchBlocks:
         gaps: torch.Tensor | None,
         gate: str | None = None,
     ) -> torch.Tensor:
-        """Adds a branch to `base`, in the flattened rows of `span` less those that `gaps` [rows, 1] marks.
+        """Adds up to three branches to `base`, in the flattened rows of `span` less those that `gaps` [rows, 1] marks.
 
-        With a `gate` there are two of one rank, for the halves of `base`, and that gated activation is applied.
+        With a `gate` there are two, for the halves of `base`, and that gated activation is applied.
         """
-        rows, targets = x.flatten(0, -2)[span], base.flatten(0, -2)[span].chunk(len(branches), 1)
-        for (down, up, scaling), target in zip(branches, targets, strict=True):
-            middle = F.linear(rows, down)
-            target.add_(F.linear(middle if gaps is None else middle.masked_fill_(gaps, 0), up), alpha=scaling)
+        rows, target = x.flatten(0, -2)[span], base.flatten(0, -2)[span]
+        for down, up, scaling, first in branches:
+            middle = F.linear(rows.to(down.dtype), down)
+            added = F.linear(middle if gaps is None else middle.masked_fill_(gaps, 0), up)
+            target[:, first : first + len(up)].add_(added, alpha=scaling)
         return base if gate is None else activate(base, ACTIVATIONS[gate], gated=True)
 
     def norm_add(self, x: torch.Tensor, norm: Norm, residual: torch.Tensor) -> torch.Tensor:

@@ -10,7 +10,18 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from hf_w8a8_kernels.operands import CacheRef, HeadLayout, LowRank, MaskRef, Norm, Quantized, Rope, Weights
+from hf_w8a8_kernels.operands import (
+    CacheRef,
+    HeadLayout,
+    LowRank,
+    MaskRef,
+    Norm,
+    Packing,
+    Quantized,
+    Rope,
+    Sampling,
+    Weights,
+)
 
 
 class Linear(Protocol):
@@ -132,11 +143,19 @@ class ExpertOps(Protocol):
 
 
 class Kernels(Protocol):
-    """What only a GPU has: attention, and the writes to a KV cache that is found by its addresses."""
+    """What only a GPU has: attention, the writes to a KV cache that is found by its addresses, and sampling."""
 
-    def key_affine_of(self, keys: Tensor) -> Tensor: ...
+    def write_key_affine(self, keys: Tensor, cache_ref: CacheRef) -> None: ...
 
-    def write(self, keys: Tensor, values: Tensor, cache_ref: CacheRef, int8: bool) -> None: ...
+    def write(
+        self, keys: Tensor, values: Tensor, cache_ref: CacheRef, int8: bool, packing: Packing | None = None
+    ) -> None: ...
+
+    def reorder(
+        self, table: Tensor, sources: Tensor, shared: Tensor, kv_heads: int, size: int, dtype: torch.dtype, int8: bool
+    ) -> None: ...
+
+    def sample(self, logits: Tensor, noise: Tensor, sampling: Sampling) -> Tensor: ...
 
     def queries_and_keys(
         self,
@@ -195,7 +214,7 @@ class Kernels(Protocol):
 
     def attend_in_segments(self, qkv: Tensor, heads: int, scale: float, bounds: Tensor | None) -> Tensor: ...
 
-    def steady_weights(self) -> AbstractContextManager[None]: ...
+    def steady_weights(self, are_steady: bool = True) -> AbstractContextManager[None]: ...
 
 
 class CausalAttention(Protocol):

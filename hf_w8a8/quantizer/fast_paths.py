@@ -17,11 +17,10 @@ from hf_w8a8.fusion.description import Attention
 from hf_w8a8.fusion.family import DecoderFamily
 from hf_w8a8.fusion.proof.prover import Findings
 from hf_w8a8.generation import mixin as generation
-from hf_w8a8.generation import stepper
 from hf_w8a8.generation.batching import FastBatching
+from hf_w8a8.generation.decoder import unsupported_state
 from hf_w8a8.graphs.cache import graphs_of
 from hf_w8a8.graphs.encoder import GraphedTower
-from hf_w8a8.graphs.prefill import GraphedPrompt
 from hf_w8a8.layers.experts import W8A8Experts
 from hf_w8a8.layers.linear import W8A8Linear
 from hf_w8a8.layers.patch_embedding import PatchProduct, cuts_patches
@@ -42,8 +41,8 @@ def switch_on(model: nn.Module, config: W8A8Config) -> None:
         if isinstance(module, PreTrainedModel) and module.can_generate() and _has_int8_layers(module):
             generators.append(module)
     for generator in generators:
-        generation.enable(generator, config.kv_cache)
-        if config.fuse and _attends_plainly(generator):
+        generation.enable(generator, config.kv_cache, attends_plainly := config.fuse and _attends_plainly(generator))
+        if attends_plainly:
             mix_in(generator, FastBatching)
 
     if config.kv_cache and all(reasons := [generation.why_no_cache(generator) for generator in generators]):
@@ -83,15 +82,23 @@ def describe(model: nn.Module) -> dict[str, str]:
     fields = {"fusion": _describe_fusion(model)}
     if (generator := next(filter(generation.is_enabled, model.modules()), None)) is not None:
         fields["kv_cache"] = _describe_cache(generator)
-        fields["graphs"] = _describe_graphs(generator, stepper.unsupported_state(generator))
+        fields["graphs"] = _describe_graphs(
+            generator, obstacle := unsupported_state(generator), "decode", graphs_of(generator).last_obstacle
+        )
+        if not obstacle:
+            unfused = None if generator._w8a8_attends_plainly else "its attention is not fused in every layer"
+            fields["prompt_graphs"] = _describe_graphs(
+                generator, unfused, "prefill", graphs_of(generator).prompt_obstacle
+            )
         if batching := graphs_of(generator).batching:
             fields["batching"] = batching
     for part in model.modules():
         if mixin := graph_mixin(part):
             obstacle = _why_no_graphs_of(part) if isinstance(part, mixin) else "fuse=False"
-            fields["tower_graphs" if issubclass(mixin, GraphedTower) else "prompt_graphs"] = _describe_graphs(
-                part, obstacle
+            field, kind = (
+                ("tower_graphs", "encoder") if issubclass(mixin, GraphedTower) else ("prompt_graphs", "prefill")
             )
+            fields[field] = _describe_graphs(part, obstacle, kind, graphs_of(part).last_obstacle)
     return fields
 
 
@@ -129,12 +136,12 @@ def _why_no_graphs_of(part: PreTrainedModel) -> str | None:
     return None if backend_for(device).kernels else f"the kernels do not run on {device}"
 
 
-def _describe_graphs(model: PreTrainedModel, obstacle: str | None) -> str:
+def _describe_graphs(model: PreTrainedModel, obstacle: str | None, kind: str, in_last_call: str | None) -> str:
     if obstacle:
         return f"none ({obstacle})"
-    graphs, use = graphs_of(model), "second" if isinstance(model, GraphedPrompt | GraphedTower) else "first"
-    state = f"{len(graphs.captured)} captured" if graphs.captured else f"captured on {use} use"
-    return f"none in the last call ({graphs.last_obstacle})" if graphs.last_obstacle else state
+    count, use = graphs_of(model).count(kind), "first" if kind == "decode" else "second"
+    state = f"{count} captured" if count else f"captured on {use} use"
+    return f"none in the last call ({in_last_call})" if in_last_call else state
 
 
 def _attends_plainly(model: PreTrainedModel) -> bool:

@@ -3,8 +3,9 @@
 from hf_w8a8_kernels.attention.decode import attend
 from hf_w8a8_kernels.attention.encoder_qk import apply_rope_, norm_in_place
 from hf_w8a8_kernels.attention.int8 import attend_codes
-from hf_w8a8_kernels.attention.kv_cache import key_affine_of, write
+from hf_w8a8_kernels.attention.kv_cache import write, write_key_affine
 from hf_w8a8_kernels.attention.paged import attend_paged
+from hf_w8a8_kernels.attention.reorder import reorder
 from hf_w8a8_kernels.attention.rope import queries_and_keys
 from hf_w8a8_kernels.attention.varlen_causal import attend_packed
 from hf_w8a8_kernels.attention.varlen_encoder import attend_in_segments
@@ -17,6 +18,7 @@ from hf_w8a8_kernels.moe.routing import choose_experts, group_pairs, weighted_su
 from hf_w8a8_kernels.quantize.activation import activate_quantize
 from hf_w8a8_kernels.quantize.norm import norm_add, norm_quantize
 from hf_w8a8_kernels.quantize.rows import quantize_rows
+from hf_w8a8_kernels.sampling import sample
 
 __all__ = [
     "activate_quantize",
@@ -29,7 +31,6 @@ __all__ = [
     "attend_paged",
     "choose_experts",
     "group_pairs",
-    "key_affine_of",
     "linear",
     "norm_add",
     "norm_in_place",
@@ -39,7 +40,10 @@ __all__ = [
     "project_to_codes",
     "quantize_rows",
     "queries_and_keys",
+    "reorder",
+    "sample",
     "steady_weights",
     "weighted_sum",
     "write",
+    "write_key_affine",
 ]

@@ -26,11 +26,12 @@ class Weights(NamedTuple):
 
 
 class LowRank(NamedTuple):
-    """Adds `scaling * x @ down.T @ up.T` to a layer's output."""
+    """Adds `scaling * x @ down.T @ up.T` to a projection's outputs, from the `first` on."""
 
     down: torch.Tensor
     up: torch.Tensor
     scaling: float
+    first: int = 0
 
 
 class Norm(NamedTuple):
@@ -87,6 +88,22 @@ class MaskRef(NamedTuple):
     dtype: torch.dtype = torch.bool
     address: int = 0
     stride: int = 0
+
+
+class Packing(NamedTuple):
+    """Sequences that lie end to end between int32 `bounds`. In their cache, each is padded on the left to `width`."""
+
+    bounds: torch.Tensor
+    width: int
+
+
+class Sampling(NamedTuple):
+    """As transformers applies them, in this order."""
+
+    temperature: float
+    top_k: int
+    top_p: float = 1.0
+    min_p: float = 0.0
 
 
 class Column(enum.IntEnum):

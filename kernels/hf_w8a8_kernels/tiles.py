@@ -156,15 +156,21 @@ def choose_grouped_tile(gpu: Gpu, height: int, K: int, aligned: bool) -> Grouped
     return GroupedTile(m, 128, 64, 4, 4)
 
 
-def choose_low_rank_tiles(gpu: Gpu, rows: int, rank: int, branches: int, itemsize: int) -> tuple[FloatTile, FloatTile]:
-    """Into the narrow middle, the smallest tile that covers it in one round; and the tile for the way out."""
+def choose_low_rank_tiles(
+    gpu: Gpu, rows: int, K: int, rank: int, branches: int, gated: bool, itemsize: int
+) -> tuple[FloatTile, int, FloatTile]:
+    """The tile into the narrow middle, over how many blocks K is split there, and the tile for the way out."""
+    width = max(triton.next_power_of_2(rank), 16)
+    if rows <= DECODE_ROWS:
+        return FloatTile(16, min(width, 32), 256, 2, 4), min(max(K // 1024, 1) * 2, 14), FloatTile(16, 128, 64, 1, 4)
     narrow = widen = FloatTile(64, 64, 64, 4, 4)
     if gpu.capability == 90 and itemsize == 2:
-        widen = FloatTile(64, 128, 64, 3, 4) if branches == 1 else FloatTile(128, 64, 64, 4, 8)
+        widen = FloatTile(128, 64, 64, 4, 8) if gated and rank > 64 else FloatTile(64, 128, 64, 3, 8 if gated else 4)
+        # The smallest that covers the middle in one round.
         for narrow in (FloatTile(64, 64, 256, 3, 4), FloatTile(64, 128, 128, 4, 4), FloatTile(128, 128, 64, 4, 8)):
-            if count_tiles(narrow, rows, rank) * branches <= gpu.multiprocessors:
+            if count_tiles(narrow, rows, rank) * branches <= gpu.multiprocessors or rank <= 64:
                 break
-    return narrow._replace(n=min(narrow.n, max(triton.next_power_of_2(rank), 16))), widen
+    return narrow._replace(n=min(narrow.n, width)), 4 if rank <= 64 and K >= 2048 else 1, widen
 
 
 def choose_attention_tile(gpu: Gpu, length: int, size: int, itemsize: int) -> FloatTile:
@@ -192,3 +198,8 @@ def choose_packed_attention_tile(gpu: Gpu, is_decoding: bool, size: int, itemsiz
     if is_decoding or itemsize == 4:
         return AttentionTile(16, keys, stages, 4)
     return AttentionTile(64, keys, stages, 4)
+
+
+def choose_query_rows(rows: int, size: int, itemsize: int, int8: bool) -> int:
+    """Of a block that attends to the cache for several tokens. On codes, each takes two of the product's."""
+    return 64 if rows > 32 and size <= 128 and itemsize == 2 and not int8 else 32

@@ -174,6 +174,7 @@ def test_tokens_that_overflow_are_left_out():
     original = models.build()
     original.model.embed_tokens.weight[1] = 1e30  # every other sequence begins with it
     original.model.layers[0].input_layernorm = nn.Identity()
+    original.set_attn_implementation("eager")
     assert not original(torch.tensor([[1, 5]])).logits.isfinite().all()
     found = divisors(quantize(original))
     assert len(found) == 14 and all(each.isfinite().all() for each in found.values())

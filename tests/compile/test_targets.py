@@ -114,7 +114,12 @@ NARROW_ACCESSES = {
     "step on codes": 16,
     "packed mask": 8,
     "paged attention": 4,
+    "guesses on an INT8 cache": 32,
+    "turn on a float cache": 64,
+    "LoRA of a step, in": 2,
 }
+# These gather single words.
+WORD_ACCESSES = {"groups of experts": 64, "order of beams": 160, "sampling, out": 128}
 
 
 @pytest.mark.parametrize("sm", [80, 90])
@@ -123,7 +128,7 @@ def test_no_kernel_loses_its_wide_loads_and_stores(name, sm):
     """Where the compiler loses sight of an alignment, dozens of narrow accesses replace each wide one."""
     counts = accesses(PROGRAMS[name](Gpu(0, sm, 132)))
     assert counts and counts[1] + counts[2] <= NARROW_ACCESSES.get(name, 0)
-    assert counts[4] <= (64 if name == "groups of experts" else 20)
+    assert counts[4] <= WORD_ACCESSES.get(name, 20)
 
 
 def test_that_covers_every_kernel():
@@ -239,7 +244,9 @@ def test_attention_fits_and_multiplies_keys_as_int8(sm, size, group, dtype, int8
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 def test_low_rank_branches_fit_and_load_asynchronously(sm, dtype):
     for rows, gate in ((1225, None), (1225, "silu"), (8000, None)):
-        narrow, _, widen, _ = low_rank.plan_low_rank(Gpu(0, sm, 132), rows, rows, 4096, 4096, 256, gate, dtype)
+        columns = ((0, 4096), (4096, 4096))[: 2 if gate else 1]
+        form = low_rank.Branches(4096, 256, 4096 * len(columns), columns, gate, dtype, dtype)
+        narrow, _, widen, _ = low_rank.plan_low_rank(Gpu(0, sm, 132), rows, rows, form)
         assert "cp.async" in assembly(narrow) and "cp.async" in assembly(widen)
 
 

@@ -36,7 +36,7 @@ def test_one_graph_serves_every_length_and_a_growing_cache_bit_for_bit(kernel_de
     for length in (126, 1):
         inputs = prompt(ours, length)
         assert_identical(generate(ours, inputs), generate(ours, inputs, disable_compile=True))
-    assert len(graphs_of(ours).captured) == 1
+    assert graphs_of(ours).count("decode") == 1
 
 
 def test_an_unfused_model_reads_a_sliding_int8_cache_from_its_graph(kernel_device):
@@ -95,7 +95,7 @@ def test_a_call_after_a_failed_one(kernel_device, monkeypatch, error):
     with pytest.raises(error, match="on purpose"):
         generate(ours, prompt(ours, 5))
     assert_identical(generate(ours, inputs, 2), generate(ours, inputs, 2, disable_compile=True))
-    assert len(graphs_of(ours).captured) == 1
+    assert graphs_of(ours).count("decode") == 1
 
 
 def test_a_step_that_cannot_be_replayed_runs_without_a_graph(kernel_device):
@@ -173,7 +173,7 @@ def test_threads_share_a_model_while_it_captures(own_streams):
 
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(run, prompts)) == expected
-    assert len(graphs_of(ours).captured) == 3
+    assert graphs_of(ours).count("decode") == 3
 
 
 @torch.library.custom_op("tests::waits_for_the_gpu", mutates_args=())
@@ -255,9 +255,9 @@ def test_a_static_cache_still_goes_to_the_compiler():
 
 
 @pytest.mark.parametrize("hook", ["_sample", "get_compiled_call"])
-def test_a_method_that_transformers_no_longer_calls_is_found_out(kernel_device, hook, monkeypatch):
+def test_graphs_outlast_a_method_that_transformers_no_longer_calls(kernel_device, hook, monkeypatch):
     ours, plain = small_pair(kernel_device)
     monkeypatch.setattr(type(ours), hook, type(plain)._sample if hook == "_sample" else lambda self, _: self.__call__)
     inputs, options = prompt(ours, 2), {"tokens": 2, "output_hidden_states": True}
     assert_same(generate(ours, inputs, **options), generate(plain, inputs, **options))
-    assert hf_w8a8.summary(ours).graphs.startswith("none in the last call")
+    assert hf_w8a8.summary(ours).graphs == "1 captured"

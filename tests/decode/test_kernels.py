@@ -5,9 +5,11 @@ import random
 import pytest
 import torch
 
+from hf_w8a8.kv_cache.cache import GrowingCache, Int8Cache, with_windows
 from hf_w8a8.kv_cache.layer import GrowingLayer, KVShape
+from hf_w8a8.kv_cache.table import table_row
 from hf_w8a8.ops import dispatch, kv
-from hf_w8a8_kernels.operands import HeadLayout
+from hf_w8a8_kernels.operands import CacheRef, HeadLayout, MaskRef
 from tests.support import oracle
 from tests.support.attention import attend_to_cache
 from tests.support.backends import each_dtype
@@ -131,4 +133,82 @@ def test_the_keys_shift_and_divisor_are_those_of_the_definition(kernel_device, s
     keys[1, 1], keys[1, 2, -1, 1:] = 0, 0
     expected = kv.key_affine_of(keys)
     assert expected[:, :, 1].unique().numel() > 3
-    torch.testing.assert_close(dispatch.backend_for(keys.device).kernels.key_affine_of(keys), expected)
+    (layer := GrowingLayer(int8=True)).lazy_initialization(keys, keys)
+    torch.testing.assert_close(layer._buffers[3], expected)
+
+
+def check_several(device, dtype, int8, count, past=70, group=3, size=64, window=None, softcap=None, is_masked=False):
+    """Through a table, as a graph reads it."""
+    keys, values = states(2, 2, past + count, size, dtype, device)
+    queries, layer = torch.randn(2, count, 2 * group, size).to(device, dtype), GrowingLayer(int8, window)
+    shown = torch.rand(2, past + count) < (0.7 if is_masked else 2)
+    shown[:, past:] = True
+    mask = shown.to(device)
+    layer.update(keys[:, :, :past], values[:, :, :past])
+    table = torch.tensor(table_row(layer, mask if is_masked else None, count), device=device)
+    layer.update(keys[:, :, past:], values[:, :, past:])
+    options = 0.9 * size**-0.5, softcap
+    out = dispatch.kernels_for(queries.device).attend(
+        queries, 2, CacheRef(table.data_ptr()), int8, MaskRef(), *options, window
+    )
+
+    layer._dtypes = torch.float64, torch.float64
+    seen = layer.visible_to(count)
+    places = torch.arange(past + count)[-seen[0].shape[2] :]
+    for token in range(count):
+        is_visible = shown[:, places] & (places <= past + token) & (places > past + token - (window or 10**6))
+        expected = exact_attention(queries[:, token], *seen, is_visible.double().log(), *options)
+        tolerance = max(torch.finfo(dtype).eps, 5e-4 if int8 else 1e-5) * (1.5 + int8)
+        assert oracle.relative_error(out[:, token, None], expected) < tolerance
+
+
+@each_kind
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"count": 2, "group": 16},
+        {"count": 5, "past": 300, "is_masked": True},
+        {"count": 23, "window": 9, "past": 200, "size": 48},
+        {"count": 11, "softcap": 3.0, "past": 1, "group": 7},
+    ],
+    ids=str,
+)
+def test_several_tokens(kernel_device, options, int8):
+    check_several(kernel_device, torch.float16, int8, **options)
+
+
+@pytest.mark.gpu
+@each_dtype
+@each_kind
+@pytest.mark.parametrize(("size", "count"), [(128, 6), (128, 300), (256, 40)])
+def test_several_tokens_at_full_size(size, count, int8, dtype):
+    check_several("cuda", dtype, int8, count, past=2000, group=4, size=size, is_masked=count == 40)
+
+
+@each_kind
+@pytest.mark.parametrize("window", [None, 3])
+def test_beams_are_reordered_in_place_as_a_copy_would_be(kernel_device, int8, window):
+    cache = with_windows([window], Int8Cache if int8 else GrowingCache)
+    (layer,), copied, draw = cache.layers, GrowingLayer(int8, window), random.Random(0)
+    for step, count in enumerate((126, 1, 1, 1, 2, 1)):
+        for each in (layer, copied):
+            torch.manual_seed(step)
+            each.update(*states(3, 1, count, 16, torch.float16, kernel_device))
+            if step == 4:
+                each.crop(-1)
+        sources, address = (
+            torch.tensor(draw.choices(range(3), k=3) if step else [1, 2, 0]),
+            layer._buffers[0].data_ptr(),
+        )
+        cache.reorder_cache(sources)
+        copied.reorder_cache(sources)
+        assert layer._buffers[0].data_ptr() == address
+        assert all(map(torch.equal, layer.visible_to(0), copied.visible_to(0)))
+
+
+def test_reordering_leaves_alone_what_a_caller_holds(kernel_device):
+    cache = with_windows([None])
+    cache.update(*states(2, 1, 5, 16, torch.float16, kernel_device), 0)
+    before = (held := cache.layers[0].keys).clone()
+    cache.reorder_cache(torch.tensor([1, 0]))
+    assert torch.equal(held, before) and torch.equal(cache.layers[0].keys, before.flip(0))

@@ -6,7 +6,7 @@ from transformers import GenerationMixin
 
 from hf_w8a8.compat.cache import CACHE
 from hf_w8a8.generation import stepper
-from hf_w8a8.graphs.decode_step import CapturedStep
+from hf_w8a8.graphs.passes import CapturedPass
 from tests.decode.test_graphs import assert_identical, prompt, small_pair
 from tests.support.decoders import generate
 
@@ -22,8 +22,10 @@ class Streamer(list):
 @pytest.fixture
 def loads(monkeypatch):
     """One entry for each step that was given all its inputs."""
-    calls, call = [], CapturedStep.__call__
-    monkeypatch.setattr(CapturedStep, "__call__", lambda *arguments: calls.append(1) or call(*arguments))
+    calls, call = [], CapturedPass.__call__
+    monkeypatch.setattr(
+        CapturedPass, "__call__", lambda graph, step: calls.extend([1] * (step.count == 1)) or call(graph, step)
+    )
     return calls
 
 

@@ -8,7 +8,7 @@ import transformers
 
 import hf_w8a8
 from hf_w8a8 import models
-from hf_w8a8.generation.stepper import unsupported_model
+from hf_w8a8.generation.decoder import unsupported_model
 from hf_w8a8.graphs.cache import graphs_of
 from hf_w8a8.kv_cache.cache import GrowingCache
 from tests.support import decoders, interpreter, oracle

@@ -79,7 +79,7 @@ def test_transformers_own_methods_load_switch_and_save(tmp_path):
     assert torch.equal(logits(ours), without)
     ours.enable_adapters()
     ours.save_pretrained(tmp_path / "ours")
-    again = twins()[0]
+    again = twins(fuse=False)[0]
     again.load_adapter(tmp_path / "ours")
     assert torch.equal(logits(again), logits(ours))
 

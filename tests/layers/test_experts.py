@@ -125,7 +125,11 @@ def test_the_summary_counts_experts_and_routers_stay_float():
     model = hf_w8a8.quantize(build().bfloat16())
     report = {layer.name: layer for layer in hf_w8a8.summary(model).layers}
     stack = report["model.layers.0.mlp.experts.gate_up_proj"]
-    assert (stack.quantized, stack.bytes_before, stack.bytes_after) == (True, 12 * 96 * 64 * 2, 12 * 96 * (64 + 4))
+    assert (stack.quantized, stack.bytes_before, stack.bytes_after) == (
+        True,
+        12 * 96 * 64 * 2,
+        12 * 96 * (64 + 4) + 64 * 4,
+    )
     assert model.model.layers[0].mlp.gate.weight.dtype == torch.bfloat16
 
 

@@ -8,7 +8,7 @@ import torch
 
 from hf_w8a8.ops import dispatch, reference
 from hf_w8a8.ops.blocks import values_of
-from hf_w8a8_kernels.operands import HeadLayout, Rope
+from hf_w8a8_kernels.operands import HeadLayout, LowRank, Rope
 from tests.support import oracle
 from tests.support.backends import each_dtype
 from tests.support.blocks import assert_close, exact_norm, random_norm, random_part
@@ -146,10 +146,10 @@ def check_low_rank(ops, device, dtype, shape, K, N, rank, span, has_gaps, gate):
     x, base = torch.randn(*shape, K).to(device, dtype), torch.randn(*shape, count * N).to(device, dtype)
     downs = [(torch.randn(rank, K) / K**0.5).to(device, dtype) for _ in range(count)]
     ups = [(torch.randn(N, rank) / rank**0.5).to(device, dtype) for _ in range(count)]
-    branches = list(zip(downs, ups, (2.0, 0.5), strict=False))
+    branches = list(map(LowRank, downs, ups, (2.0, 0.5), (0, N)))
     is_image = torch.zeros(math.prod(shape), 1, dtype=torch.bool)
     is_image[span] = torch.rand(span.stop - span.start, 1) < (0.6 if has_gaps else 2)
-    added = torch.cat([scaling * x.double() @ down.double().T @ up.double().T for down, up, scaling in branches], -1)
+    added = torch.cat([scaling * x.double() @ down.double().T @ up.double().T for down, up, scaling, _ in branches], -1)
     expected = base.cpu().double() + added.cpu() * is_image.view(*shape, 1)
     x.view(-1, K)[~is_image[:, 0]] = math.nan  # text rows must not be read into the result
 
@@ -217,3 +217,18 @@ def test_rope_is_a_complex_product(ops, any_device, size, rope_dim, kind, angle_
         )
         heads[..., real], heads[..., imaginary] = rotated.real, rotated.imag
     assert_close(out, heads)
+
+
+@pytest.mark.parametrize(("M", "K"), [(3, 2100), (70, 2048)])
+def test_float32_adapters_on_some_of_three_merged_layers(ops, any_device, M, K):
+    x, base = torch.randn(M, K).to(any_device, torch.float16), torch.randn(M, 336).to(any_device, torch.float16)
+    for columns in (((0, 160), (160, 48), (208, 128)), ((0, 160), (208, 128))):
+        downs, ups = (
+            torch.randn(3, 8, K, device=any_device) / K**0.5,
+            [torch.randn(N, 8).to(any_device) for _, N in columns],
+        )
+        branches = list(map(LowRank, downs, ups, (2.0, 0.5, -1.0), (first for first, _ in columns)))
+        expected = base.double()
+        for down, up, scaling, first in branches:
+            expected[:, first : first + len(up)] += scaling * x.double() @ down.double().T @ up.double().T
+        assert oracle.relative_error(ops.add_low_rank(base.clone(), x, branches, slice(0, M), None), expected) < 1e-3

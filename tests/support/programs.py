@@ -2,8 +2,8 @@
 
 import torch
 
-from hf_w8a8_kernels import tiles
-from hf_w8a8_kernels.attention import decode, encoder_qk, kv_cache, rope
+from hf_w8a8_kernels import sampling, tiles
+from hf_w8a8_kernels.attention import decode, encoder_qk, kv_cache, reorder, rope
 from hf_w8a8_kernels.attention.int8 import int8_attention_program
 from hf_w8a8_kernels.attention.int8_operands import pack_program, transpose_program
 from hf_w8a8_kernels.attention.paged import paged_attention_program
@@ -35,7 +35,14 @@ def on_codes(gpu, queries):
 
 
 def low_rank_half(gpu, half):
-    return low_rank.plan_low_rank(gpu, 1225, 1225, 4096, 4096, 256, "silu", BF16)[2 * half]
+    return low_rank.plan_low_rank(
+        gpu, 1225, 1225, low_rank.Branches(4096, 256, 8192, ((0, 4096), (4096, 4096)), "silu", BF16, BF16)
+    )[2 * half]
+
+
+def lora_half(gpu, half):
+    form = low_rank.Branches(4096, 16, 6144, ((0, 4096), (4096, 1024), (5120, 1024)), None, BF16, torch.float32)
+    return low_rank.plan_low_rank(gpu, 1, 1, form)[2 * half]
 
 
 def batching_tile(gpu, is_decoding):
@@ -67,6 +74,13 @@ PROGRAMS = {
     "cache center": lambda gpu: kv_cache.key_affine_program(gpu, 8, 128, BF16),
     "step on a float cache": lambda gpu: decode.attention_program(gpu, FLOAT_CACHE, 4, True, False, torch.bool),
     "step on an INT8 cache": lambda gpu: decode.attention_program(gpu, INT8_CACHE, 4, True, False, torch.bool),
+    "guesses on an INT8 cache": lambda gpu: decode.attention_program(gpu, INT8_CACHE, 4, True, False, torch.bool, 32),
+    "turn on a float cache": lambda gpu: decode.attention_program(gpu, FLOAT_CACHE, 4, False, False, torch.bool, 64),
+    "order of beams": lambda gpu: reorder.reorder_program(gpu, INT8_CACHE, 8),
+    "sampling, in": lambda gpu: sampling.sampling_programs(gpu, 8192)[0],
+    "sampling, out": lambda gpu: sampling.sampling_programs(gpu, 8192)[1],
+    "LoRA of a step, in": lambda gpu: lora_half(gpu, 0),
+    "LoRA of a step, out": lambda gpu: lora_half(gpu, 1),
     "join of a step": lambda gpu: decode.join_program(gpu, 128, BF16, 16),
     "prompt on codes": lambda gpu: on_codes(gpu, 512),
     "step on codes": lambda gpu: on_codes(gpu, 1),

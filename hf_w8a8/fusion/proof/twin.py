@@ -18,6 +18,7 @@ from hf_w8a8.fusion.proof import surrogates
 from hf_w8a8.fusion.proof.surrogates import CacheSurrogate, Marker, Noise
 from hf_w8a8.fusion.proof.trace import AttentionCall, Trace, Watch
 from hf_w8a8.fusion.settings import ABSENT, Settings, settings_of
+from hf_w8a8.layers.adapters import LowRankWrapper
 from hf_w8a8.layers.experts import W8A8Experts
 from hf_w8a8.layers.linear import Operands, features, is_linear
 
@@ -104,7 +105,7 @@ class Twin:
         twin: nn.Module
         if path == self.called:
             twin = surrogates.BodySurrogate(self, path, self.arity)
-        elif is_linear(module):
+        elif is_linear(module := module.base_layer if isinstance(module, LowRankWrapper) else module):
             twin = surrogates.LinearSurrogate(self, path, *features(module))
         elif isinstance(module, W8A8Experts):
             twin = surrogates.ExpertsSurrogate(self, module.stack_shapes)

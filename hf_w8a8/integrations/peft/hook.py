@@ -12,6 +12,7 @@ from hf_w8a8.integrations.peft.lora import Int8Lora
 from hf_w8a8.integrations.peft.offloaded_adapters import runs_on
 from hf_w8a8.integrations.peft.partial_lora import ShowsPartialLora
 from hf_w8a8.integrations.peft.trained_modules import TrainsInFloat, int8_layers, note_dtype
+from hf_w8a8.layers.adapters import MixedBatch, is_peft, mixing
 from hf_w8a8.layers.linear import is_linear
 from hf_w8a8.layers.partial_lora import PartialLora
 
@@ -82,6 +83,11 @@ class ChecksFirst:
         else:
             super()._replace_module(parent, child_name, new_module, child)  # type: ignore[misc]
 
+    def _enable_peft_forward_hooks(self: Any, *args: Any, **kwargs: Any) -> Any:
+        """PEFT hands `adapter_names` on through a hook on each layer, which would rule out fusion and graphs."""
+        batch = _mixed_batch(self, kwargs)
+        return super()._enable_peft_forward_hooks(*args, **kwargs) if batch is None else mixing(batch)  # type: ignore[misc]
+
     def merge_adapter(self: Any, adapter_names: list[str] | None = None, *args: Any, **kwargs: Any) -> None:
         _check_merges(self.model, adapter_names)
         super().merge_adapter(adapter_names, *args, **kwargs)  # type: ignore[misc]
@@ -91,6 +97,23 @@ class ChecksFirst:
     ) -> Any:
         _check_merges(self.model, adapter_names)
         return super().merge_and_unload(progressbar, safe_merge, adapter_names)  # type: ignore[misc]
+
+
+def _mixed_batch(tuner: Any, kwargs: dict[str, Any]) -> MixedBatch | None:
+    """None leaves the call to PEFT, which also refuses what is wrong with it."""
+    names = kwargs.get("adapter_names")
+    if not isinstance(names, list | tuple) or not names or tuner.training:
+        return None
+    layers = list(filter(is_peft, tuner.model.modules()))
+    has_encoder = getattr(getattr(tuner.model, "config", None), "is_encoder_decoder", True)
+    if has_encoder or kwargs.get("alora_offsets") is not None or not all(isinstance(each, Int8Lora) for each in layers):
+        return None
+    if not {"__base__"}.union(*(each.lora_A for each in layers)).issuperset(names):
+        return None
+    beams = kwargs.get("num_beams")
+    return MixedBatch(
+        [name for name in names for _ in range(beams if isinstance(beams, int) else 1)], tuner.model.device
+    )
 
 
 def _unwrapped(module: Any) -> nn.Module:

@@ -13,10 +13,12 @@ from hf_w8a8.compat.class_swap import original_class
 from hf_w8a8.integrations.peft.checks import check_lora
 from hf_w8a8.integrations.peft.float_weights import divisors_of, float_layer, updated_tensors
 from hf_w8a8.integrations.peft.merging import MergesReversibly, shallow_copy
+from hf_w8a8.layers.adapters import LowRankWrapper, mixed_batch
 from hf_w8a8.layers.folds import Folds, folds_of
+from hf_w8a8_kernels.operands import LowRank
 
 
-class Int8Lora(MergesReversibly):
+class Int8Lora(MergesReversibly, LowRankWrapper):
     """Mixed into PEFT's LoRA layer when its base layer is INT8 or smoothed."""
 
     def update_layer(self: Any, adapter_name: str, r: int, lora_alpha: int, config: Any, **kwargs: Any) -> None:
@@ -30,6 +32,29 @@ class Int8Lora(MergesReversibly):
             self._modules["base_layer"] = layer
         if config.use_dora or folds_of(layer):
             self.lora_variant[adapter_name] = OnFloatChannels(self.lora_variant.get(adapter_name))
+
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_compiling() and (mixed := mixed_batch.get()):
+            kwargs["adapter_names"] = mixed.names
+        return super().forward(*args, **kwargs)  # type: ignore[misc]
+
+    def low_ranks(self: Any) -> dict[str, LowRank] | None:
+        mixed = mixed_batch.get()
+        if self.merged and (self.disable_adapters or mixed):  # PEFT then unmerges, or refuses
+            return None
+        asked = () if self.disable_adapters or self.merged else mixed.adapters if mixed else self.active_adapters
+        names = [name for name in asked if name in self.lora_A]
+        if len(set(names)) < len(names) or not all(map(self._is_plain, names)):
+            return None
+        return {name: LowRank(self.lora_A[name].weight, self.lora_B[name].weight, self.scaling[name]) for name in names}
+
+    def _is_plain(self: Any, name: str) -> bool:
+        halves, dropout = (self.lora_A[name], self.lora_B[name]), self.lora_dropout[name]
+        are_products = all(type(half) is nn.Linear and half.bias is None for half in halves)
+        is_idle = type(dropout) is nn.Identity or (type(dropout) is nn.Dropout and not dropout.training)
+        return (
+            are_products and is_idle and name not in self.lora_variant and isinstance(self.scaling[name], int | float)
+        )
 
     def _merged_tensors(self: Any, layer: nn.Module, names: list[str]) -> dict[str, torch.Tensor]:
         twin = _float_twin(self, layer)

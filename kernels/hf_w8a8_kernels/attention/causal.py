@@ -25,13 +25,14 @@ def causal_program(gpu: Gpu, size: int, dtype: torch.dtype) -> CudaProgram:
         f"typedef {type_name(dtype)} T;",
     )
     source = assemble({"SIZE": size}, generated, "attention/causal_attention.cu")
-    return CudaProgram("causal_attention", source, gpu, threads=384, maps=4, fields="5qd")
+    return CudaProgram("causal_attention", source, gpu, threads=384, maps=4, fields="6qd")
 
 
 def attend_causally(
     queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, scaling: float, last_only: bool = False
 ) -> torch.Tensor:
-    """[batch, heads, tokens, size] to [batch, tokens, heads * size]. Keys and values may have fewer heads.
+    """[batch, heads, tokens, size] to [batch, tokens, heads * size]. Keys and values may have fewer heads,
+    and a multiple of 128 earlier tokens.
 
     `scaling` is positive. With `last_only`, the rows before the last may be left unwritten.
     """
@@ -43,7 +44,7 @@ def attend_causally(
         for (tensor, (address, *strides)), rows in zip(located, (_TOKENS, _TOKENS, _TOKENS, 16), strict=True)
     ]
     tiles = 1 if last_only else cdiv(tokens, _TOKENS)
-    fields = tokens, heads, heads // keys.shape[1], batch * heads, tiles, scaling
+    fields = tokens, heads, heads // keys.shape[1], batch * heads, tiles, (keys.shape[2] - tokens) // _TOKENS, scaling
     program = causal_program(gpu, size, queries.dtype)
     program.launch(min(batch * heads * tiles, gpu.multiprocessors), SHARED_BYTES, *maps, *fields)
     return out.flatten(2)

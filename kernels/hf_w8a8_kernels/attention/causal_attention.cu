@@ -6,7 +6,7 @@
 constexpr int TOKENS = 128, BOX = TOKENS * 128, BOXES = SIZE / 64, STAGES = 2;
 
 struct Arguments {
-  i64 tokens, heads, group, sequences, tiles;  // `sequences` counts each head
+  i64 tokens, heads, group, sequences, tiles, past;  // `sequences` counts each head; `past` tiles of keys come first
   double scaling;
 };
 
@@ -148,7 +148,7 @@ DEVICE void attend(Shared& shared, const Arguments& a, const TensorMap* out) {
     pack_weights();
 
 #pragma unroll 1
-    for (int step = 0; step < tile; ++step) {
+    for (int step = 0; step < tile + (int)a.past; ++step) {
       const u64 right = describe_matrix(keys.take());
       take_turn();
       score(right);
@@ -216,10 +216,10 @@ extern "C" __global__ __launch_bounds__(384, 1) void causal_attention(
   if (threadIdx.x > 256) return;
   work_through(a, [&](int tile, int head, int batch) {
     const int shared_head = head / (int)a.group;
-    keys.fill(&all_keys, tile, shared_head, batch);
+    keys.fill(&all_keys, tile + (int)a.past, shared_head, batch);
     queries.fill(&all_queries, tile, head, batch);
 #pragma unroll 1
-    for (; tile >= 0; --tile) {
+    for (tile += (int)a.past; tile >= 0; --tile) {
       if (tile > 0) keys.fill(&all_keys, tile - 1, shared_head, batch);
       values.fill(&all_values, tile, shared_head, batch);
     }

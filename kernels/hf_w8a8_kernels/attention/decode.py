@@ -1,7 +1,8 @@
-"""Attention of one new token to a float or INT8 cache.
+"""Attention of new tokens to a float or INT8 cache, which holds them already.
 
-A block takes all the query heads of one KV head, over one split of the tokens. The grid depends on the batch alone, and
-the splits are worked out on the GPU, so a captured launch serves every length. A second kernel joins the partials.
+A block takes all the query heads of one KV head, for one token or a few, over one split of the cache. The grid depends
+on the queries alone, and the splits are worked out on the GPU, so a captured launch serves every length. A second
+kernel joins the partials.
 """
 
 import functools
@@ -24,6 +25,7 @@ from hf_w8a8_kernels.common import float_product, prefetch, with_aligned_rows
 from hf_w8a8_kernels.launch.program import Gpu, Program, describe_gpu, element_type, multiple_of_16, pointer_to
 from hf_w8a8_kernels.operands import CacheRef, MaskRef
 from hf_w8a8_kernels.quantize.rows import magnitude_bits, scale_of
+from hf_w8a8_kernels.tiles import choose_query_rows
 
 _MAX_SPLITS = 64
 _LOG2_E = tl.constexpr(1.4426950408889634)
@@ -77,6 +79,8 @@ def _one_of_pair(pairs: tl.tensor, DTYPE: tl.constexpr, PACKED: tl.constexpr, HI
 def _attention_kernel(
     queries: tl.tensor,
     query_stride: tl.tensor,
+    token_stride: tl.tensor,
+    T: tl.tensor,
     out: tl.tensor,
     partials: tl.tensor,
     splits: tl.tensor,
@@ -99,20 +103,30 @@ def _attention_kernel(
     OVERLAP: tl.constexpr,
     GROUP: tl.constexpr,
     ROWS: tl.constexpr,
+    QUERIES: tl.constexpr,
     MASK: tl.constexpr,
     TOKENS: tl.constexpr,
     STAGES: tl.constexpr,
     PACKED: tl.constexpr,
 ) -> None:
+    """A block has QUERIES of the T new tokens, each with a row for every query head. With 1, T is 1."""
     DTYPE: tl.constexpr = queries.dtype.element_ty
     split, head = tl.program_id(0) % splits, (tl.program_id(0) // splits).to(tl.int64)
+    if QUERIES > 1:  # the last tokens have the most keys, so they start first
+        all_heads = tl.num_programs(0) // splits // tl.cdiv(T, QUERIES)
+        first = (tl.cdiv(T, QUERIES) - 1 - tl.program_id(0) // splits // all_heads) * QUERIES
+        head %= all_heads
     batch = head // KV_HEADS
     cache_ref = (table, keys, values, scales, key_affine, capacity, slot)
     key_rows, value_rows, key_scales, value_scales, affine, newest = locate_head(cache_ref, head, DTYPE, SIZE, ROTATION)
     mask_address = from_table(table, MASK_ADDRESS, mask)
     mask_row = mask_address.to(tl.pointer_type(MASK)) + batch * from_table(table, MASK_STRIDE, mask_stride)
 
-    oldest = tl.maximum(newest - window + 1, 0)
+    if QUERIES > 1:
+        own = newest + first + tl.arange(0, ROWS)[:, None] // GROUP
+        oldest, newest = tl.maximum(newest + first - window + 1, 0), newest + tl.minimum(first + QUERIES, T) - 1
+    else:
+        oldest = tl.maximum(newest - window + 1, 0)
     first_tile = oldest // TOKENS
     tiles = tl.cdiv(newest // TOKENS + 1 - first_tile, splits)
     begin = (first_tile + split * tiles) * TOKENS
@@ -130,18 +144,24 @@ def _attention_kernel(
         gdc_launch_dependents()
         gdc_wait()
 
-    inside = (group[:, None] < GROUP) & (channels < SIZE)
-    query_heads = head * GROUP + group
+    loaded = tl.arange(0, 2 * ROWS if ROTATION else ROWS)[:, None] % ROWS
+    queries += batch * query_stride + head % KV_HEADS * (GROUP * SIZE)
+    if QUERIES > 1:
+        rows = tl.minimum(T - first, QUERIES) * GROUP
+        query_heads = ((batch * T + first + group // GROUP) * KV_HEADS + head % KV_HEADS) * GROUP + group % GROUP
+        queries += (first + loaded // GROUP) * token_stride + loaded % GROUP * SIZE
+    else:
+        rows, query_heads = GROUP, head * GROUP + group
+        queries += loaded * SIZE
+    inside = (group[:, None] < rows) & (channels < SIZE)
     # Each partial is its mean of the values, then the base-2 logarithm of its weight.
     if partials is not None:
         records = partials + (query_heads * splits + split) * (SIZE + 16)
         if begin >= end:
-            tl.store(records + SIZE, float("-inf"), group < GROUP)
+            tl.store(records + SIZE, float("-inf"), group < rows)
             return
 
-    queries += batch * query_stride + head % KV_HEADS * (GROUP * SIZE)
-    loaded = tl.arange(0, 2 * ROWS if ROTATION else ROWS)[:, None] % ROWS
-    query = tl.load(queries + loaded * SIZE + channels, (loaded < GROUP) & (channels < SIZE), 0.0)
+    query = tl.load(queries + channels, (loaded < rows) & (channels < SIZE), 0.0)
     if ROTATION:
         # Softmax does not see the keys' shift, but the soft cap does.
         of_shift = _once(tl.sum(query * tl.load(affine + channels, channels < SIZE, 0.0), 1)) * scaling
@@ -180,7 +200,10 @@ def _attention_kernel(
             visible &= this_mask != 0
         else:
             scores += this_mask.to(tl.float32)[None, :]
-        scores = tl.where(visible[None, :], scores * _LOG2_E, float("-inf"))
+        is_seen = visible[None, :]
+        if QUERIES > 1:
+            is_seen &= (slots[None, :] <= own) & (slots[None, :] > own - window)
+        scores = tl.where(is_seen, scores * _LOG2_E, float("-inf"))
 
         new_largest = tl.maximum(largest, tl.max(scores, 1))
         rescale, weight = tl.exp2(largest - new_largest)[:, None], tl.exp2(scores - new_largest[:, None])
@@ -205,7 +228,7 @@ def _attention_kernel(
         tl.store(out + query_heads[:, None] * SIZE + channels, mean, inside)
     else:
         tl.store(records[:, None] + channels, mean, inside)
-        tl.store(records + SIZE, largest + tl.log2(weight_sum), group < GROUP)
+        tl.store(records + SIZE, largest + tl.log2(weight_sum), group < rows)
 
 
 @triton.jit
@@ -233,15 +256,18 @@ def _join_kernel(
 
 @functools.cache
 def attention_program(
-    gpu: Gpu, heads: Heads, group: int, is_split: bool, is_capped: bool, mask_dtype: torch.dtype
+    gpu: Gpu, heads: Heads, group: int, is_split: bool, is_capped: bool, mask_dtype: torch.dtype, rows: int = 0
 ) -> Program:
+    """For one token or, with the `rows` of a block, for several."""
     row_bytes = triton.next_power_of_2(heads.size) * (1 if heads.int8 else heads.dtype.itemsize)
-    tokens = min(16384 // row_bytes, 32 if heads.dtype.itemsize == 4 else 128)
+    tokens = min(16384 // row_bytes, 32 if heads.dtype.itemsize == 4 else 64 if rows else 128)
     stages = 3 if gpu.capability in (90, 100) else 2  # the others have less shared memory
     tensor = multiple_of_16(pointer_to(heads.dtype))
     types = {
         "queries": tensor,
         "query_stride": multiple_of_16("i64"),
+        "token_stride": multiple_of_16("i64") if rows else None,
+        "T": "i32" if rows else None,
         "out": tensor,
         "partials": multiple_of_16(pointer_to(torch.float32)) if is_split else None,
         "splits": "i32",
@@ -251,7 +277,8 @@ def attention_program(
     }
     constants = heads.constants(gpu) | {
         "GROUP": group,
-        "ROWS": max(triton.next_power_of_2(group), 8),
+        "ROWS": rows or max(triton.next_power_of_2(group), 8),
+        "QUERIES": rows // group or 1,
         "MASK": element_type(mask_dtype),
         "TOKENS": tokens,
         "STAGES": stages,
@@ -288,10 +315,13 @@ def count_splits(gpu: Gpu, all_heads: int) -> int:
 
 @functools.lru_cache(maxsize=1024)
 def _plan(
-    gpu: Gpu, heads: Heads, batch: int, group: int, is_capped: bool, mask_dtype: torch.dtype
-) -> tuple[Program, int]:
-    splits = count_splits(gpu, batch * heads.kv_heads)
-    return attention_program(gpu, heads, group, splits > 1, is_capped, mask_dtype), splits
+    gpu: Gpu, heads: Heads, batch: int, T: int, group: int, is_capped: bool, mask_dtype: torch.dtype
+) -> tuple[Program, int, int]:
+    """With the blocks of one split, and the splits."""
+    rows = 0 if T == 1 else choose_query_rows(T * group, heads.size, heads.dtype.itemsize, heads.int8)
+    blocks = batch * heads.kv_heads * triton.cdiv(T, rows // group or 1)
+    splits = count_splits(gpu, blocks)
+    return attention_program(gpu, heads, group, splits > 1, is_capped, mask_dtype, rows), blocks, splits
 
 
 def attend(
@@ -304,19 +334,20 @@ def attend(
     softcap: float | None,
     window: int | None,
 ) -> torch.Tensor:
-    """`queries` [batch, heads, size] attend to the slots up to `cache_ref`'s own, or to the last `window` of them.
+    """`queries` [batch, tokens, heads, size] are of the slots from `cache_ref`'s own on. Each attends to those up to
+    its own, or to the last `window` of them.
 
-    With a table, the mask is the one in it. The result is [batch, 1, heads * size].
+    With a table, the mask is the one in it. The result is [batch, tokens, heads * size].
     """
-    batch, query_heads, size = queries.shape
-    queries, located = with_aligned_rows(queries if queries.stride(1) == size else queries.contiguous())
+    batch, T, query_heads, size = queries.shape
+    queries, located = with_aligned_rows(queries if queries.stride(2) == size else queries.contiguous())
     gpu, heads = describe_gpu(queries.get_device()), Heads(kv_heads, size, queries.dtype, int8)
-    program, splits = _plan(gpu, heads, batch, query_heads // kv_heads, softcap is not None, mask.dtype)
-    out = queries.new_empty((batch, 1, query_heads * size))
-    partials = queries.new_empty((batch * query_heads * splits, size + 16), dtype=torch.float32) if splits > 1 else out
-    tensors = *located[:2], out.data_ptr(), partials.data_ptr()
+    program, blocks, splits = _plan(gpu, heads, batch, T, query_heads // kv_heads, softcap is not None, mask.dtype)
+    out, records = queries.new_empty((batch, T, query_heads * size)), batch * T * query_heads * splits
+    partials = queries.new_empty((records, size + 16), dtype=torch.float32) if splits > 1 else out
+    tensors = *located[:3], T, out.data_ptr(), partials.data_ptr()
     options = splits, scaling, softcap, min(window or 2**30, 2**30)
-    program.launch(batch * kv_heads * splits, *tensors, *options, *cache_ref, mask.address, mask.stride)
+    program.launch(blocks * splits, *tensors, *options, *cache_ref, mask.address, mask.stride)
     if splits > 1:
         join_partials(gpu, partials, out, splits)
     return out

@@ -16,7 +16,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from hf_w8a8_kernels.common import with_aligned_rows
 from hf_w8a8_kernels.launch.program import Gpu, Program, describe_gpu, multiple_of_16, pointer_to
-from hf_w8a8_kernels.operands import CacheRef, Column
+from hf_w8a8_kernels.operands import CacheRef, Column, Packing
 from hf_w8a8_kernels.quantize.rows import magnitude_bits, rotate_blocks, round_to_codes, scale_of
 
 BUFFER = multiple_of_16(pointer_to(torch.int8))
@@ -29,7 +29,9 @@ CACHE_REF_TYPES = {
 
 
 # A kernel reads only constants of Triton's own type.
-KEYS, VALUES, SCALES, KEY_AFFINE, CAPACITY, SLOT, MASK_ADDRESS, MASK_STRIDE, _ = (tl.constexpr(int(c)) for c in Column)
+KEYS, VALUES, SCALES, KEY_AFFINE, CAPACITY, SLOT, MASK_ADDRESS, MASK_STRIDE, LENGTH = (
+    tl.constexpr(int(c)) for c in Column
+)
 
 
 class Heads(NamedTuple):
@@ -128,6 +130,7 @@ def _write_kernel(
     value_batch_stride: tl.tensor,
     value_head_stride: tl.tensor,
     value_token_stride: tl.tensor,
+    bounds: tl.tensor,
     T: tl.tensor,
     table: tl.tensor,
     keys: tl.tensor,
@@ -152,30 +155,46 @@ def _write_kernel(
         gdc_launch_dependents()
 
     channels = tl.arange(0, PADDED)[None, :]
-    inside = (tokens[:, None] < T) & (channels < SIZE)
+    inside, rows = (tokens[:, None] < T) & (channels < SIZE), tokens[:, None]
+    if bounds is not None:
+        rows += tl.load(bounds + batch + 1) - T
+        inside &= rows >= tl.load(bounds + batch)
     new_keys += batch * key_batch_stride + head * key_head_stride
     new_values += batch * value_batch_stride + head * value_head_stride
-    key_rows = tl.load(new_keys + tokens[:, None] * key_token_stride + channels, inside, 0.0)
-    value_rows = tl.load(new_values + tokens[:, None] * value_token_stride + channels, inside, 0.0)
+    key_rows = tl.load(new_keys + rows * key_token_stride + channels, inside, 0.0)
+    value_rows = tl.load(new_values + rows * value_token_stride + channels, inside, 0.0)
     store_rows(key_rows, located, tokens, tokens < T, True, SIZE, ROTATION)
     store_rows(value_rows, located, tokens, tokens < T, False, SIZE, ROTATION)
 
 
 @functools.cache
-def write_program(gpu: Gpu, heads: Heads) -> Program:
+def write_program(gpu: Gpu, heads: Heads, is_packed: bool = False) -> Program:
     types: dict[str, str | None] = {}
     for name in ("key", "value"):
         types[f"new_{name}s"] = multiple_of_16(pointer_to(heads.dtype))
         types |= {f"{name}_{axis}_stride": multiple_of_16("i64") for axis in ("batch", "head", "token")}
-    return Program(_write_kernel, gpu, types | {"T": "i32"} | CACHE_REF_TYPES, heads.constants(gpu), warps=4)
+    return Program(
+        _write_kernel,
+        gpu,
+        types | {"bounds": pointer_to(torch.int32) if is_packed else None, "T": "i32"} | CACHE_REF_TYPES,
+        heads.constants(gpu),
+        warps=4,
+    )
 
 
-def write(keys: torch.Tensor, values: torch.Tensor, cache_ref: CacheRef, int8: bool) -> None:
-    """Puts float [batch, heads, tokens, size] into the slots from `cache_ref`'s on. `size` is a multiple of 16."""
-    batch, kv_heads, T, size = keys.shape
-    (keys, of_keys), (values, of_values) = with_aligned_rows(keys), with_aligned_rows(values)
-    program = write_program(describe_gpu(keys.get_device()), Heads(kv_heads, size, keys.dtype, int8))
-    program.launch(batch * kv_heads * -(-T // 16), *of_keys, *of_values, T, *cache_ref)
+def write(
+    keys: torch.Tensor, values: torch.Tensor, cache_ref: CacheRef, int8: bool, packing: Packing | None = None
+) -> None:
+    """Puts float [batch, heads, tokens, size] into the slots from `cache_ref`'s on. `size` is a multiple of 16.
+
+    With a `packing`, their one row holds all sequences, which get zeros on their left up to its width.
+    """
+    (batch, kv_heads, T, size), bounds = keys.shape, 0
+    if packing:
+        batch, T, bounds = len(packing.bounds) - 1, packing.width, packing.bounds.data_ptr()
+    (keys, of_keys), (values, of_values) = with_aligned_rows(keys), with_aligned_rows(values)  # one row has stride 0
+    program = write_program(describe_gpu(keys.get_device()), Heads(kv_heads, size, keys.dtype, int8), bool(packing))
+    program.launch(batch * kv_heads * -(-T // 16), *of_keys, *of_values, bounds, T, *cache_ref)
 
 
 @triton.jit
@@ -189,6 +208,7 @@ def _key_affine_kernel(
     last_keys: tl.tensor,
     batch_stride: tl.tensor,
     head_stride: tl.tensor,
+    table: tl.tensor,
     key_affine: tl.tensor,
     KV_HEADS: tl.constexpr,
     HALF: tl.constexpr,
@@ -208,7 +228,7 @@ def _key_affine_kernel(
     ranks = tl.sum((sizes[None, :] <= sizes[:, None]).to(tl.int32), 1)
     threshold = 6 * tl.min(tl.where(ranks > HALF // 2, sizes, float("inf")))
     divisor = tl.where(sizes > threshold, tl.minimum(tl.sqrt_rn(tl.div_rn(sizes, threshold)), 4.0), 1.0)
-    key_affine += head * 4 * HALF + pair
+    key_affine = buffer_at(table, KEY_AFFINE, key_affine, tl.float32) + head * 4 * HALF + pair
     tl.store(key_affine, low, is_pair)
     tl.store(key_affine + HALF, high, is_pair)
     tl.store(key_affine + 2 * HALF, divisor, is_pair)
@@ -219,16 +239,14 @@ def _key_affine_kernel(
 def key_affine_program(gpu: Gpu, kv_heads: int, size: int, dtype: torch.dtype) -> Program:
     types: dict[str, str | None] = {"last_keys": pointer_to(dtype), "batch_stride": "i64", "head_stride": "i64"}
     constants = {"KV_HEADS": kv_heads, "HALF": size // 2, "PADDED": triton.next_power_of_2(size // 2)}
-    types["key_affine"], constants["OVERLAP"] = pointer_to(torch.float32), gpu.overlaps_launches
-    return Program(_key_affine_kernel, gpu, types, constants, warps=4)
+    types |= {"table": "i64", "key_affine": BUFFER}
+    return Program(_key_affine_kernel, gpu, types, constants | {"OVERLAP": gpu.overlaps_launches}, warps=4)
 
 
-def key_affine_of(keys: torch.Tensor) -> torch.Tensor:
-    """The `key_affine` for sequences that begin with these keys: the last one, and divisors for its outlying pairs."""
+def write_key_affine(keys: torch.Tensor, cache_ref: CacheRef) -> None:
+    """For sequences that begin with these keys: the last one, and divisors for its outlying pairs."""
     keys = keys if keys.stride(-1) == 1 else keys.contiguous()
     (batch, kv_heads, T, size), strides = keys.shape, keys.stride()
-    key_affine = keys.new_empty((batch, kv_heads, 2, size), dtype=torch.float32)
     last = keys.data_ptr() + (T - 1) * strides[2] * keys.element_size()
     program = key_affine_program(describe_gpu(keys.get_device()), kv_heads, size, keys.dtype)
-    program.launch(batch * kv_heads, last, *strides[:2], key_affine.data_ptr())
-    return key_affine
+    program.launch(batch * kv_heads, last, *strides[:2], cache_ref.table, cache_ref.key_affine)

@@ -55,13 +55,13 @@ weights_are_steady = ContextVar("weights_are_steady", default=0)
 
 
 @contextlib.contextmanager
-def steady_weights() -> Iterator[None]:
+def steady_weights(are_steady: bool = True) -> Iterator[None]:
     """For a graph that writes no weights.
 
     The streaming GEMM reads its weights as soon as it starts. A quantizing kernel therefore lets it start only once
     all before has ended. In here it need not wait, and memory stays busy from one GEMM to the next.
     """
-    token = weights_are_steady.set(1)
+    token = weights_are_steady.set(int(are_steady))
     try:
         yield
     finally:

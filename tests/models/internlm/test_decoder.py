@@ -172,4 +172,4 @@ def test_a_peft_adapter_and_the_partial_lora_both_learn(folder_of):
     with torch.enable_grad():
         adapted.train()(**inputs, use_cache=False).logits.square().mean().backward()
     assert layer.lora_B["default"].weight.grad.any() and layer.base_layer.Plora_B.weight.grad.any()
-    assert hf_w8a8.summary(model.eval()).fusion.startswith("2 of 4")
+    assert hf_w8a8.summary(model.eval()).fusion == "4 of 4"

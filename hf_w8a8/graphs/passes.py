@@ -1,0 +1,241 @@
+"""A decoder's pass over some new tokens, in fixed shapes: a step, a few guessed tokens, or a short prompt.
+
+It serves any cache of its form, at any length, and keeps nothing of a call. Tokens are padded on the right, where
+causal attention never looks, with copies of the last: any other could overflow. Their slots in the cache stay free.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from itertools import chain
+from typing import Any, NamedTuple
+
+import numpy
+import torch
+from transformers import Cache, PreTrainedModel
+
+from hf_w8a8.compat.cache import CACHE
+from hf_w8a8.compat.private import disable_current_modes, tree_map_only
+from hf_w8a8.fallback import Uncapturable
+from hf_w8a8.graphs import capture, dynamic_rope
+from hf_w8a8.graphs.cache import bucket
+from hf_w8a8.graphs.handles import serving_handles
+from hf_w8a8.kv_cache.cache import GrowingCache
+from hf_w8a8.kv_cache.layer import GrowingLayer, KVShape
+from hf_w8a8.kv_cache.table import TABLE_STRIDE, StandInLayer, TableLayer, blank_mask, staged, table_row
+from hf_w8a8.layers.adapters import MixedBatch, mixed_batch, mixing
+from hf_w8a8.ops.dispatch import kernels_for
+
+KEPT = "logits_to_keep"
+_STEADY_ROWS = 64  # with more, a GEMM that starts early only takes room from the kernel before it
+
+
+class Pass(NamedTuple):
+    """`inputs` are the model's keyword arguments besides the cache and the mask. With several tokens, each tensor among
+    them has one entry for each token.
+
+    `kv_shapes` are those of the cache's layers that the pass writes. `mask` is bool, and reaches to the `padded` end.
+    """
+
+    cache: GrowingCache
+    kv_shapes: Sequence[KVShape]
+    mask: torch.Tensor | None
+    inputs: dict[str, Any]
+    count: int = 1  # type: ignore[assignment]
+
+    @property
+    def layers(self) -> list[GrowingLayer]:
+        return self.cache.layers[: len(self.kv_shapes)]
+
+    @property
+    def padded(self) -> int:
+        return bucket(self.count)
+
+    @property
+    def kept(self) -> int:
+        """How many of the last logits are picked out of the padded ones. 0 where all are computed."""
+        wanted = self.inputs.get(KEPT) or 0
+        return wanted if wanted < self.count else 0
+
+    def take_back(self) -> None:
+        """A pass leaves nothing but its tokens in the cache."""
+        for layer in self.layers:
+            layer.take_back(self.count)
+
+
+def token_axis(name: str) -> int:
+    return 1 if name == "inputs_embeds" else -1
+
+
+def last_logits(outputs: Any) -> torch.Tensor:
+    return outputs.logits[:, -1].to(torch.float32, copy=True)
+
+
+def check_writes(layers: Sequence[StandInLayer]) -> None:
+    if any(layer.writes != 1 for layer in layers):
+        raise Uncapturable("the pass does not write once to each layer of the cache")
+
+
+class FixedPass:
+    """The tensors that a pass reads. Run from Python, it gives the very bits of its graph."""
+
+    def __init__(self, call: Pass) -> None:
+        self._device = device = call.kv_shapes[0].device
+        padded, kept, width = call.padded, bucket(call.kept), len(TABLE_STRIDE)
+        # Tensors made in inference mode could not be refilled outside it.
+        with torch.inference_mode(False), torch.no_grad():
+            tensors = {name: value for name, value in call.inputs.items() if torch.is_tensor(value)}
+            self._inputs = {name: _padded_like(name, value, call) for name, value in tensors.items()}
+            self._numbers = torch.empty(len(call.layers) * width + padded + kept, dtype=torch.int64, device=device)
+            table, self._rows, of_logits = self._numbers.split([len(call.layers) * width, padded, kept])
+            self._table, blank = table.view(-1, width), blank_mask(call.kv_shapes[0].batch, device)
+            self._mixed = (mixed := mixed_batch.get()) and MixedBatch(mixed.names, device, mixed.index.clone())
+        self._layers = [
+            TableLayer(*each, padded, blank) for each in zip(call.layers, self._table, call.kv_shapes, strict=True)
+        ]
+        for layer in self._layers:
+            layer.is_dense = layer.is_empty and call.mask is None
+        self._table_cache = Cache(layers=self._layers)
+        self._arguments = call.inputs | self._inputs | {CACHE: self._table_cache, "attention_mask": blank}
+        if padded > 1 and KEPT in call.inputs:
+            self._arguments[KEPT] = of_logits if kept else 0
+
+    def run(self, forward: Callable[..., Any], call: Pass) -> Any:
+        self._load(call)
+        outputs = forward(**self._arguments)
+        check_writes(self._layers)
+        self._count(call.layers, call.count)
+        return self._results(outputs, call, torch.Tensor.contiguous)
+
+    def _load(self, call: Pass) -> None:
+        count, padded, kept, rows = call.count, call.padded, call.kept, list[int]()
+        for layer, kv_shape in zip(call.layers, call.kv_shapes, strict=True):
+            if not layer.cumulative_length:
+                layer.begin(kv_shape, padded)
+            rows += table_row(layer, call.mask, padded)
+        tokens = numpy.r_[:padded, count - kept : count - kept + bucket(kept)].clip(max=count - 1)
+        self._numbers.copy_(staged(numpy.concatenate([rows, tokens]), self._device), non_blocking=True)
+        for name, fixed in self._inputs.items():
+            if count == padded:
+                fixed.copy_(call.inputs[name])
+            else:
+                torch.index_select(call.inputs[name], token_axis(name), self._rows, out=fixed)
+        if self._mixed and (mixed := mixed_batch.get()):
+            self._mixed.index.copy_(mixed.index)
+
+    def _count(self, layers: list[GrowingLayer], count: int) -> None:
+        for layer in layers:
+            layer.cumulative_length += count
+
+    def _results(self, outputs: Any, call: Pass, own: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+        fields = dict(outputs)
+        if call.padded > 1:
+            fields["logits"] = fields["logits"][:, : call.kept or call.count]
+            if "hidden_states" in fields:
+                fields["hidden_states"] = tuple(each[:, : call.count] for each in fields["hidden_states"])
+        for name, value in fields.items():
+            fields[name] = (
+                call.cache
+                if value is self._table_cache
+                else own(value)
+                if torch.is_tensor(value)
+                else tree_map_only(torch.Tensor, own, value)
+            )
+        return type(outputs)(**fields)
+
+
+def _padded_like(name: str, tensor: torch.Tensor, call: Pass) -> torch.Tensor:
+    shape = list(tensor.shape)
+    if call.count > 1:
+        shape[token_axis(name)] = call.padded
+    return tensor.new_empty(shape)
+
+
+class CapturedPass(FixedPass):
+    """`forward` is the model's own. Calls must take turns."""
+
+    def __init__(
+        self, model: PreTrainedModel, forward: Callable[..., Any], call: Pass, memory: capture.MemoryPool
+    ) -> None:
+        super().__init__(call)
+        self._memory = memory
+        self._ropes: list[tuple[Callable[[], Any], Any]] = []
+        self._ticket: object = None
+        with torch.inference_mode(False), torch.no_grad():
+            self._stride = torch.tensor(TABLE_STRIDE, device=self._device)
+            self._load(call)
+            self._capture(model, forward, call)
+
+    def __call__(self, call: Pass) -> Any:
+        self._load(call)
+        self._run(call.layers, call.count)
+        return self._results(self._outputs, call, functools.partial(torch.clone, memory_format=torch.contiguous_format))
+
+    def lend(self) -> object:
+        """Return a ticket that lets the caller replay without reloading inputs, until another call uses this graph."""
+        self._ticket = object()
+        return self._ticket
+
+    def follow_up(self, ticket: object, layers: list[GrowingLayer], tokens: torch.Tensor) -> torch.Tensor | None:
+        """The float32 logits of the next step, for which the cache and the mask must have room. None if void."""
+        if ticket is not self._ticket:
+            return None
+        self._memory.wait_for_replays(self._device)
+        self._inputs["input_ids"].copy_(tokens)
+        self._run(layers, 1)
+        return last_logits(self._outputs)
+
+    def _run(self, layers: list[GrowingLayer], count: int) -> None:
+        for compute, angles in self._ropes:
+            torch._foreach_copy_(angles, compute())
+        self._replay()
+        self._count(layers, count)
+
+    def _load(self, call: Pass) -> None:
+        self._ticket = None
+        self._memory.wait_for_replays(self._device)
+        super()._load(call)
+
+    def _capture(self, model: PreTrainedModel, forward: Callable[..., Any], call: Pass) -> None:
+        """The dry run writes the new tokens' slots, which is harmless: whatever runs next writes them again."""
+        lasting = [self._numbers, self._arguments["attention_mask"], *self._inputs.values()]
+        lasting += [self._mixed.index] if self._mixed else []
+        dry_run = capture.DryRun(chain(lasting, model.parameters(), model.buffers()), self._device)
+
+        def run(lift: Callable[..., Any]) -> Any:
+            token = dynamic_rope.lifter.set(lift)
+            try:  # what a mixed batch derives from its index must be derived anew in the graph
+                with mixing(self._mixed and MixedBatch(self._mixed.names, self._device, self._mixed.index)):
+                    return forward(**self._arguments)
+            finally:
+                dynamic_rope.lifter.reset(token)
+
+        def lift(rope: Callable[..., Any], like: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+            positions = [value for value in (*args, *kwargs.values()) if torch.is_tensor(value)]
+            with disable_current_modes():
+                if not all(any(capture.overlap(value, fixed) for fixed in lasting) for value in positions):
+                    raise Uncapturable("its RoPE reads positions on the host that the step computes")
+                compute = functools.partial(rope, like.new_empty(0), *args, **kwargs)
+                self._ropes.append((compute, compute()))
+            dry_run.admit(self._ropes[-1][1])
+            return self._ropes[-1][1]
+
+        def run_dry() -> None:
+            with dry_run:
+                run(lift)
+            check_writes(self._layers)
+
+        def record() -> Any:
+            angles, is_small = (
+                (angles for _, angles in self._ropes),
+                call.padded * call.kv_shapes[0].batch <= _STEADY_ROWS,
+            )
+            with kernels_for(self._device).steady_weights(is_small or call.padded == 1):
+                outputs = run(lambda *args, **kwargs: next(angles))
+            if call.padded == 1:  # a replay leaves the next step ready but for its tokens
+                self._table.add_(self._stride)
+                if "position_ids" in self._inputs:
+                    self._inputs["position_ids"].add_(1)
+            return outputs
+
+        with serving_handles(model.config.get_text_config(decoder=True)._attn_implementation):
+            self._replay, self._outputs = capture.capture(run_dry, record, self._device, self._memory)
