@@ -1,6 +1,7 @@
 """Changes the class of a live module. Its children, names and hooks stay, and so does the class's own name."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from types import FunctionType
 from typing import Any
@@ -65,6 +66,7 @@ def _overriding(original: Callable[..., Any], method: Callable[..., Any], mixin:
         # PEFT keeps bound methods, which outlive the mixin.
         return (method if isinstance(self, mixin) else original)(self, *args, **kwargs)
 
+    vars(overriding)["__signature__"] = inspect.signature(original)
     return overriding
 
 

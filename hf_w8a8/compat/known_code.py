@@ -167,6 +167,11 @@ def is_written_in(function: Any, home: str) -> bool:
     return all(map(is_known, layers)) and _home(layers[-1]) == home
 
 
+def is_plainly(callback: object, kind: type) -> bool:
+    """Whether it is of that very class, whose call nobody has changed."""
+    return type(callback) is kind and is_written_in(kind.__call__, kind.__module__)
+
+
 # Only those that found nothing. A patch may refer to a model, which a survey would keep alive.
 _clean: dict[Any, _Survey] = {}
 

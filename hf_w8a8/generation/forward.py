@@ -18,7 +18,7 @@ from hf_w8a8.kv_cache.table import has_its_own_update
 
 MAX_ROWS = 2048  # beyond it the GPU sets the pace
 _BY_TOKEN = ("input_ids", "inputs_embeds", "position_ids", "mm_token_type_ids")
-_FLAGS = ("use_cache", "return_dict", "output_hidden_states", KEPT)
+_FLAGS = ("use_cache", "return_dict", KEPT)
 
 
 class OtherCall(Uncapturable):
@@ -127,15 +127,9 @@ def _inputs_of(model: PreTrainedModel, arguments: dict[str, Any], count: int, ca
     if not model._w8a8_attends_plainly:
         raise OtherCall("its attention is not fused in every layer")
     for name, value in inputs.items():
-        is_by_token = (
-            name in _BY_TOKEN and torch.is_tensor(value) and value.ndim > 1 and value.shape[token_axis(name)] == count
-        )
-        if not (
-            is_by_token
-            or value is None
-            or value is False
-            or (name in _FLAGS and type(value) in (bool, int) and value >= 0)
-        ):
+        is_by_token = name in _BY_TOKEN and torch.is_tensor(value) and value.ndim > 1
+        is_flag = (name in _FLAGS or name.startswith("output_")) and type(value) in (bool, int) and value >= 0
+        if not (value is None or is_flag or (is_by_token and value.shape[token_axis(name)] == count)):
             raise OtherCall(f"the call takes {name}")
     return inputs | {"use_cache": True}
 

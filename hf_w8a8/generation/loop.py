@@ -1,4 +1,4 @@
-"""A short loop for plain greedy and sampling calls, with the same tokens as transformers' own.
+"""A short loop for greedy and sampling calls, with guesses or without. It gives the tokens of transformers' plain loop.
 
 That one builds each step's inputs anew, which takes the host longer than a small model's step takes the GPU. Here a
 step is a graph that has already advanced its positions.
@@ -6,11 +6,9 @@ step is a graph that has already advanced its positions.
 
 import contextlib
 import math
-from collections.abc import Iterator
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from transformers import GenerationConfig, PreTrainedModel
 from transformers.generation import GenerateDecoderOnlyOutput
 
@@ -19,13 +17,17 @@ from hf_w8a8.compat.class_swap import original_class
 from hf_w8a8.compat.known_code import is_known, is_written_in
 from hf_w8a8.compat.private import prefill, update_model_kwargs, why_missing
 from hf_w8a8.fallback import log_once
+from hf_w8a8.generation.decoder import Decoder, unsupported_state
+from hf_w8a8.generation.guessers import Draft, Guesser, Lookup
 from hf_w8a8.generation.sampling import Chooser
-from hf_w8a8.generation.stepper import Stepper
+from hf_w8a8.generation.steps import Steps
 from hf_w8a8.generation.stops import Stops
-from hf_w8a8.graphs.passes import last_logits
+from hf_w8a8.graphs.passes import KEPT, last_logits
 
 _REPLACED = ("_sample", "prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
-
+_OF_SPECULATION = ("assistant_model", "inputs_tensor", "assistant_tokenizer", "tokenizer")
+_OF_TEXT = ("attention_mask", "position_ids", "use_cache", "streamer", KEPT, CACHE)
+_OTHER_GUESSES = ("assistant_early_exit", "assistant_ensemble_weight", "speculation_type")
 
 # These prepare their inputs themselves, but only to drop what belongs to the prompt.
 _PREPARE_THE_PROMPT = {"gemma3", "gemma4", "gemma4_unified", "molmo2", "ovis2_5", "internlmxcomposer2"}
@@ -40,11 +42,16 @@ def can_serve(model: PreTrainedModel, tokens: torch.Tensor, options: GenerationC
     if reason := why_missing(prefill, update_model_kwargs):
         log_once(f"decoding runs in transformers' loop, which is slower: {reason}")
         return False
-    home, kind = "transformers.generation.utils", original_class(model)
-    own = [name for name in _REPLACED if name in vars(model) or not is_written_in(getattr(kind, name), home)]
+    own = [name for name in _REPLACED if not is_stock(model, name)]
     if own == ["prepare_inputs_for_generation"] and own[0] not in vars(model):
         own = [] if _prepares_steps_as_usual(model, tokens.shape[1], options.max_length) else own
     return not own and tokens.device == model.device
+
+
+def is_stock(model: PreTrainedModel, name: str) -> bool:
+    return name not in vars(model) and is_written_in(
+        getattr(original_class(model), name), "transformers.generation.utils"
+    )
 
 
 def _prepares_steps_as_usual(model: PreTrainedModel, start: int, end: int | None) -> bool:
@@ -58,6 +65,39 @@ def _prepares_steps_as_usual(model: PreTrainedModel, start: int, end: int | None
     return (is_ours or is_theirs) and (name in _PREPARE_THE_PROMPT or stays)
 
 
+def guesser_for(
+    model: PreTrainedModel, tokens: torch.Tensor, criteria: Any, options: GenerationConfig, kwargs: dict[str, Any]
+) -> Guesser | None:
+    """None for speculation that stays in transformers' loop. What only that loop reads is taken out of `kwargs`."""
+    draft, _, other_tokenizer, _ = (kwargs.pop(name, None) for name in _OF_SPECULATION)
+    is_text = all(name in _OF_TEXT or value is None or value is False for name, value in kwargs.items())
+    is_usual = is_stock(model, "_assisted_decoding") and is_stock(model, "_get_candidate_generator")
+    if not (is_text and is_usual and len(tokens) == 1) or any(
+        getattr(options, name, None) is not None for name in _OTHER_GUESSES
+    ):
+        return None
+    if (
+        getattr(options, "use_mtp", None)
+        or other_tokenizer is not None
+        or Stops(criteria, None, 1, tokens.device).on_device
+    ):
+        return None
+    if options.prompt_lookup_num_tokens is not None:
+        return (
+            Lookup(tokens, options)
+            if min(options.prompt_lookup_num_tokens, options.max_matching_ngram_size or 2) > 0
+            else None
+        )
+    if not getattr(draft, "_w8a8_attends_plainly", False) or draft.device != model.device or unsupported_state(draft):
+        return None
+    is_alike = Decoder.of(draft).vocabulary == model.config.get_text_config(decoder=True).vocab_size
+    return (
+        Draft(draft, tokens)
+        if is_alike and not Decoder.of(draft).is_composite and draft._supports_logits_to_keep()
+        else None
+    )
+
+
 def decode(
     model: PreTrainedModel,
     tokens: torch.Tensor,
@@ -66,22 +106,24 @@ def decode(
     options: GenerationConfig,
     synced_gpus: bool = False,
     streamer: Any = None,
+    guesser: Guesser | None = None,
     **model_kwargs: Any,
 ) -> Any:
     """Takes and returns what `GenerationMixin._sample` does."""
+    stops, start = Stops(criteria, options._pad_token_tensor, len(tokens), tokens.device), tokens.shape[1] + 1
     outputs = model._prefill(tokens, options, model_kwargs, is_first_iteration=not options.is_assistant)
     logits = last_logits(outputs).to(tokens.device)
-    steps = _Steps(model, model._update_model_kwargs_for_generation(outputs, model_kwargs))
+    model_kwargs = model._update_model_kwargs_for_generation(outputs, model_kwargs)
     del outputs
 
-    cache, is_detailed = steps.cache, options.return_dict_in_generate
-    stops, limit = Stops(streamer, len(tokens), tokens.device), criteria.max_length
-    pads = any(hasattr(criterion, "eos_token_id") for criterion in criteria)
-    running = torch.ones(len(tokens), dtype=torch.bool, device=tokens.device)
+    def first_inputs() -> dict[str, Any]:
+        return model.prepare_inputs_for_generation(tokens[:, :start], next_sequence_length=1, **model_kwargs)
+
+    steps, is_detailed = Steps(model, model_kwargs[CACHE], start, first_inputs), options.return_dict_in_generate
     records: dict[str, list[torch.Tensor]] = {
         name: [] for name in ("scores", "logits") if is_detailed and getattr(options, f"output_{name}")
     }
-    choose = Chooser(processors, options.do_sample, "scores" in records)
+    choose, guesses = Chooser(processors, options.do_sample, "scores" in records, guesser is not None), 0
     # A draft stops every few tokens, so a step too many would cost more than the waits.
     stops_often = options.is_assistant and any(type(each).__name__ == "ConfidenceCriteria" for each in criteria)
 
@@ -89,65 +131,35 @@ def decode(
         while True:
             chosen, scores = choose(tokens, logits)
             for name, record in records.items():
-                record.append(scores if name == "scores" else logits)
-            if pads:
-                chosen = chosen.where(running, options._pad_token_tensor)
-            tokens = torch.cat([tokens, chosen[:, None]], -1)
-            running &= ~criteria(tokens, tuple(records["scores"]) if "scores" in records else None)
-            stops.send(running, chosen)
-            is_last = limit is not None and tokens.shape[1] >= limit
-            is_awaited = streamer is not None and not steps.taken  # the first token must not wait for a capture
-            with contextlib.nullcontext() if is_last or is_awaited or stops_often else steps.ahead(tokens):
-                if stops.has_ended():
+                record += (scores if name == "scores" else logits).split(len(tokens))
+            if guesses:
+                stops.send_guessed(tokens, chosen)
+            else:
+                tokens = stops.send(tokens, chosen, records.get("scores"))
+            is_awaited = streamer is not None and tokens.shape[1] == start  # it must not wait for a capture
+            may_guess = guesser is not None and guesser.is_keen
+            waits = may_guess or is_awaited or stops_often or tokens.shape[1] >= stops.limit
+            with contextlib.nullcontext() if waits else steps.ahead(tokens):
+                new = stops.receive()
+                if guesses:
+                    tokens = torch.cat([tokens[:, :-guesses], chosen[None, : len(new)]], 1)
+                    steps.take_back(guesses + 1 - len(new))
+                    for record in records.values():
+                        del record[tokens.shape[1] - start + 1 :]
+                if streamer is not None:
+                    streamer.put(torch.tensor([new] if guesser else new, device="cpu"))
+                if stops.has_ended:
                     break
-                logits = steps.logits_after(tokens)
+                length, most = tokens.shape[1], stops.limit - tokens.shape[1] - 1
+                if guesser:
+                    guesser.note(new, guesses)
+                    choose.settle(length)
+                    tokens = guesser.extend(tokens, most, choose) if may_guess and guesser.is_keen and most else tokens
+                guesses = tokens.shape[1] - length
+                logits = steps.logits_after(tokens, guesses + 1, guesses + 1)
 
-    choose.check(chosen)
     if streamer is not None:
         streamer.end()
     kept = {name: tuple(record) for name, record in records.items()}
-    of_cache = {cache_keyword(GenerateDecoderOnlyOutput): cache}
+    of_cache = {cache_keyword(GenerateDecoderOnlyOutput): steps.cache}
     return GenerateDecoderOnlyOutput(sequences=tokens, **kept, **of_cache) if is_detailed else tokens
-
-
-class _Steps:
-    """The model prepares the first step's inputs. In later ones only the tokens, the positions and the mask differ."""
-
-    def __init__(self, model: PreTrainedModel, model_kwargs: dict[str, Any]) -> None:
-        self.cache, self._model, self._kwargs = model_kwargs[CACHE], model, model_kwargs
-        self._stepper = Stepper(model, self.cache.watch, follows_up=True)
-        self._first: dict[str, Any] = {}
-        self._early: torch.Tensor | None = None
-        self.taken = 0
-
-    @contextlib.contextmanager
-    def ahead(self, tokens: torch.Tensor) -> Iterator[None]:
-        """Starts the next step before it is known to be needed, and takes it back unless the block asks for it.
-
-        Nothing is sampled from it until then, so a call that stops has drawn no random number too many.
-        """
-        self._early = self._stepper.follow_up(tokens[:, -1:])
-        if self._early is None and (outputs := self._stepper.replay(self._inputs_for(tokens))) is not None:
-            self._early = last_logits(outputs)
-        try:
-            yield
-        finally:
-            if self._early is not None:
-                self._stepper.take_back()
-
-    def logits_after(self, tokens: torch.Tensor) -> torch.Tensor:
-        logits, self._early = self._stepper.follow_up(tokens[:, -1:]) if self._early is None else self._early, None
-        if logits is None or not self._stepper.keeps_step():
-            logits = last_logits(self._stepper(self._inputs_for(tokens))).to(tokens.device)
-        self.taken += 1
-        return logits
-
-    def _inputs_for(self, tokens: torch.Tensor) -> dict[str, Any]:
-        if not self._first:
-            self._first = self._model.prepare_inputs_for_generation(tokens, next_sequence_length=1, **self._kwargs)
-        inputs: dict[str, Any] = self._first | {"input_ids": tokens[:, -1:].contiguous(), "return_dict": True}
-        if inputs.get("position_ids") is not None:
-            inputs["position_ids"] = inputs["position_ids"] + self.taken
-        if inputs.get("attention_mask") is not None:
-            inputs["attention_mask"] = F.pad(inputs["attention_mask"], (0, self.taken), value=1)
-        return inputs

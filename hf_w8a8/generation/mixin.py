@@ -23,6 +23,7 @@ from hf_w8a8.fusion import last_token
 from hf_w8a8.fusion.arguments import parameters_of
 from hf_w8a8.generation import forward, late_stop, loop, stepper, trial
 from hf_w8a8.generation.decoder import Decoder, is_plain_call, unsupported_model
+from hf_w8a8.generation.options import merged
 from hf_w8a8.graphs.cache import OwnsGraphs, caches, graphs_of, report, undisturbed
 from hf_w8a8.graphs.call import is_on_the_kernels
 from hf_w8a8.graphs.dynamic_rope import LiftedRope, chooses_on_host
@@ -31,6 +32,7 @@ from hf_w8a8.kv_cache.table import has_its_own_update
 from hf_w8a8.ops.dispatch import backend_for
 
 GENERATE = "generate"  # the name of this path's trial
+_OF_A_LOOP = ("logits_processor", "stopping_criteria", "generation_config")
 
 
 @dataclass
@@ -107,6 +109,13 @@ class FastGeneration(OwnsGraphs):
             _report_what_did_not_run(self, call.reached, refusal)
         return result
 
+    def _prepare_generation_config(self: Any, generation_config: Any, *args: Any, **kwargs: Any) -> Any:
+        merge = functools.partial(super()._prepare_generation_config, generation_config, *args)  # type: ignore[misc]
+        is_usual = generation_config is None and not args and is_enabled(self) and not torch.compiler.is_compiling()
+        if is_usual and is_tested() and loop.is_stock(self, "_prepare_generation_config"):
+            return merged(self, merge, kwargs)
+        return merge(**kwargs)
+
     @_entry
     def _prepare_cache_for_generation(
         self: Any, generation_config: GenerationConfig, model_kwargs: dict[str, Any], *args: Any, **kwargs: Any
@@ -148,24 +157,33 @@ class FastGeneration(OwnsGraphs):
         sample = functools.partial(super()._sample, *arguments, **kwargs)  # type: ignore[misc]
         if not is_enabled(self) or not _graphs_can_serve(self, kwargs.get(CACHE), generation_config):
             return sample()
-        cache = kwargs[CACHE]
+        cache, streamer = kwargs[CACHE], args[1] if len(args) > 1 else kwargs.get("streamer")
         # A deferred check calls these once too often, which a user's own might show.
         is_plain = all(map(_is_transformers_own, (*logits_processor, *stopping_criteria)))
-        # A streamer is there to look on, and a small model has no time for a whole snapshot.
-        streamer = args[1] if len(args) > 1 else kwargs.get("streamer")
-        cache.watch = (
-            Snapshot if not is_plain else None if streamer is None or _is_transformers_own(streamer) else Outline
-        )
-        cache.defers_stop_check = is_plain and input_ids.is_cuda and not generation_config.is_assistant
-        cache.uses_graphs = True
-        try:
+        with _stepping(cache, is_plain, streamer):
             if is_plain and not args and loop.can_serve(self, input_ids, generation_config, kwargs):
                 return loop.decode(self, input_ids, logits_processor, stopping_criteria, generation_config, **kwargs)
+            cache.defers_stop_check = is_plain and input_ids.is_cuda and not generation_config.is_assistant
             with late_stop.undoing(cache, input_ids, generation_config.do_sample) as finish:
                 finish(result := sample())
-        finally:
-            cache.uses_graphs, cache.defers_stop_check, cache.watch = False, False, None
         return result
+
+    @_entry
+    def _assisted_decoding(self: Any, input_ids: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        rest = dict(kwargs)
+        processors, criteria, options = (rest.pop(name, ()) for name in _OF_A_LOOP)
+        if (
+            is_tested()
+            and is_enabled(self)
+            and not args
+            and all(map(_is_transformers_own, (*processors, *criteria)))
+            and _graphs_can_serve(self, rest.get(CACHE), options)
+            and loop.can_serve(self, input_ids, options, rest)
+            and (guesser := loop.guesser_for(self, input_ids, criteria, options, rest))
+        ):
+            with _stepping(rest[CACHE], True, rest.get("streamer")):
+                return loop.decode(self, input_ids, processors, criteria, options, guesser=guesser, **rest)
+        return super()._assisted_decoding(input_ids, *args, **kwargs)  # type: ignore[misc]
 
     @_entry
     def _prefill(
@@ -194,6 +212,17 @@ class FastGeneration(OwnsGraphs):
             return compile_call(compile_config)(*args, **inputs)
 
         return step
+
+
+@contextlib.contextmanager
+def _stepping(cache: GrowingCache, is_plain: bool, streamer: Any) -> Iterator[None]:
+    """A streamer is there to look on, and a small model has no time for a whole snapshot."""
+    is_unseen = streamer is None or _is_transformers_own(streamer)
+    cache.uses_graphs, cache.watch = True, Snapshot if not is_plain else None if is_unseen else Outline
+    try:
+        yield
+    finally:
+        cache.uses_graphs, cache.defers_stop_check, cache.watch = False, False, None
 
 
 def _from_a_pass(model: PreTrainedModel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -82,8 +82,12 @@ class Stepper:
         self._keys, self._changes = set(), self._changes + 1
         return False
 
-    def take_back(self) -> None:
+    def forget(self) -> None:
+        """The cache changes in another way, so the next step cannot follow up on the last."""
         self._room = 0
+
+    def take_back(self) -> None:
+        self.forget()
         self._last.take_back()
 
     def _replay(self, inputs: dict[str, Any]) -> Any:

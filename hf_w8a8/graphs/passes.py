@@ -9,7 +9,6 @@ from collections.abc import Callable, Sequence
 from itertools import chain
 from typing import Any, NamedTuple
 
-import numpy
 import torch
 from transformers import Cache, PreTrainedModel
 
@@ -112,8 +111,13 @@ class FixedPass:
             if not layer.cumulative_length:
                 layer.begin(kv_shape, padded)
             rows += table_row(layer, call.mask, padded)
-        tokens = numpy.r_[:padded, count - kept : count - kept + bucket(kept)].clip(max=count - 1)
-        self._numbers.copy_(staged(numpy.concatenate([rows, tokens]), self._device), non_blocking=True)
+        rows += (
+            *range(count),
+            *[count - 1] * (padded - count),
+            *range(count - kept, count),
+            *[count - 1] * (bucket(kept) - kept),
+        )
+        self._numbers.copy_(staged(rows, self._device), non_blocking=True)
         for name, fixed in self._inputs.items():
             if count == padded:
                 fixed.copy_(call.inputs[name])

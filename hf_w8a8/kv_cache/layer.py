@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from transformers import DynamicLayer
 
-from hf_w8a8.compat.private import DynamicSlidingWindowLayer, storage_use_count, why_missing
+from hf_w8a8.compat.private import Absent, DynamicSlidingWindowLayer, storage_use_count
 from hf_w8a8.fallback import log_once
 from hf_w8a8.ops import kv
 from hf_w8a8.ops.dispatch import backend_for
@@ -68,12 +68,8 @@ class GrowingLayer(DynamicLayer):
         self._allocate(kv_shape, kv_shape, _capacity_for(count))
 
     def _allocate(self, keys: KVShape, values: KVShape, capacity: int) -> None:
-        self._dtypes, self.dtype, self.device, self.is_initialized = (
-            (keys.dtype, values.dtype),
-            keys.dtype,
-            keys.device,
-            True,
-        )
+        self._dtypes, self._kv_shape = (keys.dtype, values.dtype), keys if keys == values else None
+        self.dtype, self.device, self.is_initialized = keys.dtype, keys.device, True
         self.int8 = self._rounds_floats and keys.dtype is not torch.int8
         self._buffers = [
             torch.empty((batch, heads, capacity, size), dtype=torch.int8 if self.int8 else dtype, device=device)
@@ -81,6 +77,16 @@ class GrowingLayer(DynamicLayer):
         ]
         for width in (capacity, keys.head_dim) if self.int8 else ():
             self._buffers.append(torch.empty((*keys[:2], 2, width), dtype=torch.float32, device=keys.device))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """`torch.load` may have put the buffers on another device."""
+        self.__dict__ = dict(state)
+        if self._buffers:
+            keys, values = (
+                KVShape.of(buffer)._replace(dtype=dtype)
+                for buffer, dtype in zip(self._buffers, self._dtypes, strict=False)
+            )
+            self.device, self._kv_shape = keys.device, keys if keys == values else None
 
     def __copy__(self) -> "GrowingLayer":
         """Two layers that appended to the same buffers would overwrite each other's tokens."""
@@ -91,12 +97,7 @@ class GrowingLayer(DynamicLayer):
     @property
     def kv_shape(self) -> KVShape | None:
         """None while the layer is empty, and where keys and values differ in form."""
-        if not self.cumulative_length:
-            return None
-        keys, values = self._buffers[:2]
-        if keys.shape != values.shape or self._dtypes[0] != self._dtypes[1]:
-            return None
-        return KVShape(keys.shape[0], keys.shape[1], keys.shape[3], self._dtypes[0], keys.device)
+        return self._kv_shape if self.cumulative_length else None
 
     def claim(self, kv_shape: KVShape, count: int) -> CacheRef | None:
         """Count `count` more tokens, and say where a kernel must write them. None if it takes `update` to do that."""
@@ -111,11 +112,12 @@ class GrowingLayer(DynamicLayer):
     def make_room(self, count: int, always_move: bool = False) -> CacheRef:
         """Where a kernel must write the next tokens."""
         end, capacity = self.cumulative_length + count, self._buffers[0].shape[2]
-        oldest = max(self._oldest_for(self._settled if self.record_past else self.cumulative_length), self._start)
-        fitting = _capacity_for(end - oldest)
-        if end - self._start > capacity or capacity > 2 * fitting or always_move:
-            self._move(oldest, capacity := fitting)
-        keys, values, scales, key_affine, *_ = [buffer.data_ptr() for buffer in self._buffers] + [0, 0]
+        if self.is_sliding or always_move or not capacity <= 2 * end <= 2 * capacity:
+            oldest = max(self._oldest_for(self._settled if self.record_past else self.cumulative_length), self._start)
+            fitting = _capacity_for(end - oldest)
+            if end - self._start > capacity or capacity > 2 * fitting or always_move:
+                self._move(oldest, capacity := fitting)
+        keys, values, scales, key_affine, *_ = *map(torch.Tensor.data_ptr, self._buffers), 0, 0
         return CacheRef(0, keys, values, scales, key_affine, capacity, self.cumulative_length - self._start)
 
     def take_back(self, count: int) -> None:
@@ -214,6 +216,8 @@ class GrowingLayer(DynamicLayer):
 
     def _replace_batch(self, replaced: Callable[[torch.Tensor], torch.Tensor]) -> None:
         self._buffers, self.kinship = list(map(replaced, self._buffers)), None
+        if self._buffers and self._kv_shape:
+            self._kv_shape = self._kv_shape._replace(batch=len(self._buffers[0]))
 
     @property
     def nbytes(self) -> int:
@@ -282,7 +286,7 @@ class GrowingLayer(DynamicLayer):
 
 def _has_views(buffer: torch.Tensor) -> bool:
     """Without any, its memory has two users: itself, and the storage object that is asked."""
-    return bool(why_missing(storage_use_count)) or storage_use_count(buffer.untyped_storage()._cdata) > 2
+    return type(storage_use_count) is Absent or storage_use_count(buffer.untyped_storage()._cdata) > 2
 
 
 def _write_key_affine(keys: torch.Tensor, key_affine: torch.Tensor) -> None:

@@ -259,5 +259,6 @@ def test_graphs_outlast_a_method_that_transformers_no_longer_calls(kernel_device
     ours, plain = small_pair(kernel_device)
     monkeypatch.setattr(type(ours), hook, type(plain)._sample if hook == "_sample" else lambda self, _: self.__call__)
     inputs, options = prompt(ours, 2), {"tokens": 2, "output_hidden_states": True}
+    generate(ours, inputs, 1, output_hidden_states=True)  # this installs transformers' hooks
     assert_same(generate(ours, inputs, **options), generate(plain, inputs, **options))
     assert hf_w8a8.summary(ours).graphs == "1 captured"

@@ -79,7 +79,8 @@ def test_every_family_in_the_users_own_loop(kernel_device, family, replays, log)
     if not INTERPRETED:
         run(ours, first)
     assert relative_error(torch.cat(actual, 1), torch.cat(run(plain, second), 1)) < 0.02
-    assert replays[:3] == [10, 1, 3] and "without a CUDA graph" not in log.text
+    expected = [1] if family == "gpt_neox" else [10, 1, 3]  # its attention is called as it is
+    assert replays[: len(expected)] == expected and "without a CUDA graph" not in log.text
 
 
 @each_cache
@@ -244,14 +245,14 @@ def assert_greedy(plain, result, start):
 
 @pytest.mark.parametrize("kv_cache", [None] if INTERPRETED else [None, "int8"])
 @pytest.mark.parametrize("kind", ["lookup", "draft", "early exit"])
-def test_speculation_runs_from_graphs(kernel_device, kind, kv_cache, replays, log):
+def test_speculation_in_transformers_loop_runs_from_graphs(kernel_device, kind, kv_cache, replays, log):
     ours, plain = decoders.pair("llama" if kind == "early exit" else "mistral", kernel_device, kv_cache=kv_cache)
     inputs, draft = {"input_ids": torch.arange(96, device=kernel_device)[None]}, copy.deepcopy(ours)
     for model in (ours, draft):
         model.generation_config.update(num_assistant_tokens=2, assistant_confidence_threshold=0.0)
     options = {
-        "lookup": {"prompt_lookup_num_tokens": 2},  # every token has come before
-        "draft": {"assistant_model": draft},
+        "lookup": {"prompt_lookup_num_tokens": 2, "max_time": 1e4},  # every token has come before
+        "draft": {"assistant_model": draft, "max_time": 1e4},
         "early exit": {"assistant_early_exit": 1},
     }[kind]
     inputs = inputs if kind == "lookup" else prompt(ours, 2)

@@ -8,6 +8,7 @@ import torch
 import transformers as t
 
 from hf_w8a8.generation.sampling import Chooser
+from hf_w8a8.generation.stops import Stops
 from hf_w8a8.ops import dispatch
 from hf_w8a8_kernels.operands import Sampling
 
@@ -64,7 +65,9 @@ def test_ties_beyond_top_k_stay_and_bad_rows_get_no_token(kernel_device):
     chosen = sample(logits[:, :], noise, Sampling(1.0, 5))
     assert chosen.tolist() == [2150, -1, -1]
     with pytest.raises(RuntimeError, match="NaN or infinite"):
-        Chooser(warpers(1.0, 5, 1, 0), True, False).check(chosen)
+        stops = Stops([], None, 3, chosen.device)
+        stops.send(chosen[:, None], chosen, None)
+        stops.receive()
 
 
 @pytest.mark.parametrize(
