@@ -113,11 +113,11 @@ def decode(
     stops, start = Stops(criteria, options._pad_token_tensor, len(tokens), tokens.device), tokens.shape[1] + 1
     outputs = model._prefill(tokens, options, model_kwargs, is_first_iteration=not options.is_assistant)
     logits = last_logits(outputs).to(tokens.device)
-    model_kwargs = model._update_model_kwargs_for_generation(outputs, model_kwargs)
-    del outputs
+    outputs = type(outputs)(**{**outputs, "logits": logits})  # those of all tokens may be large
 
     def first_inputs() -> dict[str, Any]:
-        return model.prepare_inputs_for_generation(tokens[:, :start], next_sequence_length=1, **model_kwargs)
+        updated = model._update_model_kwargs_for_generation(outputs, model_kwargs)
+        return model.prepare_inputs_for_generation(tokens[:, :start], next_sequence_length=1, **updated)
 
     steps, is_detailed = Steps(model, model_kwargs[CACHE], start, first_inputs), options.return_dict_in_generate
     records: dict[str, list[torch.Tensor]] = {
@@ -140,7 +140,7 @@ def decode(
             may_guess = guesser is not None and guesser.is_keen
             waits = may_guess or is_awaited or stops_often or tokens.shape[1] >= stops.limit
             with contextlib.nullcontext() if waits else steps.ahead(tokens):
-                new = stops.receive()
+                new = stops.receive(is_urgent=waits)
                 if guesses:
                     tokens = torch.cat([tokens[:, :-guesses], chosen[None, : len(new)]], 1)
                     steps.take_back(guesses + 1 - len(new))

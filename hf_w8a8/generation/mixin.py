@@ -23,7 +23,7 @@ from hf_w8a8.fusion import last_token
 from hf_w8a8.fusion.arguments import parameters_of
 from hf_w8a8.generation import forward, late_stop, loop, stepper, trial
 from hf_w8a8.generation.decoder import Decoder, is_plain_call, unsupported_model
-from hf_w8a8.generation.options import merged
+from hf_w8a8.generation.options import add_special_tokens, merged
 from hf_w8a8.graphs.cache import OwnsGraphs, caches, graphs_of, report, undisturbed
 from hf_w8a8.graphs.call import is_on_the_kernels
 from hf_w8a8.graphs.dynamic_rope import LiftedRope, chooses_on_host
@@ -111,10 +111,15 @@ class FastGeneration(OwnsGraphs):
 
     def _prepare_generation_config(self: Any, generation_config: Any, *args: Any, **kwargs: Any) -> Any:
         merge = functools.partial(super()._prepare_generation_config, generation_config, *args)  # type: ignore[misc]
-        is_usual = generation_config is None and not args and is_enabled(self) and not torch.compiler.is_compiling()
-        if is_usual and is_tested() and loop.is_stock(self, "_prepare_generation_config"):
-            return merged(self, merge, kwargs)
-        return merge(**kwargs)
+        is_usual = generation_config is None and not args and _may_remember(self, "_prepare_generation_config")
+        return merged(self, merge, kwargs) if is_usual else merge(**kwargs)
+
+    def _prepare_special_tokens(self: Any, generation_config: Any, *args: Any, **kwargs: Any) -> None:
+        add = functools.partial(super()._prepare_special_tokens, generation_config, *args, **kwargs)  # type: ignore[misc]
+        may_warn = args != (True,) and kwargs.get("batch_size") != 1
+        if may_warn or kwargs.get("device") is None or not _may_remember(self, "_prepare_special_tokens"):
+            return add()
+        return add_special_tokens(generation_config, add, (args, kwargs, self.config.is_encoder_decoder))
 
     @_entry
     def _prepare_cache_for_generation(
@@ -223,6 +228,11 @@ def _stepping(cache: GrowingCache, is_plain: bool, streamer: Any) -> Iterator[No
         yield
     finally:
         cache.uses_graphs, cache.defers_stop_check, cache.watch = False, False, None
+
+
+def _may_remember(model: PreTrainedModel, method: str) -> bool:
+    """We know all that this method of transformers reads."""
+    return not torch.compiler.is_compiling() and is_enabled(model) and is_tested() and loop.is_stock(model, method)
 
 
 def _from_a_pass(model: PreTrainedModel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

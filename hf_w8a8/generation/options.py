@@ -1,10 +1,11 @@
-"""transformers takes milliseconds to merge a call's options with the model's, so recent results are kept."""
+"""transformers takes milliseconds to merge a call's options and to upload its special tokens, so results are kept."""
 
 import copy
 import functools
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from transformers import GenerationConfig, PreTrainedModel
 
 from hf_w8a8.graphs.model_state import PLAIN
@@ -30,8 +31,22 @@ def merged(model: PreTrainedModel, merge: Callable[..., Merged], kwargs: dict[st
     return options, rest | others
 
 
+def add_special_tokens(options: GenerationConfig, add: Callable[[], None], circumstances: Any) -> None:
+    """`add` gives the `options` a tensor for each of their special tokens."""
+    own = vars(options)
+    ids = {name: value for name, value in own.items() if name.endswith("_token_id")}
+    if not _is_plain(list(ids.values())):
+        return add()
+    if not (kept := _place_for(repr((ids, circumstances)))):
+        with torch.inference_mode(False):
+            add()
+        kept.append({name: value for name, value in own.items() if name.endswith("_token_tensor")})
+    own.update(kept[0])
+    return None
+
+
 @functools.lru_cache(maxsize=64)
-def _place_for(key: str) -> list[Merged]:
+def _place_for(key: str) -> list[Any]:
     return []
 
 

@@ -13,17 +13,17 @@ class Download:
     """A tensor on its way to the host."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device, self._copied = device, torch.cuda.Event(blocking=True) if device.type == "cuda" else None
+        self._device, self._copied = device, None if device.type != "cuda" else torch.cuda.Event(blocking=True)
 
     def send(self, tensor: torch.Tensor) -> None:
         self._tensor = tensor.to("cpu", non_blocking=True)
         if self._copied:
             self._copied.record(torch.cuda.current_stream(self._device))
 
-    def receive(self) -> Any:
-        """As numbers."""
+    def receive(self, is_urgent: bool = False) -> Any:
+        """As numbers. A thread that sleeps wakes late, so one that has given the GPU nothing more to do spins."""
         if self._copied:
-            self._copied.synchronize()
+            (torch.cuda.current_stream(self._device) if is_urgent else self._copied).synchronize()
         return self._tensor.tolist()
 
 
@@ -58,9 +58,9 @@ class Stops:
         self._tokens = tokens[:, : 1 - self._guesses or None]
         self._download.send(torch.cat([chosen, tokens[0, -self._guesses :]]))
 
-    def receive(self) -> list[int]:
+    def receive(self, is_urgent: bool = False) -> list[int]:
         """The new token of each sequence. After guesses, the tokens up to the first that was not guessed."""
-        numbers, (batch, length) = self._download.receive(), self._tokens.shape
+        numbers, (batch, length) = self._download.receive(is_urgent), self._tokens.shape
         new, rest = numbers[: batch + self._guesses], numbers[batch + self._guesses :]
         if self._guesses:
             right = 0

@@ -163,14 +163,17 @@ def choose_low_rank_tiles(
     width = max(triton.next_power_of_2(rank), 16)
     if rows <= DECODE_ROWS:
         return FloatTile(16, min(width, 32), 256, 2, 4), min(max(K // 1024, 1) * 2, 14), FloatTile(16, 128, 64, 1, 4)
+    if rank <= 64:  # memory sets the time. Each block on the way out adds all splits, so many rows get none.
+        splits = 4 if rows < 1024 and K >= 2048 else 1
+        return FloatTile(16, width, 4096 // width, 4, 4), splits, FloatTile(32, 64, 64, 1, 4)
     narrow = widen = FloatTile(64, 64, 64, 4, 4)
     if gpu.capability == 90 and itemsize == 2:
-        widen = FloatTile(128, 64, 64, 4, 8) if gated and rank > 64 else FloatTile(64, 128, 64, 3, 8 if gated else 4)
+        widen = FloatTile(128, 64, 64, 4, 8) if gated else FloatTile(64, 128, 64, 3, 4)
         # The smallest that covers the middle in one round.
         for narrow in (FloatTile(64, 64, 256, 3, 4), FloatTile(64, 128, 128, 4, 4), FloatTile(128, 128, 64, 4, 8)):
-            if count_tiles(narrow, rows, rank) * branches <= gpu.multiprocessors or rank <= 64:
+            if count_tiles(narrow, rows, rank) * branches <= gpu.multiprocessors:
                 break
-    return narrow._replace(n=min(narrow.n, width)), 4 if rank <= 64 and K >= 2048 else 1, widen
+    return narrow._replace(n=min(narrow.n, width)), 1, widen
 
 
 def choose_attention_tile(gpu: Gpu, length: int, size: int, itemsize: int) -> FloatTile:
