@@ -109,13 +109,16 @@ class FusedAttention(NamedTuple):
             raise Uncapturable("its attention takes a mask of its own")
         cache_ref, values = layer.claim(kv_shape, count), values_of(qkv, self.layout)
         # The keys' shift must be known before the first is rounded.
-        writes_apart = packing is not None or (layer.int8 and layer.is_empty)
+        writes_apart = packing is not None or (layer.int8 and layer.is_empty) or layer.in_float is not None
         queries, keys = self._queries_and_keys(qkv, norms, inputs, None if writes_apart else cache_ref, layer.int8)
         if writes_apart:
             if layer.int8:
                 lasts = keys if packing is None else keys.index_select(2, packing.bounds[1:] - 1).transpose(0, 2)
                 kernels.write_key_affine(lasts, cache_ref)
             kernels.write(keys, values, cache_ref, layer.int8, packing)
+        if layer.in_float:
+            cache_ref, layer = layer.in_float.claim(kv_shape, count), layer.in_float
+            kernels.write(keys, values, cache_ref, False)
         if isinstance(layer, PromptLayer) and not layer.is_empty:
             keys, values = layer.real.visible_to(count)
         context = Causal(keys, values, layer) if layer.is_dense else Cached(layer, cache_ref, kv_shape)

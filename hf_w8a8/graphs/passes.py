@@ -4,8 +4,9 @@ It serves any cache of its form, at any length, and keeps nothing of a call. Tok
 causal attention never looks, with copies of the last: any other could overflow. Their slots in the cache stay free.
 """
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -55,6 +56,11 @@ class Pass(NamedTuple):
         wanted = self.inputs.get(KEPT) or 0
         return wanted if wanted < self.count else 0
 
+    @property
+    def needs_floats(self) -> bool:
+        """A prompt attends to its float keys. With a mask, that takes one float layer, which all layers use in turn."""
+        return self.mask is not None and any(layer.int8 and not layer.cumulative_length for layer in self.layers)
+
     def take_back(self) -> None:
         """A pass leaves nothing but its tokens in the cache."""
         for layer in self.layers:
@@ -84,30 +90,41 @@ class FixedPass:
         with torch.inference_mode(False), torch.no_grad():
             tensors = {name: value for name, value in call.inputs.items() if torch.is_tensor(value)}
             self._inputs = {name: _padded_like(name, value, call) for name, value in tensors.items()}
-            self._numbers = torch.empty(len(call.layers) * width + padded + kept, dtype=torch.int64, device=device)
-            table, self._rows, of_logits = self._numbers.split([len(call.layers) * width, padded, kept])
+            entries = (len(call.layers) + call.needs_floats) * width
+            self._numbers = torch.empty(entries + padded + kept, dtype=torch.int64, device=device)
+            table, self._rows, of_logits = self._numbers.split([entries, padded, kept])
             self._table, blank = table.view(-1, width), blank_mask(call.kv_shapes[0].batch, device)
             self._mixed = (mixed := mixed_batch.get()) and MixedBatch(mixed.names, device, mixed.index.clone())
         self._layers = [
-            TableLayer(*each, padded, blank) for each in zip(call.layers, self._table, call.kv_shapes, strict=True)
+            TableLayer(*each, padded, blank) for each in zip(call.layers, self._table, call.kv_shapes, strict=False)
         ]
         for layer in self._layers:
             layer.is_dense = layer.is_empty and call.mask is None
+            if call.needs_floats:
+                like = GrowingLayer(window=layer.sliding_window)
+                layer.in_float = TableLayer(like, self._table[-1], layer.kv_shape, padded, blank)
         self._table_cache = Cache(layers=self._layers)
         self._arguments = call.inputs | self._inputs | {CACHE: self._table_cache, "attention_mask": blank}
         if padded > 1 and KEPT in call.inputs:
             self._arguments[KEPT] = of_logits if kept else 0
 
     def run(self, forward: Callable[..., Any], call: Pass) -> Any:
-        self._load(call)
-        outputs = forward(**self._arguments)
+        with self._loaded(call):
+            outputs = forward(**self._arguments)
         check_writes(self._layers)
         self._count(call.layers, call.count)
         return self._results(outputs, call, torch.Tensor.contiguous)
 
-    def _load(self, call: Pass) -> None:
+    @contextlib.contextmanager
+    def _loaded(self, call: Pass) -> Iterator[None]:
+        """The spare layer lasts until the pass is queued."""
+        self._load(call, spare := [GrowingLayer()] if call.needs_floats else [])
+        yield
+        spare.clear()
+
+    def _load(self, call: Pass, spare: list[GrowingLayer]) -> None:
         count, padded, kept, rows = call.count, call.padded, call.kept, list[int]()
-        for layer, kv_shape in zip(call.layers, call.kv_shapes, strict=True):
+        for layer, kv_shape in zip(call.layers + spare, [*call.kv_shapes, call.kv_shapes[0]], strict=False):
             if not layer.cumulative_length:
                 layer.begin(kv_shape, padded)
             rows += table_row(layer, call.mask, padded)
@@ -166,12 +183,12 @@ class CapturedPass(FixedPass):
         self._ticket: object = None
         with torch.inference_mode(False), torch.no_grad():
             self._stride = torch.tensor(TABLE_STRIDE, device=self._device)
-            self._load(call)
-            self._capture(model, forward, call)
+            with self._loaded(call):
+                self._capture(model, forward, call)
 
     def __call__(self, call: Pass) -> Any:
-        self._load(call)
-        self._run(call.layers, call.count)
+        with self._loaded(call):
+            self._run(call.layers, call.count)
         return self._results(self._outputs, call, functools.partial(torch.clone, memory_format=torch.contiguous_format))
 
     def lend(self) -> object:
@@ -194,10 +211,10 @@ class CapturedPass(FixedPass):
         self._replay()
         self._count(layers, count)
 
-    def _load(self, call: Pass) -> None:
+    def _load(self, call: Pass, spare: list[GrowingLayer]) -> None:
         self._ticket = None
         self._memory.wait_for_replays(self._device)
-        super()._load(call)
+        super()._load(call, spare)
 
     def _capture(self, model: PreTrainedModel, forward: Callable[..., Any], call: Pass) -> None:
         """The dry run writes the new tokens' slots, which is harmless: whatever runs next writes them again."""

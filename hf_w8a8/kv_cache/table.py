@@ -26,6 +26,7 @@ class StandInLayer(CacheLayerMixin):
 
     is_empty = is_dense = False
     packing: Packing | None = None
+    in_float: "StandInLayer | None" = None  # where a masked prompt's keys go too, so that it sees them unrounded
 
     def __init__(self, like: GrowingLayer, mask: torch.Tensor) -> None:
         self.int8, self.mask, self.writes = like.int8, mask, 0

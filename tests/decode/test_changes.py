@@ -113,7 +113,7 @@ class OnThirdCall:
     ],
 )
 def test_a_change_during_the_call_counts_from_the_next_step(option, change, kernel_device, monkeypatch):
-    monkeypatch.setattr(stepper, "_SECONDS_BETWEEN_LOOKS", 1e9)
+    monkeypatch.setattr(stepper, "SECONDS_BETWEEN_LOOKS", 1e9)
 
     def run(**options):
         model, _ = small_pair(kernel_device)
@@ -126,7 +126,8 @@ def test_a_change_during_the_call_counts_from_the_next_step(option, change, kern
 
 
 def test_a_change_by_another_thread_is_noticed(kernel_device, monkeypatch):
-    monkeypatch.setattr(stepper, "_SECONDS_BETWEEN_LOOKS", 0)
+    monkeypatch.setattr(stepper, "SECONDS_BETWEEN_LOOKS", 0)
+    monkeypatch.setattr("hf_w8a8.graphs.cache.SECONDS_BETWEEN_LOOKS", 0)
     (ours, _), follow_up = small_pair(kernel_device), stepper.Stepper.follow_up
     change = OnThirdCall(functools.partial(add_hook, ours))
     monkeypatch.setattr(stepper.Stepper, "follow_up", lambda *arguments: change.put(None) or follow_up(*arguments))

@@ -99,6 +99,14 @@ def test_a_padded_batch_and_its_next_turn(kernel_device, kv_cache, replays):
     assert replays == [9, 11]
 
 
+def test_a_padded_prompt_does_not_see_the_rounding_of_its_keys(kernel_device):
+    ours, _ = small_pair(kernel_device, "mistral")
+    expected = ours(**(inputs := decoders.prompt(ours))).logits
+    for _ in range(2):
+        assert torch.equal(ours(**inputs, **{CACHE: hf_w8a8.Int8Cache(ours.config)}).logits, expected)
+    assert hf_w8a8.summary(ours).prompt_graphs == "1 captured"
+
+
 def test_embeddings_hidden_states_and_some_logits(kernel_device, replays):
     ours, plain = small_pair(kernel_device)
     inputs = {"inputs_embeds": models.floats(1, 13, 64).to(kernel_device), "output_hidden_states": True}

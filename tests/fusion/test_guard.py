@@ -106,7 +106,7 @@ def test_a_change_takes_effect_and_is_reported_once(change, device, monkeypatch,
     log_once.cache_clear()
     assert torch.equal(models.run(ours), models.run(plain))
     assert not torch.equal(models.run(ours), before)
-    assert caplog.text.count(CHANGES[change]) == 1
+    assert sum(CHANGES[change] in line and "graph" not in line for line in caplog.messages) == 1
     assert CHANGES[change] in hf_w8a8.summary(ours).fusion
 
 

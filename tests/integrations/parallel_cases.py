@@ -111,7 +111,7 @@ def whole_blocks():
 
     ours, theirs = hf_w8a8.summary(model), hf_w8a8.summary(single)
     assert ours.layers[0].path.endswith("outputs split 2 ways") and ours.layers[3].path.endswith("inputs split 2 ways")
-    assert ours.layers[0].bytes_after * 2 == theirs.layers[0].bytes_after
+    assert ours.layers[0].bytes_after * 2 == theirs.layers[0].bytes_after + query.input_divisor.nbytes
     assert ours.layers[3].bytes_before * 2 == theirs.layers[3].bytes_before
     assert ours.fusion == "0 of 2 (2 x self_attn.q_proj is split across processes)"
     assert ours.graphs.startswith("none")

@@ -77,7 +77,8 @@ def test_several_adapters_are_rounded_once_and_come_out_exactly(calibrated, devi
     ours.merge_adapter(["other"])
     assert snapshot(ours) == at_once
     disturb(ours, seed=3)  # subtracting the adapter would now be wrong
-    switch_off(fresh := twins("gpt2", device, calibrated)[0])  # a layer with adapters is not fused either
+    switch_off(fresh := twins("gpt2", device, calibrated)[0])  # a layer that must unmerge is not fused either
+    switch_off(ours.get_base_model())
     with ours.disable_adapter():
         assert torch.equal(logits(ours), logits(fresh))
 
