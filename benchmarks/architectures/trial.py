@@ -160,7 +160,8 @@ class _Trial:
 
     def check_damage_shows(self, model: PreTrainedModel) -> None:
         """Otherwise a match would prove nothing."""
-        scales = [tensor for module in _int8_modules(model).values() for tensor in module.buffers(recurse=False)]
+        buffers = (each for module in _int8_modules(model).values() for each in module.named_buffers(recurse=False))
+        scales = [tensor for name, tensor in buffers if name != "input_divisor"]  # that one must be positive
         with weights.changed(scales, lambda scale: 2 * scale * torch.randn_like(scale)):
             damaged = distance(run(model, self.inputs), self.expected)
         _require(not damaged < TOLERANCE, "its output hardly depends on the INT8 layers", UNTESTED)

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from hf_w8a8.calibration import planning, samples, search, streaming
 from hf_w8a8.calibration.energies import Energies
@@ -157,7 +158,18 @@ def _isolated(device: torch.device) -> Iterator[None]:
     gpus = [device] if device.type == "cuda" else []
     with torch.random.fork_rng(gpus), torch.no_grad(), torch.autocast(device.type, enabled=False), torch.device("cpu"):
         torch.default_generator.manual_seed(0)  # some models draw even in evaluation
-        yield
+        with _OrderedSums() if gpus else contextlib.nullcontext():
+            yield
+
+
+class _OrderedSums(TorchFunctionMode):
+    """Some mixtures add up their experts with `index_add`, whose order on a GPU differs from run to run."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "")
+        if name in ("index_add", "index_add_") and len(args) == 4 and args[1] == 0 and not kwargs:
+            return getattr(args[0], name.replace("add", "put"))((args[2],), args[3], accumulate=True)
+        return func(*args, **(kwargs or {}))
 
 
 def _arguments(part: nn.Module, device: torch.device) -> dict[str, torch.Tensor]:

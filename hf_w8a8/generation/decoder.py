@@ -60,11 +60,24 @@ class Decoder(NamedTuple):
         if (key := ("decoder", getattr(config, "num_hidden_layers", None))) not in facts:
             if reason := unsupported_model(model):
                 raise Uncapturable(reason)
-            windows, heads = windows_of(DynamicCache(config=model.config)), config.num_attention_heads
-            kv_heads, head_dim = getattr(config, "num_key_value_heads", None), getattr(config, "head_dim", None)
-            sizes = kv_heads or heads, head_dim or config.hidden_size // heads, config.hidden_size, config.vocab_size
+            windows = windows_of(DynamicCache(config=model.config))
+            try:
+                heads = config.num_attention_heads
+                kv_heads = getattr(config, "num_key_value_heads", None) or heads
+                sizes = kv_heads, getattr(config, "head_dim", None) or config.hidden_size // heads
+            except Exception:  # Gemma 4's config refuses, with an error of its own. A filled cache still tells.
+                sizes = 0, 0
             layers = min(config.num_hidden_layers, len(windows))
-            facts[key] = cls(layers, windows, *sizes, model.dtype, model.device, config is not model.config)
+            facts[key] = cls(
+                layers,
+                windows,
+                *sizes,
+                config.hidden_size,
+                config.vocab_size,
+                model.dtype,
+                model.device,
+                config is not model.config,
+            )
         return facts[key]
 
     def kv_shapes(self, cache: GrowingCache, batch: int) -> list[KVShape]:
@@ -76,6 +89,8 @@ class Decoder(NamedTuple):
         layers = cache.layers[: self.layers]
         if len({layer.cumulative_length for layer in layers}) != 1:
             raise Uncapturable("the cache's layers differ in length")
+        if not (self.head_dim or layers[0].cumulative_length):
+            raise Uncapturable("its layers have heads of different sizes")
         expected = KVShape(batch, self.kv_heads, self.head_dim, self.dtype, self.device)
         kv_shapes: Any = [layer.kv_shape if layer.cumulative_length else expected for layer in layers]
         if not all(each and each.has_kernels() for each in set(kv_shapes)):

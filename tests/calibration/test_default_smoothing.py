@@ -13,7 +13,7 @@ from torch import nn
 import hf_w8a8
 from benchmarks.quality import plant_outliers
 from hf_w8a8 import W8A8Config, quantize, summary
-from hf_w8a8.calibration import streaming
+from hf_w8a8.calibration import smoothing, streaming
 from hf_w8a8.fallback import log_once
 from hf_w8a8.layers.folds import folds_of
 from tests.support import decoders, models
@@ -178,6 +178,15 @@ def test_tokens_that_overflow_are_left_out():
     assert not original(torch.tensor([[1, 5]])).logits.isfinite().all()
     found = divisors(quantize(original))
     assert len(found) == 14 and all(each.isfinite().all() for each in found.values())
+
+
+@pytest.mark.parametrize("method", ["index_add", "index_add_"])
+def test_the_pass_adds_rows_in_a_fixed_order(method, device):
+    index, rows = torch.randint(3, (4000,), device=device), torch.randn(4000, 8, device=device)
+    with smoothing._OrderedSums():
+        first, second = (getattr(rows.new_ones(3, 8), method)(0, index, rows) for _ in range(2))
+    assert torch.equal(first, second)
+    torch.testing.assert_close(first, 1 + nn.functional.one_hot(index).T.float() @ rows, atol=1e-2, rtol=0)
 
 
 def test_the_users_hooks_do_not_see_the_pass():

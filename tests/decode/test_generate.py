@@ -29,6 +29,17 @@ def both(request, device):
     return ours, plain
 
 
+def assert_same_until_a_tie(actual, expected):
+    """The kernel on codes moves logits by a percent, which can part two runs, or swap two beams for a step."""
+    logits = [torch.stack(each.logits) for each in (actual, expected)]
+    if "beam_indices" in actual:
+        assert actual.sequences.tolist() == expected.sequences.tolist()
+        assert ((logits[0] - logits[1]).norm(dim=-1) / logits[1].norm(dim=-1)).quantile(0.7) < 0.02
+    else:
+        agreeing = (actual.sequences == expected.sequences)[:, -len(logits[0]) :].all(0).cumprod(0).sum()
+        assert agreeing and oracle.relative_error(*(each[: agreeing + 1] for each in logits)) < 0.015
+
+
 def single(model):
     return {"input_ids": models.ids(1, 6).repeat(1, 2).to(model.device)}
 
@@ -49,7 +60,8 @@ def single(model):
 )
 def test_options(both, options):
     ours, plain = (generate(model, tokens=8, **options) for model in both)
-    assert_same(ours, plain)
+    is_rounded_otherwise = isinstance(ours.get(CACHE), hf_w8a8.Int8Cache) and ours.sequences.is_cuda
+    (assert_same_until_a_tie if is_rounded_otherwise else assert_same)(ours, plain)
 
 
 @pytest.mark.parametrize("sequences", [1, 3])

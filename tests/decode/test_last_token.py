@@ -25,7 +25,9 @@ def lengths(monkeypatch):
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3", "qwen3_moe", "granite", "cohere", "olmo2"])
-def test_generate_finishes_the_last_token_alone(device, lengths, family):
+def test_generate_finishes_the_last_token_alone(device, lengths, family, monkeypatch):
+    monkeypatch.setattr("hf_w8a8.generation.long_prompts.takes", lambda inputs: False)
+    monkeypatch.setattr("hf_w8a8.generation.forward.MAX_ROWS", 8)  # a shorter prompt is padded for a graph
     ours, plain = decoders.pair(family, device)
     assert_same(generate(ours, tokens=1), generate(plain, tokens=1))
     assert lengths[-2:] == [9, 1]
