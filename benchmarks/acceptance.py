@@ -1,4 +1,4 @@
-"""How many guesses are right when SmolLM2-360M edits a function.
+"""How many guesses are right when SmolLM2-360M edits a text.
 
 It runs on the CPU. The answer is generated once, and each kind of guess is then played against it.
 """
@@ -11,18 +11,12 @@ from hf_w8a8 import W8A8Config
 from hf_w8a8.generation.guessers import Lookup
 
 NAME, GUESSES = "HuggingFaceTB/SmolLM2-{}-Instruct", 5
-TASK = """Rename the variable `total` to `result` in this function, and change nothing else.
-
-def average_length(words, shortest=1):
-    total = 0
-    count = 0
-    for word in words:
-        if len(word) >= shortest:
-            total += len(word)
-            count += 1
-    if count == 0:
-        raise ValueError("There is no word of that length.")
-    return total / count"""
+TASK = (
+    "Correct the spelling mistakes in this text.\n\n"
+    "The keeper of the lighthuose climbs the narow stairs every evening at dusk. He trims the wicks, polishes the "
+    "graet lens and winds the clockwork that turns it. Far out on the watter, the sailors count the seconds betwen two "
+    "flashes, and so they know where thier ship is."
+)
 
 
 def rounds(prompt, answer, guess):

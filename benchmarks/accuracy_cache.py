@@ -19,25 +19,19 @@ from cache_quality import (
 from common import header, row, start
 from transformers import AutoModelForCausalLM
 
-from hf_w8a8 import Int8Cache, W8A8Config
+from hf_w8a8 import Int8Cache
 
 
-def load(name, **options):
-    return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, **options)
+def load(name):
+    return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
 
 
 def short_contexts(name, text):
-    exact, ours, ids = load(name), load(name, quantization_config=W8A8Config()), quality.windows(name, text)[:, 0]
+    exact, ids = load(name), quality.windows(name, text)[:, 0]
     expected, bias = log_probabilities(exact, ids), key_bias(SPREAD).expand(512, 64)
-    without = kl(expected, log_probabilities(ours, ids))
     for prompt in (32, 1):
-        cases = (ours, Int8Cache()), (exact, Int8Cache()), (exact, biased(bias)), (exact, biased(bias, PlainCache))
-        row(
-            name,
-            prompt,
-            without,
-            *(kl(expected, log_probabilities(model, ids, cache, prompt)) for model, cache in cases),
-        )
+        caches = Int8Cache(), biased(bias), biased(bias, PlainCache)
+        row(name, prompt, *(kl(expected, log_probabilities(exact, ids, cache, prompt)) for cache in caches))
 
 
 def long_context(text):
@@ -60,7 +54,7 @@ if __name__ == "__main__":
     parser.add_argument("text", type=Path, help="WikiText-2's test text, or your own")
     text = parser.parse_args().text.read_text(encoding="utf-8-sig")
     start("cpu")
-    columns = "W8A8", "W8A8 and the cache", "the cache alone", "with a key bias", "plain cache, with the bias"
+    columns = "the cache alone", "with a key bias", "plain cache, with the bias"
     header("KL in 1e-3 nats, 8 windows of 512 tokens", "model", "prompt", *columns)
     for name in (quality.SMOLLM2, quality.GPT2):
         short_contexts(name, text)

@@ -46,7 +46,7 @@ def measure(folders):
         inputs = load_file(folder / "case.safetensors")
         expected = inputs.pop("expected")
         for device in ("cuda", "cpu"):
-            model = AutoModel.from_pretrained(folder, quantization_config=W8A8Config(), device_map=device)
+            model = AutoModel.from_pretrained(folder, quantization_config=W8A8Config(smooth=False), device_map=device)
             actual = quality.hidden_states(model, inputs)
             error = (actual - expected).norm() / expected.norm()
             row(folder.name, device, f"{quality.mean_cosine(actual, expected):.5f}", f"{error:.5f}")

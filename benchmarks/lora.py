@@ -16,7 +16,7 @@ STEPS, TOKENS, FINAL_STEPS = 48, 256, 12
 
 
 def load(int8):
-    config = W8A8Config() if int8 else None
+    config = W8A8Config(smooth=False) if int8 else None
     return AutoModelForCausalLM.from_pretrained(quality.SMOLLM2, dtype=torch.float32, quantization_config=config)
 
 

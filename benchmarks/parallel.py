@@ -18,7 +18,7 @@ import hf_w8a8
 
 
 def measure(name, original, windows, **options):
-    config = hf_w8a8.W8A8Config()
+    config = hf_w8a8.W8A8Config(smooth=False)
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, quantization_config=config, **options)
     kl, agreement = quality.divergence_of(lambda ids: model(ids).logits, lambda ids: original(ids).logits, windows)
     held = sum(layer.bytes_after for layer in hf_w8a8.summary(model).layers if layer.quantized)

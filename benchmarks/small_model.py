@@ -27,7 +27,6 @@ if __name__ == "__main__":
     static = functools.partial(emptied, StaticCache(bf16.config, max_cache_len=512 + 136))
     measures = {
         "hf_w8a8": rate(ours, 256),
-        "hf_w8a8, sampling": rate(ours, 256, do_sample=True),
         "hf_w8a8, with a user's logits processor": rate(ours, 128, logits_processor=[UsersOwn()]),
         "bf16, compiled": rate(bf16, 128, static),
         "bf16": rate(bf16, 16),

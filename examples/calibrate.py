@@ -1,4 +1,4 @@
-"""Calibrate a language model, and compare it with an uncalibrated one on a passage that was no sample."""
+"""Calibrate a language model, and compare it with the default on a passage that was no sample."""
 
 import argparse
 from pathlib import Path

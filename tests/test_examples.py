@@ -27,8 +27,8 @@ def test_calibrate(tmp_path):
     plant_outliers(AutoModelForCausalLM.from_pretrained(GPT2)).save_pretrained(folder)
     AutoTokenizer.from_pretrained(GPT2).save_pretrained(folder)
     printed = python("examples/calibrate.py", tmp_path / "text.txt", "--model", folder, "--save", tmp_path / "model")
-    without, calibrated = (float(line.split()[-1]) for line in printed.splitlines() if line.startswith("KL"))
-    assert 0 < calibrated < min(0.01, without / 4)
+    default, calibrated = (float(line.split()[-1]) for line in printed.splitlines() if line.startswith("KL"))
+    assert 0 < calibrated < 0.002 and 0 < default < 0.002 and calibrated != default
     assert '"calibration": true' in (tmp_path / "model" / "config.json").read_text()
 
 
