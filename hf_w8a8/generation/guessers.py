@@ -7,7 +7,7 @@ import torch
 from transformers import GenerationConfig, PreTrainedModel
 
 from hf_w8a8.compat.cache import CACHE
-from hf_w8a8.generation.decoder import Decoder
+from hf_w8a8.generation.decoder import Decoder, unsupported_state
 from hf_w8a8.generation.sampling import Chooser
 from hf_w8a8.generation.steps import Steps
 from hf_w8a8.generation.stops import Download
@@ -75,6 +75,14 @@ class Draft:
         (cache := with_windows(Decoder.of(draft).windows)).activate_past_recording()
         first = {CACHE: cache, "use_cache": True, "position_ids": tokens.new_zeros((1, 1)), KEPT: 1}
         self._steps = Steps(draft, cache, 1, lambda: first)
+
+    @staticmethod
+    def serves(draft: Any, model: PreTrainedModel) -> bool:
+        if not getattr(draft, "_w8a8_attends_plainly", False) or unsupported_state(draft):
+            return False
+        decoder, vocabulary = Decoder.of(draft), model.config.get_text_config(decoder=True).vocab_size
+        is_alike = (decoder.device, decoder.vocabulary) == (model.device, vocabulary)
+        return is_alike and not decoder.is_composite and draft._supports_logits_to_keep()
 
     def note(self, new: list[int], guesses: int) -> None:
         if guesses and (schedule := self._options.num_assistant_tokens_schedule) in (

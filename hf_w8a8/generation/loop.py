@@ -17,7 +17,6 @@ from hf_w8a8.compat.class_swap import original_class
 from hf_w8a8.compat.known_code import is_known, is_written_in
 from hf_w8a8.compat.private import prefill, update_model_kwargs, why_missing
 from hf_w8a8.fallback import log_once
-from hf_w8a8.generation.decoder import Decoder, unsupported_state
 from hf_w8a8.generation.guessers import Draft, Guesser, Lookup
 from hf_w8a8.generation.sampling import Chooser
 from hf_w8a8.generation.steps import Steps
@@ -72,30 +71,13 @@ def guesser_for(
     draft, _, other_tokenizer, _ = (kwargs.pop(name, None) for name in _OF_SPECULATION)
     is_text = all(name in _OF_TEXT or value is None or value is False for name, value in kwargs.items())
     is_usual = is_stock(model, "_assisted_decoding") and is_stock(model, "_get_candidate_generator")
-    if not (is_text and is_usual and len(tokens) == 1) or any(
-        getattr(options, name, None) is not None for name in _OTHER_GUESSES
-    ):
+    is_other = any(getattr(options, name, None) is not None for name in _OTHER_GUESSES)
+    is_other |= bool(getattr(options, "use_mtp", None)) or other_tokenizer is not None
+    if is_other or not (is_text and is_usual and len(tokens) == 1) or Stops(criteria, None, 1, tokens.device).on_device:
         return None
-    if (
-        getattr(options, "use_mtp", None)
-        or other_tokenizer is not None
-        or Stops(criteria, None, 1, tokens.device).on_device
-    ):
-        return None
-    if options.prompt_lookup_num_tokens is not None:
-        return (
-            Lookup(tokens, options)
-            if min(options.prompt_lookup_num_tokens, options.max_matching_ngram_size or 2) > 0
-            else None
-        )
-    if not getattr(draft, "_w8a8_attends_plainly", False) or draft.device != model.device or unsupported_state(draft):
-        return None
-    is_alike = Decoder.of(draft).vocabulary == model.config.get_text_config(decoder=True).vocab_size
-    return (
-        Draft(draft, tokens)
-        if is_alike and not Decoder.of(draft).is_composite and draft._supports_logits_to_keep()
-        else None
-    )
+    if (count := options.prompt_lookup_num_tokens) is not None:
+        return Lookup(tokens, options) if min(count, options.max_matching_ngram_size or 2) > 0 else None
+    return Draft(draft, tokens) if Draft.serves(draft, model) else None
 
 
 def decode(
