@@ -25,6 +25,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
         "causal/dbrx",  # parts of its config refuse unknown keys
         "encoder/modernbert",
         "seq2seq/bart",
+        "seq2seq/marian",  # its checkpoint leaves out the table of positions
         "image-text/qwen2_5_vl",
         "vision/swinv2",  # computes a buffer in the dtype of a layer's first parameter
         "base/layoutlmv3",  # hands a layer to a method that indexes its weight

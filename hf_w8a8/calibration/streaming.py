@@ -82,14 +82,36 @@ def stream_into(
     """Makes a `blank_copy` run. `on_read` sees each streamed weight, or expert, that it computes with."""
     _fill_buffers(blank, read, device)
     for path, module in blank.named_modules():
+        is_table = isinstance(module, nn.Embedding) and type(module) is not nn.Embedding
+        read_own = _or_computed(read, blank, path) if is_table else read
         holds_matrices = is_linear(module) or is_experts(module) or isinstance(module, nn.Embedding)
         for kind, placeholder in module.named_parameters(recurse=False, remove_duplicate=False):
             name = f"{path}.{kind}".removeprefix(".")
             dtype = torch.float32 if matches_fp32_pattern(name, in_fp32) else placeholder.dtype
             streamed = torch.zeros((), dtype=dtype, device=device).expand(placeholder.shape).as_subclass(_Streamed)
-            streamed.source = _Source(name, read, on_read, placeholder.shape, dtype, device)
+            streamed.source = _Source(name, read_own, on_read, placeholder.shape, dtype, device)
             is_large = placeholder.numel() >= _LARGE or (holds_matrices and placeholder.ndim > 1)
             module._parameters[kind] = streamed if is_large else streamed.source.load()
+
+
+def _or_computed(read: Reader, blank: nn.Module, path: str) -> Reader:
+    """A checkpoint may leave out a table of sinusoids, as Marian's does. The model's initialisation makes it."""
+    parts, table = path.split("."), copy.deepcopy(blank.get_submodule(path))
+    owners = (blank.get_submodule(".".join(parts[:length])) for length in reversed(range(len(parts))))
+    owner = next((each for each in owners if isinstance(each, PreTrainedModel)), None)
+
+    def read_or_compute(name: str, index: int | None = None) -> torch.Tensor:
+        try:
+            return read(name, index)
+        except KeyError:
+            if owner is None or name != f"{path}.weight":
+                raise
+        if table.weight.is_meta:
+            table.to_empty(device="cpu").get_parameter("weight").zero_()
+            owner._init_weights(table)
+        return table.get_parameter("weight").detach()
+
+    return read_or_compute
 
 
 def _fill_buffers(blank: nn.Module, read: Reader, device: torch.device) -> None:
