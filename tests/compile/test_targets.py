@@ -118,8 +118,8 @@ NARROW_ACCESSES = {
     "turn on a float cache": 64,
     "LoRA of a step, in": 2,
 }
-# These gather single words.
-WORD_ACCESSES = {"groups of experts": 64, "order of beams": 160, "sampling, out": 128}
+# These gather single words, such as each token's scales.
+WORD_ACCESSES = {"groups of experts": 64, "guesses on an INT8 cache": 48, "order of beams": 160, "sampling, out": 128}
 
 
 @pytest.mark.parametrize("sm", [80, 90])
