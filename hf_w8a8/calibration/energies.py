@@ -48,9 +48,7 @@ class Energies:
     def inputs(self) -> dict[str, torch.Tensor]:
         """On the CPU, for the layers that have seen enough."""
         counts = dict(zip(self._counts, map(int, self._counts.values()), strict=True))
-        watched = {
-            name: self._blocks[name] if self._reads_tokens.get(self._role(name)) else name for name in self._modules
-        }
+        watched = {name: self._watched(name) for name in self._modules}
         enough = {name: seen for name, seen in watched.items() if counts.get(seen, 0) >= _FEWEST_ROWS}
         return {name: self._root_mean(seen) for name, seen in enough.items()}
 
@@ -59,8 +57,12 @@ class Energies:
         for name in names:
             if name not in self._weights:  # any use of a weight reads it
                 getattr(self._modules[name], _weight_of(self._modules[name])).detach()
-        seen = self._blocks[names[0]] if self._reads_tokens.get(self._role(names[0])) else names[0]
+        seen = self._watched(names[0])
         return self._root_mean(seen), torch.stack([self._weights[name] for name in names]).sum(0).sqrt().cpu()
+
+    def _watched(self, name: str) -> str:
+        """The module whose input stands for this one's."""
+        return self._blocks[name] if self._reads_tokens.get(self._role(name)) else name
 
     def _root_mean(self, name: str) -> torch.Tensor:
         return (self._sums[name] / self._counts[name]).sqrt().cpu()

@@ -9,28 +9,25 @@ from typing import Any
 import torch
 from torch import nn
 
-from hf_w8a8.calibration.groups import groups_of
+from hf_w8a8.calibration.groups import foldable_groups
 from hf_w8a8.layers import shard
 from hf_w8a8.layers.folds import Folds, folds_of, set_folds
 from hf_w8a8.layers.linear import W8A8Linear, is_linear
 from hf_w8a8.layers.offloaded import put, tensor_of
-from hf_w8a8.layers.partial_lora import PartialLora
 from hf_w8a8.ops import reference
 
 
 def planned_folds(model: nn.Module) -> dict[str, Folds]:
     """By module, what it would hold if every divisor that can were folded."""
     layers = {name: each for name, each in model.named_modules() if isinstance(each, W8A8Linear)}
-    whole = {name for name, layer in layers.items() if not isinstance(layer, PartialLora)}
-    dividing = {name for name in whole if "input_divisor" in layers[name]._buffers}
+    dividing = {name for name, layer in layers.items() if "input_divisor" in layer._buffers}
     folds: dict[str, Folds] = {}
-    for readers, source in groups_of(model, dividing):
-        if source and (source.is_norm or source.name in whole):
-            first, *others = (tensor_of(model, f"{name}.input_divisor").cpu() for name in readers)
-            of_source = source.spread(first)
-            if all(torch.equal(first, other) for other in (*others, of_source[source.channels])):
-                folds |= {name: folds.get(name, Folds())._replace(inputs=first) for name in readers}
-                folds[source.name] = folds.get(source.name, Folds())._replace(outputs=of_source)
+    for readers, source in foldable_groups(model, dividing, layers).items():
+        first, *others = (tensor_of(model, f"{name}.input_divisor").cpu() for name in readers)
+        of_source = source.spread(first)
+        if all(torch.equal(first, other) for other in (*others, of_source[source.channels])):
+            folds |= {name: folds.get(name, Folds())._replace(inputs=first) for name in readers}
+            folds[source.name] = folds.get(source.name, Folds())._replace(outputs=of_source)
     return folds
 
 

@@ -68,6 +68,13 @@ def with_branch(model: nn.Module, name: str, half: str) -> list[str]:
     return [name, f"{name}.{half}"] if isinstance(model.get_submodule(name), PartialLora) else [name]
 
 
+def foldable_groups(model: nn.Module, readers: Collection[str], int8: Collection[str]) -> dict[tuple[str, ...], Source]:
+    """Those whose divisors a norm, or the scales of an `int8` layer, can take in. No weight is then rounded for it."""
+    whole = {name for name in int8 if not isinstance(model.get_submodule(name), PartialLora)}
+    groups = groups_of(model, whole.intersection(readers))
+    return {names: source for names, source in groups if source and (source.is_norm or source.name in whole)}
+
+
 def _layers_of(family: Family) -> tuple[str, ...]:
     mlp = () if isinstance(family, MixtureFamily) else (*family.up, family.down)
     return *family.qkv, family.out, *mlp

@@ -12,10 +12,9 @@ from torch.overrides import TorchFunctionMode
 
 from hf_w8a8.calibration import planning, samples, search, streaming
 from hf_w8a8.calibration.energies import Energies
-from hf_w8a8.calibration.groups import Group, Source, groups_of
+from hf_w8a8.calibration.groups import Group, foldable_groups
 from hf_w8a8.fallback import describe_error
 from hf_w8a8.layers.lm_head import output_heads
-from hf_w8a8.layers.partial_lora import PartialLora
 
 # Several short sequences, since a sequence's first token has activations like no other.
 SEQUENCES, LENGTH = 8, 64
@@ -52,7 +51,8 @@ class Smoother:
         with self._noting_failure(), _isolated(device), contextlib.ExitStack() as ending:
             ending.callback(streaming.release, model)
             streaming.on_plain_code(model)
-            sources = self._sources(model)
+            foldable = foldable_groups(model, self._planned, self._planned)
+            sources = {frozenset(readers): source for readers, source in foldable.items()}
             if (self._folds_exactly or self._folded) and not sources:
                 self.obstacle = "without rotation, or for an export, divisors must fold, and none of this family's do"
                 return {}
@@ -86,15 +86,6 @@ class Smoother:
             self.obstacle = f"a pass over random tokens raises {failures[0]}"
         elif not energies.inputs():
             self.obstacle = "random tokens reach none of its INT8 layers, or give them no finite values"
-
-    def _sources(self, model: nn.Module) -> dict[frozenset[str], Source]:
-        """Only scales and norms take divisors in, so that no weight is rounded for it."""
-        whole = {name for name in self._planned if not isinstance(model.get_submodule(name), PartialLora)}
-        return {
-            frozenset(readers): source
-            for readers, source in groups_of(model, whole)
-            if source and (source.is_norm or source.name in whole)
-        }
 
     def _entries(self, model: nn.Module, group: Group, energies: Energies) -> dict[str, torch.Tensor]:
         of_inputs, of_weights = energies.of_group(group.readers)

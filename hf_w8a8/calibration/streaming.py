@@ -157,7 +157,7 @@ class _Source:
 
 
 def _moved(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """Through pinned memory, a few MiB at a time, a GPU gets it three times as fast."""
+    """Through pinned memory, a few MiB at a time, so that one part travels while the next is read."""
     if not (tensor.is_cpu and device.type == "cuda" and tensor.is_contiguous() and tensor.numel() >= _LARGE):
         return tensor.to(device)
     moved = torch.empty_like(tensor, device=device)

@@ -15,7 +15,7 @@ from hf_w8a8.fallback import Uncapturable
 from hf_w8a8.fusion.last_token import last_token_only
 from hf_w8a8.graphs.cache import Key, bucket, graphs_of
 from hf_w8a8.graphs.model_state import OFFLOADED, PLAIN, SPREAD
-from hf_w8a8.graphs.passes import KEPT, Pass, token_axis
+from hf_w8a8.graphs.passes import KEPT, Pass
 from hf_w8a8.kv_cache.cache import GrowingCache, why_unsupported, windows_of
 from hf_w8a8.kv_cache.layer import GrowingLayer, KVShape
 from hf_w8a8.ops.dispatch import backend_for
@@ -115,10 +115,7 @@ class Decoder(NamedTuple):
 
     def _describe(self, name: str, value: Any, call: Pass) -> Hashable:
         if type(value) is torch.Tensor and value.device == self.device:
-            shape = list(value.shape)
-            if call.count > 1:
-                shape[token_axis(name)] = call.padded
-            return *shape, value.dtype
+            return *call.padded_shape(name), value.dtype
         if name == KEPT and call.count > 1:
             return bucket(call.kept)
         if isinstance(value, PLAIN):

@@ -65,7 +65,8 @@ def _serve(
     except Uncapturable as unsupported:
         raise (unsupported if count == 1 else OtherCall(unsupported)) from None
     if held is None:
-        _look_over(model)
+        if reason := graphs.look_over(model):
+            raise Uncapturable(reason)
         facts = graphs.facts
     decoder = Decoder.of(model)
     call = _pass_of(model, decoder, arguments, inputs, batch, count)
@@ -84,20 +85,13 @@ def _serve(
         if (reason := graphs.look_over(model)) or graphs.facts is not facts:
             if outputs is not None:
                 call.take_back()
-            return _refuse(reason) if reason else _serve(model, arguments, tokens, caller)
+            if reason:
+                raise Uncapturable(reason)
+            return _serve(model, arguments, tokens, caller)
     outputs, obstacle = (outputs, None) if outputs is not None else _run(model, call, key, caller)
     if outputs is not None and arguments.get(CACHE) is None and not _uses_cache(model, arguments):
         outputs = type(outputs)(**{name: value for name, value in outputs.items() if value is not call.cache})
     return outputs, obstacle
-
-
-def _look_over(model: PreTrainedModel) -> None:
-    if reason := graphs_of(model).look_over(model):
-        _refuse(reason)
-
-
-def _refuse(reason: str) -> Any:
-    raise Uncapturable(reason)
 
 
 def _uses_cache(model: PreTrainedModel, arguments: dict[str, Any]) -> bool:

@@ -61,6 +61,12 @@ class Pass(NamedTuple):
         """A prompt attends to its float keys. With a mask, that takes one float layer, which all layers use in turn."""
         return self.mask is not None and any(layer.int8 and not layer.cumulative_length for layer in self.layers)
 
+    def padded_shape(self, name: str) -> list[int]:
+        shape = list(self.inputs[name].shape)
+        if self.count > 1:
+            shape[token_axis(name)] = self.padded
+        return shape
+
     def take_back(self) -> None:
         """A pass leaves nothing but its tokens in the cache."""
         for layer in self.layers:
@@ -85,12 +91,12 @@ class FixedPass:
 
     def __init__(self, call: Pass) -> None:
         self._device = device = call.kv_shapes[0].device
-        padded, kept, width = call.padded, bucket(call.kept), len(TABLE_STRIDE)
+        padded, kept, width, needs_floats = call.padded, bucket(call.kept), len(TABLE_STRIDE), call.needs_floats
         # Tensors made in inference mode could not be refilled outside it.
         with torch.inference_mode(False), torch.no_grad():
             tensors = {name: value for name, value in call.inputs.items() if torch.is_tensor(value)}
-            self._inputs = {name: _padded_like(name, value, call) for name, value in tensors.items()}
-            entries = (len(call.layers) + call.needs_floats) * width
+            self._inputs = {name: value.new_empty(call.padded_shape(name)) for name, value in tensors.items()}
+            entries = (len(call.layers) + needs_floats) * width
             self._numbers = torch.empty(entries + padded + kept, dtype=torch.int64, device=device)
             table, self._rows, of_logits = self._numbers.split([entries, padded, kept])
             self._table, blank = table.view(-1, width), blank_mask(call.kv_shapes[0].batch, device)
@@ -100,7 +106,7 @@ class FixedPass:
         ]
         for layer in self._layers:
             layer.is_dense = layer.is_empty and call.mask is None
-            if call.needs_floats:
+            if needs_floats:
                 like = GrowingLayer(window=layer.sliding_window)
                 layer.in_float = TableLayer(like, self._table[-1], layer.kv_shape, padded, blank)
         self._table_cache = Cache(layers=self._layers)
@@ -162,13 +168,6 @@ class FixedPass:
                 else tree_map_only(torch.Tensor, own, value)
             )
         return type(outputs)(**fields)
-
-
-def _padded_like(name: str, tensor: torch.Tensor, call: Pass) -> torch.Tensor:
-    shape = list(tensor.shape)
-    if call.count > 1:
-        shape[token_axis(name)] = call.padded
-    return tensor.new_empty(shape)
 
 
 class CapturedPass(FixedPass):

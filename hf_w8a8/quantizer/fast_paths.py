@@ -21,6 +21,7 @@ from hf_w8a8.generation.batching import FastBatching
 from hf_w8a8.generation.decoder import unsupported_state
 from hf_w8a8.graphs.cache import graphs_of
 from hf_w8a8.graphs.encoder import GraphedTower
+from hf_w8a8.layers.adapters import is_peft
 from hf_w8a8.layers.experts import W8A8Experts
 from hf_w8a8.layers.linear import W8A8Linear
 from hf_w8a8.layers.patch_embedding import PatchProduct, cuts_patches
@@ -71,7 +72,7 @@ def switch_off(model: nn.Module) -> None:
         switch.forget(module)
         generation.disable(module)
         # Adapters keep their mixins, which hold what was merged.
-        if not isinstance(module, W8A8Experts | Int8Attention) and not type(module).__module__.startswith("peft."):
+        if not isinstance(module, W8A8Experts | Int8Attention) and not is_peft(module):
             remove_mixins(module)
 
 
