@@ -20,7 +20,6 @@ from benchmarks.architectures.inputs import BATCH, LENGTH, Inputs, placed, token
 from benchmarks.architectures.result import MATCHES, REFUSED, UNTESTED, WRONG, Result
 from benchmarks.architectures.tiny import distance, run
 from hf_w8a8 import W8A8Config
-from hf_w8a8.kv_cache.cache import why_unsupported
 from hf_w8a8.layers.experts import W8A8Experts
 from hf_w8a8.layers.linear import W8A8Linear
 from hf_w8a8.selection.rules import stacked_experts
@@ -187,7 +186,8 @@ def _structure(model: PreTrainedModel) -> str:
     if stacked_experts(model) or any("expert" in name for name, _ in model.named_parameters()):
         return "mixture"
     has_state = re.search("rwkv|lstm|recurrent", model.config.model_type)  # these keep it outside a `Cache`
-    return "recurrent" if has_state or "more than keys" in (why_unsupported(model.config) or "") else "dense"
+    kinds = getattr(model.config.get_text_config(decoder=True), "layer_types", None) or ()
+    return "recurrent" if has_state or re.search("linear|conv|hybrid|mamba", " ".join(kinds)) else "dense"
 
 
 def _int8_modules(model: PreTrainedModel) -> dict[str, torch.nn.Module]:

@@ -73,7 +73,7 @@ class Int8Attention(KeepsScales):
         if cache is not None:
             keys, values = _with_cached(cache, keys, values, self.layer_idx)
             if isinstance(keys, Handle):
-                if mask is not keys.layer.mask:
+                if not keys.layer.is_blank(mask):
                     raise Uncapturable("its attention takes a mask of its own")
                 return keys.cache_ref.table, None
             if keys.dtype is not torch.int8 or values.shape != keys.shape:

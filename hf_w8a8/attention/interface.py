@@ -6,13 +6,19 @@ from typing import Any
 import torch
 
 from hf_w8a8.attention import kernels, stock
-from hf_w8a8.attention.problem import Cached, Causal, Codes, Dense, Merged, Packed, Problem
+from hf_w8a8.attention.problem import Absorbed, Cached, Causal, Codes, Dense, Merged, Packed, Problem
 
 # For each kind of context, from the fastest to the most general. One that cannot serve gives None.
 BACKENDS: dict[type, tuple[Callable[[Problem[Any]], torch.Tensor | None], ...]] = {
     Cached: (kernels.decode,),
+    Absorbed: (kernels.decode_latents,),
     Dense: (kernels.causal_prefill, stock.sdpa_without_cudnn, stock.own_function),
-    Causal: (kernels.causal_on_hopper, stock.causal_by_sdpa, kernels.causal_as_packed),
+    Causal: (
+        lambda problem: kernels.causal_at_one_size(attend, problem),
+        kernels.causal_on_hopper,
+        stock.causal_by_sdpa,
+        kernels.causal_as_packed,
+    ),
     Merged: (kernels.segments, stock.own_function_by_segment),
     Packed: (kernels.paged_decode, kernels.packed_prefill),
     Codes: (kernels.on_codes, stock.definition_on_codes),

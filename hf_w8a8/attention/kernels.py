@@ -1,10 +1,14 @@
 """The backends that run our kernels."""
 
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 
 from hf_w8a8.attention.problem import (
+    Absorbed,
     Cached,
     Causal,
     Codes,
@@ -17,6 +21,7 @@ from hf_w8a8.attention.problem import (
     is_standard,
 )
 from hf_w8a8.fallback import Uncapturable, log_once
+from hf_w8a8.kv_cache.layer import MAX_GROUP
 from hf_w8a8.kv_cache.table import locate_mask
 from hf_w8a8.ops.dispatch import backend_for, kernels_for
 
@@ -27,7 +32,34 @@ _VARIANTS = ("position_bias", "softcap", "sliding_window", "s_aux", "cu_seq_lens
 def decode(problem: Problem[Cached]) -> torch.Tensor:
     (layer, cache_ref, kv_shape), queries = problem.context, problem.queries.transpose(1, 2)
     mask, options = locate_mask(problem.mask, cache_ref), (problem.scaling, *cap_and_window(problem))
-    return kernels_for(kv_shape.device).attend(queries, kv_shape.kv_heads, cache_ref, layer.int8, mask, *options)
+    return kernels_for(kv_shape.device).attend(
+        queries, kv_shape.kv_heads, cache_ref, layer.int8, mask, *options, problem.sinks
+    )
+
+
+def decode_latents(problem: Problem[Absorbed]) -> torch.Tensor:
+    (_, cache_ref, expansion), (_, heads, _, size) = problem.context, problem.queries.shape
+    kernels, group = kernels_for(problem.queries.device), max(n for n in range(1, MAX_GROUP + 1) if heads % n == 0)
+    queries, mask = kernels.absorb(problem.queries.transpose(1, 2), expansion), locate_mask(problem.mask, cache_ref)
+    options = problem.scaling, *cap_and_window(problem), problem.sinks, size - expansion.key_size
+    means = kernels.attend(queries, heads // group, cache_ref, False, mask, *options)
+    return kernels.expand(means.unflatten(-1, (heads, -1)), expansion)
+
+
+def causal_at_one_size(
+    attend: Callable[[Problem[Causal]], torch.Tensor], problem: Problem[Causal]
+) -> torch.Tensor | None:
+    """The kernels need keys and values of one size, so the narrower are padded."""
+    queries, (keys, values, layer) = problem.queries, problem.context
+    if keys.shape[3] == (size := values.shape[3]):
+        return None
+    widest, options = max(keys.shape[3], size), problem.options | {"scaling": problem.scaling}
+    queries, keys, values = (
+        each if each.shape[3] == widest else F.pad(each, (0, widest - each.shape[3]))
+        for each in (queries, keys, values)
+    )
+    out = attend(replace(problem, queries=queries, context=Causal(keys, values, layer), options=options))
+    return out.unflatten(-1, (-1, widest))[..., :size].flatten(2)
 
 
 def causal_on_hopper(problem: Problem[Causal]) -> torch.Tensor | None:
@@ -47,7 +79,7 @@ def causal_as_packed(problem: Problem[Causal]) -> torch.Tensor:
         bounds = steps * queries.shape[2], steps * keys.shape[2]
     flat = [each.transpose(1, 2).flatten(0, 1) for each in (queries, keys, values)]
     out = kernels_for(queries.device).attend_packed(
-        flat[0], flat[1], flat[2], bounds, problem.scaling, *cap_and_window(problem)
+        flat[0], flat[1], flat[2], bounds, problem.scaling, *cap_and_window(problem), problem.sinks
     )
     return out.view(len(queries), queries.shape[2], -1)
 

@@ -11,9 +11,10 @@ from hf_w8a8.fallback import Uncapturable
 from hf_w8a8.kv_cache.layer import GrowingLayer, KVShape
 from hf_w8a8.kv_cache.table import StandInLayer
 from hf_w8a8.ops.protocols import Kernels
-from hf_w8a8_kernels.operands import CacheRef
+from hf_w8a8_kernels.operands import CacheRef, Expansion
 
 Context = TypeVar("Context")
+SINKS = "s_aux"
 
 
 @dataclass(slots=True)
@@ -39,6 +40,11 @@ class Problem(Generic[Context]):
         return self.options.get("scaling") or self.queries.shape[3] ** -0.5
 
     @property
+    def sinks(self) -> torch.Tensor | None:
+        """transformers' SDPA ignores them."""
+        return None if self.implementation == "sdpa" else self.options.get(SINKS)
+
+    @property
     def is_causal(self) -> bool:
         """Where there is no mask."""
         asked = self.options.get("is_causal")
@@ -60,8 +66,19 @@ class Cached(NamedTuple):
     kv_shape: KVShape
 
 
+class Absorbed(NamedTuple):
+    """As latents in one of our float caches, from which the `expansion` would make each head's keys and values."""
+
+    layer: GrowingLayer | StandInLayer
+    cache_ref: CacheRef
+    expansion: Expansion
+
+
 class Causal(NamedTuple):
-    """[batch, kv_heads, tokens, size] each, of which the queries are the last. The `layer` has window and packing."""
+    """[batch, kv_heads, tokens, size] each, of which the queries are the last. The `layer` has window and packing.
+
+    Only latent attention's values may differ from the keys in size.
+    """
 
     keys: torch.Tensor
     values: torch.Tensor
@@ -92,7 +109,7 @@ class Codes(NamedTuple):
     out: Any
 
 
-def cap_and_window(problem: Problem[Cached] | Problem[Causal]) -> tuple[float | None, int | None]:
+def cap_and_window(problem: Problem[Cached] | Problem[Absorbed] | Problem[Causal]) -> tuple[float | None, int | None]:
     """Those that the model's own attention function would apply."""
     layer, options = problem.context.layer, problem.options
     # transformers' SDPA ignores the cap where it does not refuse it.
@@ -106,7 +123,12 @@ def cap_and_window(problem: Problem[Cached] | Problem[Causal]) -> tuple[float | 
 def is_plainly_causal(problem: Problem[Causal]) -> bool:
     softcap, window = cap_and_window(problem)
     keys, _, layer = problem.context
-    return softcap is None and layer.packing is None and (window is None or window >= keys.shape[2])
+    return (
+        softcap is None
+        and problem.sinks is None
+        and layer.packing is None
+        and (window is None or window >= keys.shape[2])
+    )
 
 
 def is_standard(implementation: str | None) -> bool:

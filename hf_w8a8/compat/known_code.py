@@ -167,6 +167,27 @@ def is_written_in(function: Any, home: str) -> bool:
     return all(map(is_known, layers)) and _home(layers[-1]) == home
 
 
+def in_plain_torch(method: Any) -> Any:
+    """A copy that calls the functions of its file without their decorators, which may call GPU kernels instead."""
+    own = list(_layers(method))[-1]
+    names, home = dict(own.__globals__), _home(own)
+
+    def copied(function: FunctionType) -> FunctionType:
+        twin = FunctionType(function.__code__, names, function.__name__, function.__defaults__, function.__closure__)
+        twin.__kwdefaults__ = function.__kwdefaults__
+        return twin
+
+    for name, value in own.__globals__.items():
+        inner = (
+            [each for each in _layers(value) if _home(each) == home]
+            if isinstance(value, FunctionType | nn.Module)
+            else []
+        )
+        if inner:
+            names[name] = copied(inner[-1])
+    return copied(own)
+
+
 def is_plainly(callback: object, kind: type) -> bool:
     """Whether it is of that very class, whose call nobody has changed."""
     return type(callback) is kind and is_written_in(kind.__call__, kind.__module__)

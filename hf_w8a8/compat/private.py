@@ -85,6 +85,11 @@ GLOBAL_FORWARD_PRE_HOOKS = _find("torch.nn.modules.module", "_global_forward_pre
 DeferredStopCheck = _find("transformers.generation.utils", "DeferredStopCheck")
 can_defer_stop_check = _find("transformers.generation.utils", "DeferredStopCheck.is_supported")
 DynamicSlidingWindowLayer = _find("transformers.cache_utils", "DynamicSlidingWindowLayer")
+LinearAttentionLayer = _find("transformers.cache_utils", "LinearAttentionLayer")
+HYBRID_LAYERS = tuple(
+    _find("transformers.cache_utils", f"LinearAttentionAnd{kind}AttentionLayer") for kind in ("Full", "SlidingWindow")
+)
+LinearAttentionCacheLayerMixin = _find("transformers.cache_utils", "LinearAttentionCacheLayerMixin")
 prepare_cache = _find("transformers", "GenerationMixin._prepare_cache_for_generation")
 supports_dynamic_cache = _find("transformers", "GenerationMixin._supports_default_dynamic_cache")
 sample = _find("transformers", "GenerationMixin._sample")

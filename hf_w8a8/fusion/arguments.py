@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Iterable
+from collections.abc import Iterable, MutableMapping
 from typing import Any, NamedTuple
 
 import torch
@@ -15,9 +15,11 @@ from hf_w8a8.fallback import Unfusable
 from hf_w8a8.layers.partial_lora import IMAGE_TOKENS
 
 MASK, ANGLES, BOUNDS = "attention_mask", "position_embeddings", "cu_seqlens"
+SHARED, PER_LAYER, POSITIONS = "shared_kv_states", "per_layer_input", "position_ids"
 _CACHES = (CACHE, "past_key_values", "layer_past", "cache")
 # A probe knows what these mean, and tries them both given and absent.
-KNOWN = frozenset({MASK, "position_ids", "use_cache", IMAGE_TOKENS})
+KNOWN = frozenset({MASK, POSITIONS, "use_cache", IMAGE_TOKENS})
+_OF_DELTA_RULE = frozenset({"conv1d", "A_log", "dt_bias", "norm", "out_proj", "num_k_heads", "head_k_dim", "layer_idx"})
 
 
 class OddCall(Unfusable):
@@ -28,7 +30,11 @@ class OddCall(Unfusable):
 
 
 class Form(NamedTuple):
-    """`axes` is 2 for packed tokens. `others` are the arguments that are given and that we do not know."""
+    """`axes` is 2 for packed tokens. `others` are the arguments that are given and that we do not know.
+
+    A layer that `shares` is given other layers' keys and values. `per_layer` is the width of its own input for each
+    token. An image's tokens have several `coordinates` each.
+    """
 
     axes: int
     width: int
@@ -37,10 +43,16 @@ class Form(NamedTuple):
     is_eager: bool
     has_two_caches: bool = False  # as an encoder-decoder has
     others: frozenset[str] = frozenset()
+    shares: bool = False
+    per_layer: int = 0
+    coordinates: int = 0
 
 
 class Signature(NamedTuple):
-    """`names` are the layer's parameters, the first for the stream. `read` are all that its children's code names."""
+    """`names` are the layer's parameters, the first for the stream. `read` are all that its children's code names.
+
+    A layer with the `delta` rule, at that path, takes a mask of two axes.
+    """
 
     names: tuple[str, ...]
     defaults: dict[str, Any]
@@ -49,6 +61,7 @@ class Signature(NamedTuple):
     read: frozenset[str]
     cache: str
     unknown: frozenset[str]
+    delta: str | None
 
     @classmethod
     def of(cls, layer: nn.Module, children: Iterable[nn.Module]) -> "Signature":
@@ -61,8 +74,9 @@ class Signature(NamedTuple):
         read = frozenset(names).union(*(_names_in(original_class(child)) for child in children))
         cache = next((name for name in _CACHES if name in names), CACHE)
         takes_any = parameters[-1].kind is inspect.Parameter.VAR_KEYWORD
-        unknown = read - KNOWN - {names[0], cache, ANGLES, BOUNDS}
-        return cls(names, defaults, frozenset(names - defaults.keys()), takes_any, read, cache, unknown)
+        unknown = read - KNOWN - {names[0], cache, ANGLES, BOUNDS, SHARED, PER_LAYER}
+        delta = next((path for path, child in layer.named_children() if _OF_DELTA_RULE.issubset(dir(child))), None)
+        return cls(names, defaults, frozenset(names - defaults.keys()), takes_any, read, cache, unknown, delta)
 
     def takes(self, name: str) -> bool:
         return name in self.names or (self.takes_any and (name in self.read or name == self.cache))
@@ -89,10 +103,28 @@ class Signature(NamedTuple):
                 others |= {ANGLES}
         if x.ndim != 2 and arguments.get(BOUNDS) is not None:
             others |= {BOUNDS}
-        if (mask := arguments.get(MASK)) is not None and not (torch.is_tensor(mask) and mask.ndim == 4):
+        if (mask := arguments.get(MASK)) is not None and not (
+            torch.is_tensor(mask) and mask.ndim == (2 if self.delta else 4)
+        ):
             others |= {MASK}
         has_two_caches = isinstance(arguments.get(self.cache), EncoderDecoderCache)
-        return Form(x.ndim, x.shape[-1], rope_dim, x.dtype, is_eager, has_two_caches, others)
+        shared, per_layer, positions = map(arguments.get, (SHARED, PER_LAYER, POSITIONS))
+        shares = isinstance(shared, MutableMapping)
+        width, coordinates = (
+            _width_by_token(per_layer, x),
+            _width_by_token(positions, x) * (self.cache not in self.names),
+        )
+        others |= {SHARED} if shared is not None and not shares else set()
+        others |= {PER_LAYER} if per_layer is not None and not width else set()
+        return Form(
+            x.ndim, x.shape[-1], rope_dim, x.dtype, is_eager, has_two_caches, others, shares, width, coordinates
+        )
+
+
+def _width_by_token(value: Any, x: torch.Tensor) -> int:
+    return (
+        value.shape[-1] if torch.is_tensor(value) and value.ndim == x.ndim and value.shape[:-1] == x.shape[:-1] else 0
+    )
 
 
 @functools.cache

@@ -1,6 +1,6 @@
 """The step between an attention's two projections: q/k norms, RoPE, the write to the KV cache, and attention."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -8,21 +8,21 @@ from transformers import EncoderDecoderCache
 
 from hf_w8a8.attention.int8_module import SCALES, Int8Attention
 from hf_w8a8.attention.interface import attend
-from hf_w8a8.attention.problem import Cached, Causal, Dense, Merged, Problem, is_standard
+from hf_w8a8.attention.problem import SINKS, Cached, Causal, Dense, Merged, Problem, is_standard
 from hf_w8a8.compat.cache import update_cache
 from hf_w8a8.fallback import Uncapturable, Unfusable
-from hf_w8a8.fusion.arguments import ANGLES, BOUNDS, MASK, OddCall
+from hf_w8a8.fusion.arguments import ANGLES, BOUNDS, MASK, SHARED, OddCall
 from hf_w8a8.fusion.description import Attention
 from hf_w8a8.fusion.mlp import code_scale
-from hf_w8a8.fusion.parts import MISFIT, Parts
+from hf_w8a8.fusion.parts import MISFIT, Parts, eps_of
 from hf_w8a8.fusion.projection import Projection
 from hf_w8a8.kv_cache.layer import KVShape
-from hf_w8a8.kv_cache.table import PromptLayer, StandInLayer, can_read_mask, kernel_layer
+from hf_w8a8.kv_cache.table import Handle, PromptLayer, StandInLayer, can_read_mask, kernel_layer
 from hf_w8a8.layers.partial_lora import ImageTokens
 from hf_w8a8.ops.blocks import dense, values_of
 from hf_w8a8.ops.linear import FLOAT_TYPES
 from hf_w8a8.ops.protocols import Kernels
-from hf_w8a8_kernels.operands import CacheRef, HeadLayout, Norm, Quantized, Rope, Weights
+from hf_w8a8_kernels.operands import CacheRef, Growth, HeadLayout, Norm, Quantized, Rope, Weights
 
 
 class Inputs(NamedTuple):
@@ -34,6 +34,8 @@ class Inputs(NamedTuple):
     bounds: torch.Tensor | None = None
     options: Any = None
     last_only: bool = False
+    shared: Any = None
+    growth: Growth | None = None
 
 
 class FusedAttention(NamedTuple):
@@ -50,6 +52,9 @@ class FusedAttention(NamedTuple):
     query_factor: float
     is_merged: bool
 
+    def for_call(self, x: torch.Tensor, arguments: dict[str, Any], cache: Any, last_only: bool) -> Inputs:
+        return inputs_for(self.description, self.options, x, arguments, cache, last_only)
+
     def start(self, rows: Quantized, images: ImageTokens | None) -> torch.Tensor:
         return self.first.multiply(rows, images)
 
@@ -61,7 +66,12 @@ class FusedAttention(NamedTuple):
             self.first.ops.norm_in_place(qkv, norms)
             norms = None
         out = attend(self._as_merged(qkv, inputs) if self.is_merged else self._by_heads(qkv, norms, inputs))
-        return self.last.quantize(out[:, -1:] if inputs.last_only else out)
+        if inputs.last_only:
+            out, qkv = out[:, -1:], qkv[:, -1:]
+        if not self.layout.gated:
+            return self.last.quantize(out)
+        gates = qkv[..., : 2 * self.last.inputs].unflatten(-1, (self.layout.heads, 2, -1))[..., 1, :]
+        return self.last.gate_quantize(out, gates, "sigmoid")
 
     def _as_merged(self, qkv: torch.Tensor, inputs: Inputs) -> Problem[Merged]:
         if inputs.rope:
@@ -77,6 +87,8 @@ class FusedAttention(NamedTuple):
         module, kernels, layout, (batch, count, _) = self.module, self.kernels, self.layout, qkv.shape
         kv_shape = KVShape(batch, layout.kv_heads, self.description.head_dim, qkv.dtype, qkv.device)
         implementation = module.config._attn_implementation
+        if self.description.borrows:
+            return self._on_borrowed(qkv, norms, inputs)
         can_write = kernels and inputs.cache is not None and kv_shape.has_kernels(layout.heads)
         layer = kernel_layer(inputs.cache, module.layer_idx) if can_write else None
         if isinstance(layer, StandInLayer):
@@ -88,7 +100,7 @@ class FusedAttention(NamedTuple):
             and can_read_mask(layer, inputs.mask, kv_shape)
         )
         cache_ref = None if layer is None else layer.claim(kv_shape, count)
-        queries, keys = self._queries_and_keys(qkv, norms, inputs, cache_ref, layer is not None and layer.int8)
+        queries, keys, values = self._heads(qkv, norms, inputs, cache_ref, layer is not None and layer.int8)
 
         context: Cached | Dense
         if layer is not None and cache_ref and is_step:
@@ -96,47 +108,69 @@ class FusedAttention(NamedTuple):
         elif layer is not None and cache_ref and layer.cumulative_length > count:
             context = Dense(*layer.visible_to(count))
         else:
-            context = Dense(keys, values_of(qkv, layout))
+            context = Dense(keys, values)
             if inputs.cache is not None and not cache_ref:
-                context = Dense(*update_cache(inputs.cache, keys, context.values, module.layer_idx, inputs.options))
+                context = Dense(*update_cache(inputs.cache, keys, values, module.layer_idx, inputs.options))
+        if lent := self.description.lends:
+            inputs.shared[lent] = tuple(context) if isinstance(context, Dense) else cast(Any, layer).visible_to(count)
         return Problem(module, queries, context, inputs.mask, inputs.options, inputs.last_only, implementation)
 
     def _on_stand_in(
         self, qkv: torch.Tensor, norms: tuple[Norm, Norm] | None, inputs: Inputs, layer: StandInLayer, kv_shape: KVShape
     ) -> Problem[Any]:
         count, packing, kernels = qkv.shape[1], layer.packing, cast(Kernels, self.kernels)
-        if inputs.mask is not layer.mask:
+        if not layer.is_blank(inputs.mask):
             raise Uncapturable("its attention takes a mask of its own")
-        cache_ref, values = layer.claim(kv_shape, count), values_of(qkv, self.layout)
+        cache_ref = layer.claim(kv_shape, count)
         # The keys' shift must be known before the first is rounded.
         writes_apart = packing is not None or (layer.int8 and layer.is_empty) or layer.in_float is not None
-        queries, keys = self._queries_and_keys(qkv, norms, inputs, None if writes_apart else cache_ref, layer.int8)
+        queries, keys, values = self._heads(qkv, norms, inputs, None if writes_apart else cache_ref, layer.int8)
         if writes_apart:
             if layer.int8:
                 lasts = keys if packing is None else keys.index_select(2, packing.bounds[1:] - 1).transpose(0, 2)
                 kernels.write_key_affine(lasts, cache_ref)
             kernels.write(keys, values, cache_ref, layer.int8, packing)
+        if isinstance(layer, PromptLayer) and not layer.is_empty:
+            keys, values = layer.real.visible_to(count)
+        if lent := self.description.lends:
+            inputs.shared[lent] = (Handle(layer, cache_ref, kv_shape, (keys, values) if layer.is_dense else None),) * 2
         if layer.in_float:
             cache_ref, layer = layer.in_float.claim(kv_shape, count), layer.in_float
             kernels.write(keys, values, cache_ref, False)
-        if isinstance(layer, PromptLayer) and not layer.is_empty:
-            keys, values = layer.real.visible_to(count)
         context = Causal(keys, values, layer) if layer.is_dense else Cached(layer, cache_ref, kv_shape)
         problem = Problem(self.module, queries, context, None, inputs.options, inputs.last_only)
         if count > 1 and not problem.is_causal:
             raise Uncapturable("its attention is not causal")
         return problem
 
-    def _queries_and_keys(
+    def _on_borrowed(self, qkv: torch.Tensor, norms: tuple[Norm, Norm] | None, inputs: Inputs) -> Problem[Any]:
+        queries, (keys, values) = (
+            self._heads(qkv, norms, inputs, None, False)[0],
+            inputs.shared[self.description.borrows],
+        )
+        if not isinstance(keys, Handle):
+            context = Dense(keys.to(qkv.device), values.to(qkv.device))
+            return Problem(self.module, queries, context, inputs.mask, inputs.options, inputs.last_only)
+        layer, cache_ref, kv_shape, in_float = keys
+        fits = KVShape.of(queries)._replace(kv_heads=kv_shape.kv_heads) == kv_shape and kv_shape.has_kernels(
+            self.layout.heads
+        )
+        if not (fits and layer.is_blank(inputs.mask) and (in_float or qkv.shape[1] == cast(Any, layer).count)):
+            raise Uncapturable("its queries do not fit the keys that it borrows")
+        lent = Causal(*in_float, layer) if in_float else Cached(layer, cache_ref, kv_shape)
+        return Problem(self.module, queries, lent, None, inputs.options, inputs.last_only)
+
+    def _heads(
         self, qkv: torch.Tensor, norms: tuple[Norm, Norm] | None, inputs: Inputs, cache_ref: CacheRef | None, int8: bool
     ) -> Sequence[torch.Tensor]:
-        """[batch, heads, tokens, size] each. With a `cache_ref`, keys and values go into that cache too."""
+        """Queries, keys and values, [batch, heads, tokens, size] each. With a `cache_ref`, that is written too."""
         layout = self.layout
         if self.kernels and cache_ref:
             heads = self.kernels.queries_and_keys(qkv, layout, inputs.rope, norms, cache_ref, int8)
         else:
             heads = self.first.ops.queries_and_keys(qkv, layout, inputs.rope, norms)
-        return heads.transpose(1, 2).split_with_sizes([layout.heads, layout.kv_heads], 1)
+        computed = heads.transpose(1, 2).split_with_sizes(layout.computed, 1)
+        return (*computed, values_of(qkv, layout)) if len(computed) == 2 else computed
 
 
 class AttentionOnCodes(NamedTuple):
@@ -149,6 +183,9 @@ class AttentionOnCodes(NamedTuple):
     parts: list[Weights]
     scales: list[torch.Tensor]
 
+    def for_call(self, x: torch.Tensor, arguments: dict[str, Any], cache: Any, last_only: bool) -> Inputs:
+        return inputs_for(self.description, {}, x, arguments, cache, False)
+
     def start(self, rows: Quantized, images: ImageTokens | None) -> torch.Tensor:
         return self.first.ops.project_to_codes(rows.codes, rows.scales, self.parts, self.first.dtype, self.scales)
 
@@ -158,45 +195,53 @@ class AttentionOnCodes(NamedTuple):
 
 
 def inputs_for(
-    body: FusedAttention | AttentionOnCodes,
+    attention: Attention,
+    options: Mapping[str, Any],
     x: torch.Tensor,
     arguments: dict[str, Any],
     cache: Any,
-    last_only: bool = False,
+    last_only: bool,
 ) -> Inputs:
-    attention = body.description
     cache, mask = cache if attention.is_cached else None, arguments.get(MASK) if attention.takes_mask else None
     cache = cache.self_attention_cache if isinstance(cache, EncoderDecoderCache) else cache
     if cache is not None and not hasattr(cache, "update"):
         raise OddCall
-    if isinstance(body, AttentionOnCodes):
-        return Inputs(cache, mask)
     rope = _rope(attention.rope, arguments[ANGLES], x, attention.head_dim) if attention.rope else None
     bounds = arguments.get(BOUNDS) if x.ndim == 2 else None
     if x.ndim == 2 and (not torch.is_tensor(bounds) or bounds.ndim != 1 or len(bounds) < 2):
         raise OddCall
-    return Inputs(cache, mask, rope, bounds, attention.keywords.of(arguments) | body.options, last_only)
+    return Inputs(
+        cache, mask, rope, bounds, {**attention.keywords.of(arguments), **options}, last_only, arguments.get(SHARED)
+    )
 
 
 def bind_attention(parts: Parts, attention: Attention, is_packed: bool) -> FusedAttention | AttentionOnCodes:
     module, size = parts.child(attention.module), attention.head_dim
     qkv, out = parts.projection(*attention.qkv), parts.projection(attention.out)
-    heads, kv_heads = out.inputs // size, (sum(qkv.widths) - out.inputs) // (2 * size)
-    widths = [heads * size, kv_heads * size, kv_heads * size]
-    if qkv.widths not in (widths, [sum(widths)]) or out.inputs != widths[0] or kv_heads < 1 or heads % kv_heads:
+    heads, of_queries = out.inputs // size, out.inputs * (1 + attention.gated)
+    kv_parts = 0 if attention.borrows else 1 if len(attention.qkv) == 2 else 2
+    kv_heads = (sum(qkv.widths) - of_queries) // (kv_parts * size) if kv_parts else 1
+    widths = [of_queries, *[kv_heads * size] * kv_parts]
+    if qkv.widths not in (widths, [sum(widths)]) or out.inputs % size or kv_heads < 1 or heads % kv_heads:
         raise Unfusable(MISFIT)
     if isinstance(module, Int8Attention):
         return _on_codes(parts, attention, qkv, out)
 
     norms = _qk_norms(parts, attention, widths[:2] if attention.across_heads else [size, size])
-    is_merged = not (attention.is_cached or attention.interleaved or heads != kv_heads)
+    value_eps = eps_of(parts.child(attention.value_norm), attention.value_norm) if attention.value_norm else None
+    layout = HeadLayout(heads, kv_heads, attention.interleaved, attention.gated, kv_parts, value_eps)
+    is_plain = layout == HeadLayout(heads, kv_heads, attention.interleaved)
+    if not is_plain and (attention.interleaved or (norms and attention.across_heads)):
+        raise Unfusable("there is no kernel for the layout of its heads")
+    is_merged = is_plain and not (attention.is_cached or attention.interleaved or attention.lends or heads != kv_heads)
     is_merged &= (attention.across_heads or not norms) and attention.rope in (None, "halves" if is_packed else None)
     if is_packed and not is_merged:
         raise Unfusable("there is no kernel for its attention on packed tokens")
     options, factor = dict(attention.options), attention.query_factor
     if factor != 1 and (parts.backend.kernels or norms):
         options["scaling"], factor = options["scaling"] * factor, 1
-    layout = HeadLayout(heads, kv_heads, attention.interleaved)
+    if attention.sinks:
+        options[SINKS] = parts.tensor(attention.sinks, (heads,))
     return FusedAttention(qkv, out, attention, module, parts.backend.kernels, layout, norms, options, factor, is_merged)
 
 
@@ -216,7 +261,7 @@ def _on_codes(parts: Parts, attention: Attention, qkv: Projection, out: Projecti
 def _qk_norms(parts: Parts, attention: Attention, widths: list[int]) -> tuple[Norm, Norm] | None:
     if not attention.qk_norms:
         return None
-    query, key = map(parts.defined_norm, attention.qk_norms, widths)
+    query, key = map(parts.defined_norm, (attention.qk_norms[0], attention.qk_norms[-1]), widths)
     kinds = ("rms",) if attention.across_heads else ("rms", "rms_plus_one")
     are_plain = query.kind in kinds and query.bias is None and key.bias is None
     if (
@@ -230,10 +275,11 @@ def _qk_norms(parts: Parts, attention: Attention, widths: list[int]) -> tuple[No
 
 def _rope(pairs: str, angles: Any, x: torch.Tensor, size: int) -> Rope:
     cos, sin = angles
-    (*leading, width), tokens = cos.shape, list(x.shape[:-1])
+    leading, tokens, width = list(cos.shape[:-1]), list(x.shape[:-1]), Rope(cos, sin, pairs).channels
     if (
         (leading != tokens and (x.ndim == 2 or leading != [1, tokens[1]]))
         or width not in range(2 if x.ndim == 3 else size + size % 2, size + 1, 2)
+        or (pairs == "quarters" and width % 4)
         or (sin.shape, sin.dtype, sin.device, cos.device) != (cos.shape, cos.dtype, x.device, x.device)
         or cos.dtype not in FLOAT_TYPES
     ):

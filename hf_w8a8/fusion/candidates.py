@@ -8,7 +8,7 @@ from torch import nn
 from transformers import GradientCheckpointingLayer
 
 from hf_w8a8.compat.class_swap import original_class
-from hf_w8a8.fusion.arguments import BOUNDS, Form, parameters_of
+from hf_w8a8.fusion.arguments import BOUNDS, SHARED, Form, parameters_of
 from hf_w8a8.layers.linear import features, is_linear
 
 _LIBRARIES = ("transformers.models.", "hf_w8a8.remote_code.")
@@ -27,26 +27,43 @@ class Candidate(NamedTuple):
         configs = (vars(module).get("config") for module in (*self.layer.modules(), *self.owners))
         return next((config for config in configs if config is not None), None)
 
-    def likely_form(self) -> Form:
-        """A call of another form gets a proof of its own."""
+    def likely_forms(self) -> list[Form]:
+        """The likeliest first. A call of another form gets a proof of its own."""
         layer = self.layer
-        axes = 2 if any(each.name == BOUNDS for each in parameters_of(original_class(layer))) else 3
+        names = {each.name for each in parameters_of(original_class(layer))}
+        axes = 2 if BOUNDS in names else 3
         inputs = [features(module)[1] for module in layer.modules() if is_linear(module)]
         norms = [len(each) for child in layer.children() for each in child.parameters(recurse=False) if each.ndim == 1]
         width = next((size for size in norms if size in inputs), inputs[0])
         head_dim = next((vars(module)["head_dim"] for module in layer.modules() if "head_dim" in vars(module)), 0)
         ropes = (child for owner in self.owners for child in owner.children())
-        sizes = (
+        sizes = [
             2 * len(each)
             for child in ropes
             for name, each in child.named_buffers(recurse=False)
             if name.endswith("inv_freq")
+        ]
+        fitting = (size for size in sizes if size <= head_dim)  # kinds of layer may differ in their heads
+        rope_dim = (
+            max(fitting)
+            if len(set(sizes)) > 1 and min(sizes) <= head_dim
+            else next(iter(sizes), head_dim if any("rotary_emb" in owner._modules for owner in self.owners) else 0)
         )
-        rope_dim = next(sizes, head_dim if any("rotary_emb" in owner._modules for owner in self.owners) else 0)
         floats = (each for module in (layer, *self.owners) for each in module.parameters() if each.is_floating_point())
         dtype = next((each.dtype for each in floats), torch.float32)
         is_eager = getattr(self.config, "_attn_implementation", None) == "eager"
-        return Form(axes, width, head_dim if axes == 2 else rope_dim, dtype, is_eager)
+        per_layer = vars(layer).get("hidden_size_per_layer_input") or 0
+        form = Form(
+            axes,
+            width,
+            head_dim if axes == 2 else rope_dim,
+            dtype,
+            is_eager,
+            shares=SHARED in names,
+            per_layer=per_layer,
+        )
+        others = form._replace(rope_dim=rope_dim // 2), form._replace(rope_dim=head_dim, coordinates=2)
+        return [form, *others] if axes == 3 and rope_dim else [form]
 
 
 def candidates(

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from hf_w8a8_kernels.operands import Routing
+
 
 class NormStep(NamedTuple):
     """`kind` is that of a `Norm`, or None for a module that is called as it is."""
@@ -24,7 +26,9 @@ class Keywords(NamedTuple):
 class Attention(NamedTuple):
     """`options` are the constants that its function gets. `rope` is the `pairs` of a `Rope`.
 
-    `qk_norms` span one head each, or with `across_heads` all of them.
+    `qk_norms` span one head each, or with `across_heads` all of them. `gated` and `value_norm` are as in `HeadLayout`.
+    With two layers in `qkv`, the keys serve as values too. One that `borrows` has only queries, and takes the keys and
+    values that another layer `lends` under the same name. `sinks` is a tensor's path.
     """
 
     module: str
@@ -40,12 +44,42 @@ class Attention(NamedTuple):
     qk_norms: tuple[NormStep, ...] = ()
     across_heads: bool = False
     query_factor: float = 1.0
+    gated: bool = False
+    value_norm: str | None = None
+    borrows: str | None = None
+    lends: str | None = None
+    sinks: str | None = None
+
+
+class Latent(NamedTuple):
+    """Latent attention. `attention.qkv` makes the queries or their low rank, and the latent with the rotated key.
+
+    `to_queries` follows the `query_norm`, and `to_heads` expands the latent. `growth` is the end of a `Growth`.
+    """
+
+    attention: Attention
+    query_norm: NormStep | None
+    to_queries: str | None
+    latent_norm: NormStep
+    to_heads: str
+    growth: tuple[float, int] | None = None
+
+
+class Delta(NamedTuple):
+    """The gated delta rule. Its four `inputs` make q/k/v, gates, rates and decays. Two make them for each key head.
+
+    Without kernels the module is `called`, since it works in chunks and our definition token by token.
+    """
+
+    called: "Called"
+    inputs: tuple[str, ...]
+    out: str
 
 
 class Mlp(NamedTuple):
     """`activation` names a kernel's function, and `module` the child that computes it. One of them may be None.
 
-    `inner` is a norm ahead of `down`.
+    `inner` is a norm ahead of `down`. With `per_layer`, the activation multiplies the layer's own input for each token.
     """
 
     up: tuple[str, ...]
@@ -54,13 +88,31 @@ class Mlp(NamedTuple):
     activation: str | None
     module: str | None
     inner: NormStep | None = None
+    per_layer: bool = False
+
+
+class Router(NamedTuple):
+    """The index and the weights are at these `places` of its result. Without a `routing`, it is called as it is.
+
+    `correction` names its tensor that is added to the scores for the choice.
+    """
+
+    module: str
+    places: tuple[int, int]
+    routing: Routing | None = None
+    correction: str | None = None
+    in_float32: bool = False
 
 
 class Mixture(NamedTuple):
-    """The router takes the `top_k` largest shares of a softmax, which sum to one unless `norm_topk_prob` is False."""
+    """Routed experts, plus a `shared` MLP times the sigmoid of its `shared_gate`. Each may have its own two norms."""
 
-    router: str
+    router: Router
     experts: str
+    shared: Mlp | None = None
+    shared_gate: str | None = None
+    norms: tuple[NormStep | None, NormStep | None] = (None, None)
+    shared_norms: tuple[NormStep | None, NormStep | None] = (None, None)
 
 
 class Value(NamedTuple):
@@ -83,6 +135,9 @@ class Called(NamedTuple):
     keywords: Keywords
 
 
+Body = Attention | Latent | Delta | Mlp | Mixture | Called
+
+
 class Branch(NamedTuple):
     """stream = stream_factor * stream + factor * after(body(before(stream))). A factor is a number or a tensor's path.
 
@@ -91,7 +146,7 @@ class Branch(NamedTuple):
     """
 
     before: NormStep | None
-    body: Attention | Mlp | Mixture | Called
+    body: Body
     after: NormStep | None = None
     factor: float | str | None = None
     stream_factor: float | str | None = None

@@ -64,10 +64,7 @@ class DecoderFamily(Family):
 
 @dataclass(frozen=True)
 class MixtureFamily(DecoderFamily):
-    """Its MLP is a stack of experts. The router takes the `top_k` largest shares of a softmax over its product.
-
-    They are made to sum to one unless the router's `norm_topk_prob` is False.
-    """
+    """Its MLP is a stack of experts."""
 
     up: tuple[str, ...] = ("mlp.experts",)
     down: str = "mlp.experts"

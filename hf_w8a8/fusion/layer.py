@@ -8,28 +8,29 @@ import torch
 from torch import nn
 
 from hf_w8a8.fallback import Unfusable
-from hf_w8a8.fusion.attention import AttentionOnCodes, FusedAttention, bind_attention, inputs_for
-from hf_w8a8.fusion.description import Attention, Branch, Called, Description, Mixture, Mlp, NormStep, Value
+from hf_w8a8.fusion.attention import AttentionOnCodes, FusedAttention, Inputs, bind_attention
+from hf_w8a8.fusion.delta import FusedDelta, bind_delta
+from hf_w8a8.fusion.description import Attention, Branch, Called, Delta, Description, Latent, Mixture, Mlp, Value
+from hf_w8a8.fusion.latent import FusedLatent, bind_latent
 from hf_w8a8.fusion.mlp import FusedMlp, bind_mlp
 from hf_w8a8.fusion.moe import FusedMixture, bind_mixture
 from hf_w8a8.fusion.parts import MISFIT, Parts
-from hf_w8a8.fusion.projection import like
+from hf_w8a8.fusion.projection import like, normed
 from hf_w8a8.layers.partial_lora import IMAGE_TOKENS
 from hf_w8a8.ops.blocks import dense
 from hf_w8a8_kernels.operands import Norm
 
-_ATTENTIONS = FusedAttention, AttentionOnCodes
-
 
 class Step(NamedTuple):
-    """A branch with its tensors. A called body is its module."""
+    """A branch with its tensors. A called body is its module. A `scalar` multiplies the new stream."""
 
     branch: Branch
     before: Norm | nn.Module | None
-    body: FusedAttention | AttentionOnCodes | FusedMlp | FusedMixture | nn.Module
+    body: FusedAttention | AttentionOnCodes | FusedLatent | FusedDelta | FusedMlp | FusedMixture | nn.Module
     after: Norm | nn.Module | None
     factor: torch.Tensor | float | None
     stream_factor: torch.Tensor | float | None
+    scalar: torch.Tensor | None = None
 
 
 class FusedSteps:
@@ -37,21 +38,26 @@ class FusedSteps:
 
     def __init__(self, description: Description, parts: Parts, width: int, is_packed: bool) -> None:
         self._description, self._ops = description, parts.backend.blocks
-        self._modules = {path: child for path, child in parts.children.items() if path}
         self._steps: list[Step] = []
         is_all_int8 = False
         for branch in description.branches:
             body: Any
-            if isinstance(branch.body, Attention):
+            if isinstance(branch.body, Delta) and not parts.uses_kernels:
+                body, branch = parts.child(branch.body.called.module), branch._replace(body=branch.body.called)
+            elif isinstance(branch.body, Attention):
                 body = bind_attention(parts, branch.body, is_packed)
                 is_all_int8 = isinstance(body, AttentionOnCodes)
+            elif isinstance(branch.body, Latent):
+                body = bind_latent(parts, branch.body)
+            elif isinstance(branch.body, Delta):
+                body = bind_delta(parts, branch.body)
             elif isinstance(branch.body, Mlp):
                 body = bind_mlp(parts, branch.body, is_all_int8)
             elif isinstance(branch.body, Mixture):
                 body = bind_mixture(parts, branch.body, width)
             else:
                 body = parts.call_as_it_is(branch.body.module)
-            if isinstance(branch.body, Attention | Mlp) and not body.first.inputs == body.last.widths[0] == width:
+            if not isinstance(branch.body, Mixture | Called) and not body.first.inputs == body.last.widths[0] == width:
                 raise Unfusable(MISFIT)
             before, after = parts.norm(branch.before, width), parts.norm(branch.after, width)
             factors = parts.factor(branch.factor, width), parts.factor(branch.stream_factor, width)
@@ -60,19 +66,21 @@ class FusedSteps:
         self._last_factor = parts.factor(description.last_factor, width)
         # Past its attention, a layer of such bodies treats each token alone.
         are_by_token = all(isinstance(step.body, FusedMlp | FusedMixture) for step in self._steps[1:])
-        self._can_drop_tokens = are_by_token and not (is_packed or parts.with_images)
+        has_own_inputs = any(isinstance(step.body, FusedMlp) and step.body.per_layer for step in self._steps)
+        self._can_drop_tokens = are_by_token and not (is_packed or parts.with_images or has_own_inputs)
+        last = self._steps[-1]
+        adds_a_norm = isinstance(last.body, FusedMlp) and isinstance(last.after, Norm) and last.factor is None
+        is_scalar = isinstance(self._last_factor, torch.Tensor) and len(self._last_factor) == 1
+        if adds_a_norm and is_scalar and self._last_norm is None:
+            self._steps[-1], self._last_factor = last._replace(scalar=cast(torch.Tensor, self._last_factor)), None
         self.called_as_they_are = parts.notes
 
     def for_call(
         self, x: torch.Tensor, arguments: dict[str, Any], cache: Any, last_only: bool = False
     ) -> Callable[[], Any]:
         """Raises `Unfusable` before anything has changed. With `last_only`, only the result's last token is read."""
-        inputs: list[Any] = []
-        for step in self._steps:
-            if isinstance(body := step.body, _ATTENTIONS):
-                inputs.append(inputs_for(body, x, arguments, cache, last_only and self._can_drop_tokens))
-            else:
-                inputs.append(body.for_call() if isinstance(body, FusedMixture) else None)
+        call = x, arguments, cache, last_only and self._can_drop_tokens
+        inputs = [None if isinstance(step.body, nn.Module) else step.body.for_call(*call) for step in self._steps]
         return functools.partial(self._run, x, arguments, inputs)
 
     def _run(self, x: torch.Tensor, arguments: dict[str, Any], inputs: list[Any]) -> Any:
@@ -82,7 +90,9 @@ class FusedSteps:
             branch, body = step.branch, step.body
             source = source if branch.parallel else stream
             if isinstance(body, FusedMixture):
-                stream = given.add_to(stream, step.before)
+                is_plain_sum = step.after is step.factor is step.stream_factor is None
+                out = given.run(source, step.before, stream if is_plain_sum else None)
+                stream = out if is_plain_sum else self._add(step, out, stream)
             elif isinstance(body, nn.Module):
                 stream, returned = self._call(step, source, stream, arguments)
             else:
@@ -90,38 +100,32 @@ class FusedSteps:
                 h: Any = body.first.norm_quantize(source, step.before, branch.post_norm)
                 stream = h.floats if branch.post_norm else stream
                 h = body.start(h, images)
-                h = body.middle(h) if isinstance(body, FusedMlp) else body.middle(h, given)
-                if given and given.last_only:
+                h = body.middle(h, given)
+                if isinstance(given, Inputs) and given.last_only:
                     stream, source = dense(stream[:, -1:]), dense(source[:, -1:])
                 if step.after is None:
                     stream = body.last.multiply(h, images, _times(stream, step.stream_factor), None, step.factor)
                 else:
                     h = body.last.multiply(h, images)
                     stream = self._add(step, h, stream)
-        stream = _times(self._normed(stream, self._last_norm, self._description.last_norm), self._last_factor)
+        stream = _times(normed(self._ops, stream, self._last_norm), self._last_factor)
         if (extras := self._description.extras) is None:
             return stream
         runs = (returned[each.key] if each.source == "extras" else [_value(each, arguments)] for each in extras)
         return stream, *(each for run in runs for each in run)
 
-    def _normed(self, x: torch.Tensor, norm: Norm | nn.Module | None, step: NormStep | None) -> torch.Tensor:
-        """Where no GEMM follows. torch's LayerNorm is one launch too."""
-        if isinstance(norm, Norm) and norm.kind != "layer":
-            return cast(torch.Tensor, self._ops.norm_quantize(x, norm, False, True).floats)
-        return x if step is None else like(self._modules[step.path](x), x)
-
     def _add(self, step: Step, out: torch.Tensor, stream: torch.Tensor) -> torch.Tensor:
         stream = _times(stream, step.stream_factor)
         if isinstance(step.after, Norm) and step.factor is None:
-            return self._ops.norm_add(out, step.after, stream)
-        return stream + _times(self._normed(out, step.after, step.branch.after), step.factor)
+            return self._ops.norm_add(out, step.after, stream, step.scalar)
+        return stream + _times(normed(self._ops, out, step.after), step.factor)
 
     def _call(
         self, step: Step, source: torch.Tensor, stream: torch.Tensor, arguments: dict[str, Any]
     ) -> tuple[torch.Tensor, Sequence[Any]]:
         """The new stream, and all that the body has returned."""
         called, module = cast(Called, step.branch.body), cast(nn.Module, step.body)
-        x = self._normed(source, step.before, step.branch.before)
+        x = normed(self._ops, source, step.before)
         stream = x if step.branch.post_norm else stream
         args = [_value(value, arguments, x, stream) for value in called.args]
         kwargs = {name: _value(value, arguments, x, stream) for name, value in called.kwargs.items()}

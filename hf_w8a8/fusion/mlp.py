@@ -1,12 +1,13 @@
 """The step between an MLP's two projections."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import nn
 
 from hf_w8a8.fallback import Unfusable
+from hf_w8a8.fusion.arguments import PER_LAYER, OddCall
 from hf_w8a8.fusion.description import Mlp
 from hf_w8a8.fusion.parts import MISFIT, Parts
 from hf_w8a8.fusion.projection import Projection
@@ -24,6 +25,15 @@ class FusedMlp(NamedTuple):
     gated: bool
     writes_codes: bool = False
     inner: Norm | nn.Module | None = None
+    per_layer: bool = False
+
+    def for_call(self, x: torch.Tensor, arguments: dict[str, Any], cache: Any, last_only: bool) -> torch.Tensor | None:
+        if not self.per_layer:
+            return None
+        given = arguments[PER_LAYER]
+        if (type(given), given.dtype, given.device, given.stride(-1)) != (torch.Tensor, x.dtype, x.device, 1):
+            raise OddCall(f"its {PER_LAYER} is not like its input")
+        return given
 
     def start(self, rows: Quantized, images: ImageTokens | None) -> torch.Tensor:
         first, gemm = self.first, self.first.lead
@@ -43,8 +53,12 @@ class FusedMlp(NamedTuple):
         """Where it applies the gate. It scales each column anyway, so the division is free there."""
         return self.first.is_merged and not (self.first.keeps_floats or self.last.keeps_floats)
 
-    def middle(self, h: torch.Tensor) -> Quantized:
+    def middle(self, h: torch.Tensor, per_layer: torch.Tensor | None = None) -> Quantized:
         down = self.last
+        if per_layer is not None and isinstance(self.activation, str):
+            return down.gate_quantize(per_layer, h[..., None, :], self.activation)
+        if per_layer is not None:
+            return down.quantize(activate(h, cast(nn.Module, self.activation), False) * per_layer)
         if self.writes_codes:
             return Quantized(h, code_scale(down))
         if not isinstance(self.activation, str):
@@ -79,6 +93,8 @@ def bind_mlp(parts: Parts, mlp: Mlp, is_all_int8: bool = False) -> FusedMlp:
         code_scale(down)
     if mlp.activation is None or mlp.inner:
         inner = parts.norm(mlp.inner, down.inputs)
-        return FusedMlp(up, down, parts.call_as_it_is(mlp.module or ""), mlp.gated, inner=inner)
+        return FusedMlp(
+            up, down, parts.call_as_it_is(mlp.module or ""), mlp.gated, inner=inner, per_layer=mlp.per_layer
+        )
     activation = mlp.activation if parts.uses_kernels or mlp.module is None else parts.child(mlp.module)
-    return FusedMlp(up, down, activation, mlp.gated, writes_codes)
+    return FusedMlp(up, down, activation, mlp.gated, writes_codes, per_layer=mlp.per_layer)

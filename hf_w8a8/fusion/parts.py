@@ -12,6 +12,7 @@ from torch import nn
 from hf_w8a8.fallback import Unfusable
 from hf_w8a8.fusion.description import NormStep
 from hf_w8a8.fusion.projection import Gemm, Projection
+from hf_w8a8.layers.adapters import LowRankWrapper
 from hf_w8a8.layers.linear import Operands, Rounding, features, is_linear
 from hf_w8a8.ops.dispatch import Backend
 from hf_w8a8.ops.linear import FLOAT_TYPES
@@ -20,6 +21,21 @@ from hf_w8a8_kernels.operands import LowRank, Norm
 
 MISFIT = "the widths of its layers do not fit together"
 _EPS_NAMES = ("eps", "variance_epsilon", "epsilon")
+_MAX_PARTS = 3  # of one GEMM
+
+
+def linear_in(module: Any) -> Any:
+    """A linear layer itself, or the one whose inputs and outputs this module clips."""
+    if vars(module).get("use_clipped_linears") and list(module._modules) == ["linear"]:
+        module = module.linear.base_layer if isinstance(module.linear, LowRankWrapper) else module.linear
+    return module if is_linear(module) else None
+
+
+def eps_of(module: nn.Module, path: str) -> float:
+    for name in _EPS_NAMES:
+        if isinstance(eps := vars(module).get(name), float):
+            return eps
+    raise Unfusable(f"{path} is no norm that we know")
 
 
 @dataclass
@@ -54,9 +70,9 @@ class Parts:
         pieces: list[Any] = []
         widths, inputs, previous, lead = [], set(), None, None
         for path in paths:
-            if not is_linear(layer := self.child(path)):
+            if (linear := linear_in(layer := self.child(path))) is None:
                 raise Unfusable(f"{path} is no linear layer")
-            N, K = features(layer)
+            N, K = features(linear)
             widths.append(N)
             inputs.add(K)
             operands = self._operands(path, layer, N, K)
@@ -67,14 +83,18 @@ class Parts:
             weights, rounding, _ = operands
             kind = weights.bias is None, rounding.rotate, rounding.divisor is None, rounding.static_scale is None
             if kind != previous or path in self.rounded_apart:
-                pieces.append(Gemm([], rounding, {}))
+                pieces.append(Gemm([], rounding, {}, []))
                 lead = lead or pieces[-1]
-            pieces[-1].add(weights, low_ranks)
+            elif len(pieces[-1].parts) == _MAX_PARTS:
+                pieces.append(Gemm([], pieces[-1].rounding, {}, []))
+            pieces[-1].add(weights, N, low_ranks)
             previous = kind
         if len(inputs) > 1:
             raise Unfusable(MISFIT)
         is_merged, rounding = pieces[0] is lead is pieces[-1], lead.rounding if lead else Rounding()
-        keeps_floats = not is_merged or bool(pieces[0].low_ranks)
+        keeps_floats = not all(
+            isinstance(each, Gemm) and each.rounding is rounding and not each.low_ranks for each in pieces
+        )
         return Projection(self.backend.blocks, self.dtype, pieces, lead, is_merged, rounding, keeps_floats, K, widths)
 
     def _operands(self, path: str, layer: Any, N: int, K: int) -> Operands | None:
@@ -113,21 +133,35 @@ class Parts:
 
     def defined_norm(self, step: NormStep, width: int) -> Norm:
         module = self.child(step.path)
-        weight, bias, state = module._parameters.get("weight"), module._parameters.get("bias"), vars(module)
+        weight, bias = module._parameters.get("weight"), module._parameters.get("bias")
         for tensor in (weight,) if bias is None else (weight, bias):
             self.check(step.path, tensor, self.dtype, (width,), aligned=True)
-        for name in _EPS_NAMES:
-            if step.kind and isinstance(state.get(name), float):
-                return Norm(step.kind, weight, bias, state[name])
-        raise Unfusable(f"{step.path} is no norm that we know")
+        if not step.kind:
+            raise Unfusable(f"{step.path} is no norm that we know")
+        return Norm(step.kind, weight, bias, eps_of(module, step.path))
+
+    def tensor(
+        self, path: str, shape: tuple[int, ...], dtype: torch.dtype | None = None, aligned: bool = False
+    ) -> torch.Tensor:
+        """A parameter or a buffer. Without a `dtype`, any float will do."""
+        tensor = self._held(path)
+        self.check(
+            path,
+            tensor,
+            dtype or (tensor.dtype if getattr(tensor, "dtype", None) in FLOAT_TYPES else self.dtype),
+            shape,
+            aligned,
+        )
+        return tensor
+
+    def _held(self, path: str) -> Any:
+        owner, _, name = path.rpartition(".")
+        return self.child(owner)._parameters.get(name, self.child(owner)._buffers.get(name))
 
     def factor(self, factor: float | str | None, width: int) -> torch.Tensor | float | None:
         if not isinstance(factor, str):
             return factor
-        owner, _, name = factor.rpartition(".")
-        tensor: torch.Tensor = self.child(owner)._parameters.get(name, self.child(owner)._buffers.get(name))
-        self.check(factor, tensor, self.dtype, (1,) if getattr(tensor, "shape", None) == (1,) else (width,))
-        return tensor
+        return self.tensor(factor, (1,) if getattr(self._held(factor), "shape", None) == (1,) else (width,), self.dtype)
 
     def check(self, path: str, tensor: Any, dtype: torch.dtype, shape: tuple[int, ...], aligned: bool = False) -> None:
         if (

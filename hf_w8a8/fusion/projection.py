@@ -1,7 +1,7 @@
 """Linear layers that read the same rows, as a step of a fused layer."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import nn
@@ -9,7 +9,7 @@ from torch import nn
 from hf_w8a8.layers.adapters import mixed_batch
 from hf_w8a8.layers.linear import Rounding
 from hf_w8a8.layers.partial_lora import ImageTokens, PartialLora
-from hf_w8a8.ops.blocks import dense
+from hf_w8a8.ops.blocks import dense, normalize
 from hf_w8a8.ops.protocols import BlockOps
 from hf_w8a8_kernels.operands import LowRank, Norm, Quantized, Weights
 
@@ -25,12 +25,14 @@ class Gemm(NamedTuple):
     parts: list[Weights]
     rounding: Rounding
     low_ranks: dict[tuple[str | None, int, torch.dtype], list[LowRank]]
+    widths: list[int]
 
-    def add(self, weights: Weights, low_ranks: Mapping[str | None, LowRank]) -> None:
+    def add(self, weights: Weights, width: int, low_ranks: Mapping[str | None, LowRank]) -> None:
         for adapter, each in low_ranks.items():
-            placed = each._replace(first=sum(len(part.codes) for part in self.parts))
+            placed = each._replace(first=sum(self.widths))
             self.low_ranks.setdefault((adapter, len(each.down), each.down.dtype), []).append(placed)
         self.parts.append(weights)
+        self.widths.append(width)
 
 
 class Projection(NamedTuple):
@@ -61,6 +63,18 @@ class Projection(NamedTuple):
             return self.ops.norm_quantize(x, norm, rotate, keep_floats or self.keeps_floats, divisor, static_scale)
         return self.quantize(x if norm is None else like(norm(x), x), keep_floats)
 
+    def gate_quantize(self, x: torch.Tensor, gates: torch.Tensor, function: str) -> Quantized:
+        rotate, divisor, static_scale = self.rounding
+        return self.ops.gate_quantize(x, gates, function, rotate, self.keeps_floats, divisor, static_scale)
+
+    def multiply_apart(self, rows: Quantized) -> list[torch.Tensor]:
+        """Each layer's outputs, as views."""
+        outputs: list[torch.Tensor] = []
+        for piece in self.pieces:
+            out = self._piece(piece, rows, None)
+            outputs += out.split(piece.widths, -1) if isinstance(piece, Gemm) else [dense(out)]
+        return outputs
+
     def multiply(
         self,
         rows: Quantized,
@@ -88,7 +102,9 @@ class Projection(NamedTuple):
         if not isinstance(piece, Gemm):
             given = [images] if isinstance(piece, PartialLora) else []
             return piece(rows.floats, *given).to(self.dtype)
-        codes, scales = rows[:2] if piece is self.lead else self.ops.quantize_rows(rows.floats, *piece.rounding)
+        codes, scales = (
+            rows[:2] if piece.rounding is self.rounding else self.ops.quantize_rows(rows.floats, *piece.rounding)
+        )
         # Before the GEMM, since the first branch starts beside it.
         placings = [_rows_of(adapter, rows.floats, images) for adapter, _, _ in piece.low_ranks]
         out = self.ops.project(codes, scales, piece.parts, self.dtype, addend)
@@ -109,3 +125,14 @@ def _rows_of(adapter: str | None, x: torch.Tensor, images: Any) -> tuple[slice, 
 def like(result: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
     """What a module has made of `x`, as the kernels need it. They would misread another dtype or shape."""
     return dense(result.to(x.dtype)).view(x.shape)
+
+
+def normed(ops: BlockOps, x: torch.Tensor, norm: Norm | nn.Module | None) -> torch.Tensor:
+    """Where no GEMM follows. torch's LayerNorm is one launch too."""
+    if not isinstance(norm, Norm):
+        return x if norm is None else like(norm(x), x)
+    return (
+        normalize(x, norm)
+        if norm.kind == "layer"
+        else cast(torch.Tensor, ops.norm_quantize(x, norm, False, True).floats)
+    )

@@ -1,5 +1,6 @@
 """Puts the fused layer in place of a layer's `forward`, for each call that a proof covers."""
 
+import contextlib
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -25,7 +26,7 @@ from hf_w8a8.fusion.description import Description
 from hf_w8a8.fusion.family import DecoderFamily, Family
 from hf_w8a8.fusion.layer import FusedSteps
 from hf_w8a8.fusion.parts import Parts
-from hf_w8a8.fusion.proof.prover import Findings, Proof, prove
+from hf_w8a8.fusion.proof.prover import Findings, Proof, first_that_runs, prove
 from hf_w8a8.fusion.settings import Settings
 from hf_w8a8.layers.partial_lora import IMAGE_TOKENS
 from hf_w8a8.ops.dispatch import backend_for
@@ -137,6 +138,12 @@ class Fusion:
             raise Unproved(proof.reason)
         return proof.description, proof, children
 
+    def cached(self, layer: nn.Module) -> tuple[tuple[int, torch.Size, torch.Size], ...]:
+        """That of its `Proof`, or nothing without one."""
+        with contextlib.suppress(Fallback):
+            return (self.proofs.get(self.form) or self.proved(layer, self.form)[1]).cached
+        return ()
+
     def state(self, layer: nn.Module) -> tuple[str | None, list[str]]:
         """Why a plain call would not be fused, or else the children that it would call as they are."""
         if self.obstacle:
@@ -161,10 +168,13 @@ def fusion_of(layer: nn.Module) -> Fusion | None:
     return vars(layer).get(FUSION)
 
 
-def fuse(layer: nn.Module, fusion: Fusion) -> str | None:
+def fuse(layer: nn.Module, fusion: Fusion, likely_forms: list[Form]) -> str | None:
     """Gives the reason if no description holds. A layer that has hooks or patches now is proved once they are gone."""
     vars(layer)[FUSION] = fusion
     try:
+        fusion.form = first_that_runs(
+            children_of(layer, fusion.homes), fusion._signature(layer), likely_forms, fusion.findings
+        )
         fusion.proved(layer, fusion.form)
     except Unproved as finding:
         fusion.obstacle = str(finding)

@@ -1,9 +1,10 @@
 """What a model must be for passes of fixed shape, and which graph a pass gets."""
 
 import contextlib
+import functools
 from collections.abc import Hashable, Iterator
 from contextvars import ContextVar
-from itertools import groupby
+from itertools import chain, groupby
 from typing import Any, NamedTuple
 
 import torch
@@ -13,14 +14,17 @@ from hf_w8a8.attention.problem import is_standard
 from hf_w8a8.compat.known_code import why_unknown_attention
 from hf_w8a8.fallback import Uncapturable
 from hf_w8a8.fusion.last_token import last_token_only
+from hf_w8a8.fusion.switch import Fusion, fusion_of
 from hf_w8a8.graphs.cache import Key, bucket, graphs_of
 from hf_w8a8.graphs.model_state import OFFLOADED, PLAIN, SPREAD
 from hf_w8a8.graphs.passes import KEPT, Pass
-from hf_w8a8.kv_cache.cache import GrowingCache, why_unsupported, windows_of
+from hf_w8a8.kv_cache.cache import GrowingCache, LayerKind, kinds_of, why_unsupported
 from hf_w8a8.kv_cache.layer import GrowingLayer, KVShape
+from hf_w8a8.kv_cache.state import Forms
 from hf_w8a8.ops.dispatch import backend_for
 
 _STATES_HELD = 10  # the memory that a prompt's graph reserves, in hidden states
+_COPIES_HELD = 4  # the same for a padded step, in hidden states for each token of its span
 is_plain_call: ContextVar[bool] = ContextVar("is_plain_call", default=False)
 
 
@@ -41,12 +45,14 @@ def own_forward(model: PreTrainedModel, **arguments: Any) -> Any:
 
 
 class Decoder(NamedTuple):
-    """What the config says of a model that passes can serve. Early exit makes it fewer `layers` for a while."""
+    """What is known of a model that passes can serve. Early exit makes it fewer `layers` for a while.
+
+    `cached` has, by its place in the cache, the shapes of a sequence's two tensors in each layer that is fused.
+    """
 
     layers: int
-    windows: list[int | None]
-    kv_heads: int
-    head_dim: int
+    kinds: list[LayerKind]
+    cached: dict[int, tuple[torch.Size, torch.Size]]
     width: int
     vocabulary: int
     dtype: torch.dtype
@@ -60,57 +66,66 @@ class Decoder(NamedTuple):
         if (key := ("decoder", getattr(config, "num_hidden_layers", None))) not in facts:
             if reason := unsupported_model(model):
                 raise Uncapturable(reason)
-            windows = windows_of(DynamicCache(config=model.config))
-            try:
-                heads = config.num_attention_heads
-                kv_heads = getattr(config, "num_key_value_heads", None) or heads
-                sizes = kv_heads, getattr(config, "head_dim", None) or config.hidden_size // heads
-            except Exception:  # Gemma 4's config refuses, with an error of its own. A filled cache still tells.
-                sizes = 0, 0
-            layers = min(config.num_hidden_layers, len(windows))
-            facts[key] = cls(
-                layers,
-                windows,
-                *sizes,
-                config.hidden_size,
-                config.vocab_size,
-                model.dtype,
-                model.device,
-                config is not model.config,
-            )
+            kinds = kinds_of(DynamicCache(config=model.config))
+            layers = sum(kind.has_keys for kind in kinds[: config.num_hidden_layers])
+            cached = {
+                place: (first, second)
+                for fusion, layer in fusions_of(model)
+                for place, first, second in fusion.cached(layer)
+            }
+            sizes = getattr(config, "hidden_size", 0), getattr(config, "vocab_size", 0) if model.can_generate() else 0
+            facts[key] = cls(layers, kinds, cached, *sizes, model.dtype, model.device, config is not model.config)
         return facts[key]
 
-    def kv_shapes(self, cache: GrowingCache, batch: int) -> list[KVShape]:
-        """Those of the layers that a pass writes."""
-        if any(type(layer) is not GrowingLayer for layer in cache.layers):
+    def pass_on(self, cache: GrowingCache, batch: int, mask: Any, inputs: dict[str, Any], count: int = 1) -> Pass:
+        """Raises `Uncapturable` unless the cache and the mask are as a pass needs them."""
+        if any(type(layer) is not GrowingLayer for layer in cache.key_layers):
             raise Uncapturable("the cache's tensors were replaced")
-        if windows_of(cache) != self.windows:
+        if kinds_of(cache) != self.kinds:
             raise Uncapturable("the cache was not made from this model's config")
-        layers = cache.layers[: self.layers]
+        layers, states = cache.key_layers[: self.layers], cache.state_layers
         if len({layer.cumulative_length for layer in layers}) != 1:
             raise Uncapturable("the cache's layers differ in length")
-        if not (self.head_dim or layers[0].cumulative_length):
-            raise Uncapturable("its layers have heads of different sizes")
-        expected = KVShape(batch, self.kv_heads, self.head_dim, self.dtype, self.device)
-        kv_shapes: Any = [layer.kv_shape if layer.cumulative_length else expected for layer in layers]
-        if not all(each and each.has_kernels() for each in set(kv_shapes)):
-            raise Uncapturable("the attention kernel needs keys and values of one size, a multiple of 16 up to 256")
-        if any((each.batch, each.device) != (batch, self.device) for each in set(kv_shapes)):
-            raise Uncapturable("the cache holds other sequences")
-        return kv_shapes
+        if any(layer.record_past for layer in states.values()):
+            raise Uncapturable("the cache records past states")
+        past, first_states = layers[0].cumulative_length, {}
+        if past:
+            kv_shapes: Any = [layer.kv_shape for layer in layers]
+        else:
+            places = [place for place, kind in enumerate(self.kinds) if kind.has_keys][: self.layers]
+            if not self.cached.keys() >= {*places, *states}:
+                raise Uncapturable("its attention is not fused in every layer")
+            kv_shapes = [self._kv_shape(batch, *self.cached[place]) for place in places]
+            first_states = {place: self._forms(batch, *self.cached[place]) for place in states}
+        if not all(each and (each.batch, each.device) == (batch, self.device) for each in set(kv_shapes)):
+            raise Uncapturable("the cache holds other sequences, or keys that are unlike its values")
+        if mask is not None and (
+            type(mask) is not torch.Tensor or (mask.device, mask.shape) != (self.device, (batch, past + count))
+        ):
+            raise Uncapturable("the attention mask does not have one entry for each token")
+        return Pass(cache, kv_shapes, None if mask is None else mask.bool(), inputs, count, first_states)
+
+    def _kv_shape(self, batch: int, keys: torch.Size, values: torch.Size) -> KVShape:
+        return _kv_shape(batch, keys[0], keys[2], values[2], self.dtype, self.device)
+
+    def _forms(self, batch: int, conv: torch.Size, memory: torch.Size) -> Forms:
+        return [((batch, *conv), self.dtype, self.device), ((batch, *memory), torch.float32, self.device)]
 
     def key_of(self, call: Pass, adapters: Hashable, repeats: bool) -> Key:
+        """The last entry of its form is the span of a step."""
         layers = (
             (shape, layer.int8, layer.sliding_window) for shape, layer in zip(call.kv_shapes, call.layers, strict=True)
         )
-        runs = tuple((kind, len(list(run))) for kind, run in groupby(layers))  # each step hashes the key several times
+        states = (tuple(map(tuple, forms)) for forms in call.state_forms.values())
+        runs = tuple((kind, len(list(run))) for kind, run in groupby(chain(layers, states)))  # each step hashes the key
         described = tuple((name, self._describe(name, value, call)) for name, value in sorted(call.inputs.items()))
-        if call.count == 1:
-            return Key("decode", (runs, described, adapters), self.device, repeats=repeats)  # it holds next to nothing
+        if call.count == 1:  # without a span it holds next to nothing
+            held = call.kv_shapes[0].batch * call.span * _COPIES_HELD * self.width * self.dtype.itemsize
+            return Key("decode", (runs, described, adapters, call.span), self.device, held, repeats)
         is_empty, rows = not call.layers[0].cumulative_length, call.kv_shapes[0].batch * call.padded
-        states = _STATES_HELD + (self.layers + 1) * bool(call.inputs.get("output_hidden_states"))
+        kept = _STATES_HELD + (len(self.kinds) + 1) * bool(call.inputs.get("output_hidden_states"))
         logits = call.kv_shapes[0].batch * (bucket(call.kept) or call.padded) * self.vocabulary
-        held = (rows * states * self.width + logits) * self.dtype.itemsize
+        held = (rows * kept * self.width + logits) * self.dtype.itemsize
         return Key("prefill", (runs, described, adapters, is_empty, is_empty and call.mask is None), self.device, held)
 
     def _describe(self, name: str, value: Any, call: Pass) -> Hashable:
@@ -131,12 +146,15 @@ def with_one_token(inputs: dict[str, Any]) -> dict[str, Any]:
     return inputs if kinds is None else inputs | {"mm_token_type_ids": kinds[:, -1:]}
 
 
-def checked_mask(mask: Any, kv_shape: KVShape, length: int) -> torch.Tensor | None:
-    if mask is None:
-        return None
-    if type(mask) is not torch.Tensor or mask.device != kv_shape.device or mask.shape != (kv_shape.batch, length):
-        raise Uncapturable("the attention mask does not have one entry for each token")
-    return mask.bool()
+@functools.lru_cache(maxsize=64)
+def _kv_shape(batch: int, heads: int, size: int, value_size: int, dtype: torch.dtype, device: torch.device) -> KVShape:
+    return KVShape(batch, heads, size, dtype, device).with_values(value_size)
+
+
+def fusions_of(model: PreTrainedModel) -> list[tuple[Fusion, torch.nn.Module]]:
+    """Of its decoder's layers."""
+    config = model.config.get_text_config(decoder=True)
+    return [(fusion, module) for module in model.modules() if (fusion := fusion_of(module)) and fusion.config is config]
 
 
 def unsupported_model(model: PreTrainedModel, stock: DynamicCache | None = None) -> str | None:
@@ -146,15 +164,12 @@ def unsupported_model(model: PreTrainedModel, stock: DynamicCache | None = None)
     if reason := why_unsupported(model.config, stock):
         return reason
     config = model.config.get_text_config(decoder=True)
-    if kinds := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
-        return f"it has {min(kinds)} layers"
-    if getattr(config, "attention_chunk_size", None) or not getattr(config, "is_causal", True):
-        return "its attention is not plainly causal"
+    if not getattr(config, "is_causal", True):
+        return "its attention is not causal"
     if not is_standard(config._attn_implementation):
         return why_unknown_attention(config._attn_implementation) or f"its attention is {config._attn_implementation}"
-    # transformers' word that a step takes a ready mask and a length on the device, and calls the registered attention.
-    if not (getattr(model, "_can_compile_fullgraph", False) and getattr(model, "_supports_attention_backend", False)):
-        return f"{type(model).__name__} does not support steps of fixed shape"
+    if not getattr(model, "_supports_default_dynamic_cache", lambda: True)():
+        return "it has a cache of its own"
     return None
 
 

@@ -1,6 +1,7 @@
 """A decoder's `forward`, from a graph where one can serve: prompts, turns, beams, guesses and the user's own loop."""
 
 import functools
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import torch
@@ -8,16 +9,18 @@ import torch.nn.functional as F
 from transformers import Cache, PreTrainedModel
 
 from hf_w8a8.compat.cache import CACHE
+from hf_w8a8.compat.class_swap import original_class
 from hf_w8a8.fallback import Fallback, Uncapturable, describe_error, log_once
-from hf_w8a8.generation import long_prompts, positions
-from hf_w8a8.generation.decoder import Decoder, checked_mask, own_forward, with_one_token
+from hf_w8a8.fusion.arguments import parameters_of
+from hf_w8a8.generation import long_prompts, positions, spans
+from hf_w8a8.generation.decoder import Decoder, own_forward, with_one_token
 from hf_w8a8.graphs.cache import Key, bucket, graph_lock, graphs_of
-from hf_w8a8.graphs.passes import KEPT, CapturedPass, FixedPass, Pass, token_axis
-from hf_w8a8.kv_cache.cache import GrowingCache, adopt, with_windows
+from hf_w8a8.graphs.passes import DEEPSTACK, KEPT, CapturedPass, FixedPass, Pass, token_axis
+from hf_w8a8.kv_cache.cache import GrowingCache, adopt, of_kinds
 from hf_w8a8.kv_cache.table import has_its_own_update
 
 MAX_ROWS = 2048  # beyond it the GPU sets the pace
-_BY_TOKEN = ("input_ids", "inputs_embeds", "position_ids", "mm_token_type_ids")
+_BY_TOKEN = ("input_ids", "inputs_embeds", "position_ids", "mm_token_type_ids", DEEPSTACK)
 _FLAGS = ("use_cache", "return_dict", KEPT)
 
 
@@ -31,6 +34,9 @@ class Caller(NamedTuple):
     is_generate: bool = False
     repeats: bool = False
     allows_graphs: bool = True
+
+
+running_for: ContextVar[Caller | None] = ContextVar("running_for", default=None)
 
 
 def served(model: PreTrainedModel, arguments: dict[str, Any], tokens: torch.Tensor, caller: Caller) -> Any:
@@ -72,6 +78,8 @@ def _serve(
     call = _pass_of(model, decoder, arguments, inputs, batch, count)
     if is_long:
         return long_prompts.read(model, call), f"it has more than {MAX_ROWS} tokens"
+    if count == 1:
+        call = spans.with_span(model, call)
     if call.mask is not None and call.padded > count:
         call = call._replace(mask=F.pad(call.mask, (0, call.padded - count), value=True))
     key = decoder.key_of(call, graphs.adapters(), caller.repeats)
@@ -118,7 +126,7 @@ def _inputs_of(model: PreTrainedModel, arguments: dict[str, Any], count: int, ca
         raise OtherCall("use_cache is off")
     if count == 1:
         return with_one_token(inputs)
-    if not model._w8a8_attends_plainly:
+    if not model._w8a8_mixes_plainly:
         raise OtherCall("its attention is not fused in every layer")
     for name, value in inputs.items():
         is_by_token = name in _BY_TOKEN and torch.is_tensor(value) and value.ndim > 1
@@ -132,20 +140,20 @@ def _pass_of(
     model: PreTrainedModel, decoder: Decoder, arguments: dict[str, Any], inputs: dict[str, Any], batch: int, count: int
 ) -> Pass:
     cache, mask = arguments.get(CACHE), arguments.get("attention_mask")
-    past = 0 if cache is None else cache.get_seq_length()
+    past = 0 if cache is None else int(cache.get_seq_length())
     if decoder.is_composite and not past:
         raise OtherCall("the model builds a prompt's mask itself")
-    if inputs.get("position_ids") is None:
+    takes_positions = count > 1 or any(each.name == "position_ids" for each in parameters_of(original_class(model)))
+    if inputs.get("position_ids") is None and takes_positions:
         inputs = inputs | {"position_ids": positions.by_default(model, decoder, mask is not None, past, count)}
     if cache is None:
-        cache = with_windows(decoder.windows)
-    adopt(cache, decoder.windows)
+        cache = of_kinds(decoder.kinds)
+    adopt(cache, decoder.kinds)
     if not isinstance(cache, GrowingCache) or has_its_own_update(cache):
         raise Uncapturable(f"the cache is a {type(cache).__name__}")
-    kv_shapes = decoder.kv_shapes(cache, batch)
-    if (mask := checked_mask(mask, kv_shapes[0], past + count)) is not None:
+    if (mask := (call := decoder.pass_on(cache, batch, mask, inputs, count)).mask) is not None:
         mask = None if (not past or batch * count > MAX_ROWS) and mask.all() else mask.contiguous()
-    return Pass(cache, kv_shapes, mask, inputs, count)
+    return call._replace(mask=mask)
 
 
 def _run(model: PreTrainedModel, call: Pass, key: Key, caller: Caller) -> tuple[Any, str | None]:

@@ -12,7 +12,7 @@ from hf_w8a8.generation.sampling import Chooser
 from hf_w8a8.generation.steps import Steps
 from hf_w8a8.generation.stops import Download
 from hf_w8a8.graphs.passes import KEPT
-from hf_w8a8.kv_cache.cache import with_windows
+from hf_w8a8.kv_cache.cache import of_kinds
 from hf_w8a8.kv_cache.table import on_device
 
 
@@ -72,17 +72,22 @@ class Draft:
             self._options.assistant_confidence_threshold,
         )
         self._threshold, self._confidence = 0.4 if threshold is None else threshold, Download(tokens.device)
-        (cache := with_windows(Decoder.of(draft).windows)).activate_past_recording()
+        (cache := of_kinds(Decoder.of(draft).kinds)).activate_past_recording()
         first = {CACHE: cache, "use_cache": True, "position_ids": tokens.new_zeros((1, 1)), KEPT: 1}
         self._steps = Steps(draft, cache, 1, lambda: first)
 
     @staticmethod
     def serves(draft: Any, model: PreTrainedModel) -> bool:
-        if not getattr(draft, "_w8a8_attends_plainly", False) or unsupported_state(draft):
+        if not getattr(draft, "_w8a8_mixes_plainly", False) or unsupported_state(draft):
             return False
         decoder, vocabulary = Decoder.of(draft), model.config.get_text_config(decoder=True).vocab_size
         is_alike = (decoder.device, decoder.vocabulary) == (model.device, vocabulary)
-        return is_alike and not decoder.is_composite and draft._supports_logits_to_keep()
+        return (
+            is_alike
+            and not any(kind.states for kind in decoder.kinds)
+            and not decoder.is_composite
+            and draft._supports_logits_to_keep()
+        )
 
     def note(self, new: list[int], guesses: int) -> None:
         if guesses and (schedule := self._options.num_assistant_tokens_schedule) in (

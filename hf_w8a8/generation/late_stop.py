@@ -39,7 +39,7 @@ def undoing(cache: GrowingCache, prompt: torch.Tensor, samples: bool) -> Iterato
     except BaseException:
         if is_late and steps:  # a token has entered the cache before it was streamed
             with contextlib.suppress(RuntimeError):
-                for layer in cache.layers:
+                for layer in cache.key_layers:
                     layer.crop(length - layer.get_seq_length())
                     layer.record_past = False
         raise

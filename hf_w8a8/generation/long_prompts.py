@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from transformers import Cache, PreTrainedModel
+from transformers import PreTrainedModel
 
 from hf_w8a8.compat.cache import CACHE
 from hf_w8a8.fallback import Uncapturable, describe_error
@@ -12,7 +12,7 @@ from hf_w8a8.generation.decoder import own_forward, plainly
 from hf_w8a8.graphs import cache as graph_cache
 from hf_w8a8.graphs.dynamic_rope import LiftedRope
 from hf_w8a8.graphs.passes import KEPT, Pass, check_writes, token_axis
-from hf_w8a8.kv_cache.table import PromptLayer, blank_mask, on_device
+from hf_w8a8.kv_cache.table import PromptLayer, StandInCache, blank_mask, on_device
 from hf_w8a8.layers.adapters import mixed_batch
 from hf_w8a8_kernels.operands import Packing
 
@@ -26,7 +26,7 @@ def takes(inputs: dict[str, Any]) -> bool:
 
 def read(model: PreTrainedModel, call: Pass) -> Any:
     """None where the model's own way is as good."""
-    if model.config.output_hidden_states:
+    if model.config.output_hidden_states or call.cache.state_layers:
         return None
     if call.mask is not None:
         return _without_padding(model, call, call.mask)
@@ -63,6 +63,8 @@ def _without_padding(model: PreTrainedModel, call: Pass, mask: torch.Tensor) -> 
     """The real tokens go through the model end to end, as one row."""
     if call.layers[0].cumulative_length or mixed_batch.get() or call.inputs["position_ids"].ndim != 2:
         return None
+    if model._w8a8_is_latent:  # no kernel writes packed latents
+        return None
     is_real, device = mask.cpu(), mask.device
     if not is_real[:, -1].all() or (is_real[:, :-1] & ~is_real[:, 1:]).any():  # padding that is not on the left
         return None
@@ -82,7 +84,7 @@ def _run(
 ) -> Any:
     blank = blank_mask(rows, call.kv_shapes[0].device)
     layers = [PromptLayer(layer, blank, packing, to_come) for layer in call.layers]
-    stand_in = Cache(layers=layers)
+    stand_in = StandInCache(layers)
     try:
         outputs = forward(**inputs, attention_mask=blank, **{CACHE: stand_in})
         check_writes(layers)

@@ -72,7 +72,9 @@ def guesser_for(
     is_text = all(name in _OF_TEXT or value is None or value is False for name, value in kwargs.items())
     is_usual = is_stock(model, "_assisted_decoding") and is_stock(model, "_get_candidate_generator")
     is_other = any(getattr(options, name, None) is not None for name in _OTHER_GUESSES)
-    is_other |= bool(getattr(options, "use_mtp", None)) or other_tokenizer is not None
+    is_other |= (
+        bool(getattr(options, "use_mtp", None)) or other_tokenizer is not None or bool(kwargs[CACHE].state_layers)
+    )
     if is_other or not (is_text and is_usual and len(tokens) == 1) or Stops(criteria, None, 1, tokens.device).on_device:
         return None
     if (count := options.prompt_lookup_num_tokens) is not None:

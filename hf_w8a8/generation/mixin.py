@@ -21,13 +21,13 @@ from hf_w8a8.compat.snapshot import Outline, Snapshot
 from hf_w8a8.fallback import Fallback, log_once
 from hf_w8a8.fusion import last_token
 from hf_w8a8.fusion.arguments import parameters_of
-from hf_w8a8.generation import forward, late_stop, loop, stepper, trial
+from hf_w8a8.generation import forward, late_stop, loop, stepper, text_model, trial
 from hf_w8a8.generation.decoder import Decoder, is_plain_call, unsupported_model
 from hf_w8a8.generation.options import add_special_tokens, merged
 from hf_w8a8.graphs.cache import OwnsGraphs, caches, graphs_of, report, undisturbed
 from hf_w8a8.graphs.call import is_on_the_kernels
 from hf_w8a8.graphs.dynamic_rope import LiftedRope, chooses_on_host
-from hf_w8a8.kv_cache.cache import GrowingCache, Int8Cache, adopt, why_unsupported, windows_of, with_windows
+from hf_w8a8.kv_cache.cache import GrowingCache, Int8Cache, adopt, kinds_of, of_kinds, why_unsupported
 from hf_w8a8.kv_cache.table import has_its_own_update
 from hf_w8a8.ops.dispatch import backend_for
 
@@ -54,10 +54,12 @@ def _calling(model: nn.Module, is_stock: bool, is_undisturbed: bool = False) -> 
     if (outer := _call.get()) and not outer.reached:
         outer.was_handed_on = True
     token = _call.set(call := _Call(model, is_stock, forward.Caller(True, is_undisturbed)))
+    caller = forward.running_for.set(call.caller)
     try:
         with undisturbed(is_undisturbed):
             yield call
     finally:
+        forward.running_for.reset(caller)
         _call.reset(token)
 
 
@@ -85,7 +87,8 @@ class FastGeneration(OwnsGraphs):
     """A mixin for models that generate. A float model of such a class behaves as its original class does."""
 
     _w8a8_kv_cache: str | None
-    _w8a8_attends_plainly: bool  # so that we know all that its attention does with several tokens
+    _w8a8_mixes_plainly: bool  # all that mixes its tokens is fused, so we know what it does with several
+    _w8a8_is_latent: bool
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         is_wanted = not (torch.compiler.is_compiling() or torch.is_grad_enabled() or is_plain_call.get())
@@ -128,12 +131,13 @@ class FastGeneration(OwnsGraphs):
         passed = model_kwargs.get(CACHE)
         if (call := _call.get()) and call.model is self:
             call.caller = call.caller._replace(allows_graphs=not generation_config.disable_compile)
+            forward.running_for.set(call.caller)
         super()._prepare_cache_for_generation(generation_config, model_kwargs, *args, **kwargs)  # type: ignore[misc]
         if isinstance(passed, GrowingCache) and not passed.layers:
             passed._fit_to(self.config)
         elif type(passed) is DynamicCache and is_enabled(self) and not _is_compiled(self):
             with contextlib.suppress(Fallback):
-                adopt(passed, Decoder.of(self).windows)
+                adopt(passed, Decoder.of(self).kinds)
         elif passed is None and (ours := _cache_in_place_of(self, model_kwargs.get(CACHE))) is not None:
             model_kwargs[CACHE] = ours
             if generation_config.is_assistant:
@@ -168,7 +172,9 @@ class FastGeneration(OwnsGraphs):
         with _stepping(cache, is_plain, streamer):
             if is_plain and not args and loop.can_serve(self, input_ids, generation_config, kwargs):
                 return loop.decode(self, input_ids, logits_processor, stopping_criteria, generation_config, **kwargs)
-            cache.defers_stop_check = is_plain and input_ids.is_cuda and not generation_config.is_assistant
+            cache.defers_stop_check = (
+                is_plain and input_ids.is_cuda and not (generation_config.is_assistant or cache.state_layers)
+            )
             with late_stop.undoing(cache, input_ids, generation_config.do_sample) as finish:
                 finish(result := sample())
         return result
@@ -275,16 +281,18 @@ def _is_compiled(model: PreTrainedModel) -> bool:
     return model._compiled_call_impl is not None or hasattr(model.forward, "_torchdynamo_orig_callable")
 
 
-def enable(model: PreTrainedModel, kv_cache: str | None, attends_plainly: bool) -> None:
+def enable(model: PreTrainedModel, kv_cache: str | None, mixes_plainly: bool, is_latent: bool) -> None:
     mix_in(model, FastGeneration)
-    model._w8a8_kv_cache, model._w8a8_attends_plainly = kv_cache, attends_plainly
+    model._w8a8_kv_cache, model._w8a8_mixes_plainly, model._w8a8_is_latent = kv_cache, mixes_plainly, is_latent
     for module in model.modules():
         if chooses_on_host(module):
             mix_in(module, LiftedRope)
+    if mixes_plainly:
+        text_model.enable(model)
 
 
 def disable(model: nn.Module) -> None:
-    for name in ("_w8a8_kv_cache", "_w8a8_attends_plainly"):
+    for name in ("_w8a8_kv_cache", "_w8a8_mixes_plainly", "_w8a8_is_latent"):
         vars(model).pop(name, None)
     caches.pop(model, None)
 
@@ -330,9 +338,9 @@ def _cache_in_place_of(model: PreTrainedModel, stock: Any) -> GrowingCache | Non
         if reason := why_no_cache(model) or (None if is_default else "another kind of cache was asked for"):
             _report_float_cache(model, reason)
             return None
-        return with_windows(windows_of(stock), Int8Cache)
+        return of_kinds(kinds_of(stock), Int8Cache)
     can_serve = is_default and not _is_compiled(model) and not unsupported_model(model, stock)
-    return with_windows(windows_of(stock)) if can_serve else None
+    return of_kinds(kinds_of(stock)) if can_serve else None
 
 
 def _graphs_can_serve(model: PreTrainedModel, cache: Any, options: GenerationConfig) -> bool:

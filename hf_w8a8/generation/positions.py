@@ -37,7 +37,10 @@ def _counts_from_zero(model: PreTrainedModel, decoder: Decoder, is_masked: bool)
             inputs |= {"position_ids": counted[:, part] if are_given else None, CACHE: cache}
             outputs = own_forward(model, **inputs, use_cache=True, output_hidden_states=False)
             cache = next(value for value in outputs.values() if isinstance(value, Cache))
-        return [outputs.logits, *(layer.keys[:, :, -1] for layer in cache.layers[: decoder.layers])]
+        return [
+            outputs.logits,
+            *(layer.keys[:, :, -1] for layer in cache.layers if getattr(layer, "keys", None) is not None),
+        ]
 
     try:
         with mixing(None):

@@ -3,7 +3,8 @@
 import contextlib
 import functools
 import time
-from typing import Any
+from collections.abc import Hashable
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -12,9 +13,10 @@ from transformers import PreTrainedModel
 from hf_w8a8.compat.cache import CACHE
 from hf_w8a8.compat.snapshot import Outline
 from hf_w8a8.fallback import Fallback, Uncapturable
-from hf_w8a8.generation.decoder import Decoder, checked_mask, own_forward, plainly, unsupported_state, with_one_token
-from hf_w8a8.graphs.cache import SECONDS_BETWEEN_LOOKS, Key, graph_lock, graphs_of, report
-from hf_w8a8.graphs.passes import CapturedPass, Pass
+from hf_w8a8.generation.decoder import Decoder, own_forward, plainly, unsupported_state, with_one_token
+from hf_w8a8.generation.spans import with_span
+from hf_w8a8.graphs.cache import SECONDS_BETWEEN_LOOKS, graph_lock, graphs_of, report
+from hf_w8a8.graphs.passes import CapturedPass
 
 _AHEAD = 256  # the most follow-ups on one step
 _MAX_CHANGES = 2  # each costs a capture
@@ -33,7 +35,7 @@ class Stepper:
         self._model, self._gave_up, self._ahead = model, False, _AHEAD if follows_up else 0
         self._watch, self._next_look = watch, 0.0
         self._snapshot: Outline | None = None
-        self._keys: set[Key] = set()
+        self._keys: set[Hashable] = set()
         self._held: list[torch.Tensor] = []  # a step may run before it is known that its weights were replaced
         self._room = self._changes = 0
 
@@ -101,15 +103,14 @@ class Stepper:
                 raise Uncapturable(reason)
             self._graphs = graphs_of(model).captured  # a change of the model replaces them all
             self._decoder, self._adapters = Decoder.of(model), graphs_of(model).adapters()
-        kv_shapes = self._decoder.kv_shapes(cache, len(inputs["input_ids"]))
-        if (mask := checked_mask(mask, kv_shapes[0], cache.get_seq_length() + 1)) is not None:
-            mask = F.pad(mask, (0, self._ahead), value=True).contiguous()  # the graph goes on reading it
-        call = Pass(cache, kv_shapes, mask, with_one_token(inputs))
+        call = with_span(model, self._decoder.pass_on(cache, len(inputs["input_ids"]), mask, with_one_token(inputs)))
+        if call.mask is not None:
+            call = call._replace(mask=F.pad(call.mask, (0, self._ahead), value=True).contiguous())  # the graph reads on
         key = self._decoder.key_of(call, graphs_of(model).adapters(), repeats=True)
         # Other code may have run since the last look, and a capture would record it.
         if self._keys and key not in graphs_of(model).captured and (reason := unsupported_state(model, self._held)):
             raise Uncapturable(reason)
-        self._keys.add(key)
+        self._keys.add(cast(tuple[Hashable, ...], key.form)[:-1])
         if len(self._keys) > 2:
             raise Uncapturable("the step's inputs change from token to token")
         capture = functools.partial(CapturedPass, model, functools.partial(own_forward, model), call)
@@ -117,7 +118,11 @@ class Stepper:
             outputs = graphs_of(model).replay(key, capture, call)
             report(model, "decoding", None)
             step: Any = graphs_of(model).captured[key]
-            self._next, self._last = functools.partial(step.follow_up, step.lend(), call.layers), call
+            self._next, self._last = (
+                functools.partial(step.follow_up, step.lend(), call.layers, list(cache.state_layers.values())),
+                call,
+            )
         if self._ahead:
             self._room = min(self._ahead, *(layer.room for layer in call.layers))
+            self._room = min(self._room, call.span - cache.get_seq_length()) if call.span else self._room
         return outputs

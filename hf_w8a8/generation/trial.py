@@ -45,7 +45,7 @@ def _hold(model: PreTrainedModel, path: str, trial: Trial) -> str | None:
     twin.generation_config = GenerationConfig(max_new_tokens=_TOKENS, do_sample=False, pad_token_id=0)
     graphs_of(twin).trials[path] = None
     try:
-        with _leaving_no_state(model), torch.no_grad():
+        with leaving_no_state(model), torch.no_grad():
             errors, expected = trial(twin)
             agree = errors.square().mean().sqrt() <= TOLERANCE * expected.std(-1).mean()
     except torch.OutOfMemoryError:
@@ -56,7 +56,7 @@ def _hold(model: PreTrainedModel, path: str, trial: Trial) -> str | None:
 
 
 @contextlib.contextmanager
-def _leaving_no_state(model: PreTrainedModel) -> Iterator[None]:
+def leaving_no_state(model: PreTrainedModel) -> Iterator[None]:
     """Qwen2-VL, for one, keeps the offsets of the last prompt's positions for the call that continues it."""
     kept = [(vars(module), dict(vars(module)), dict(module._buffers)) for module in model.modules()]
     try:

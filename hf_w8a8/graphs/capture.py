@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 from hf_w8a8.compat.private import TorchDispatchMode, tree_leaves
 from hf_w8a8.fallback import Uncapturable
@@ -46,6 +47,16 @@ class DryRun(TorchDispatchMode):
                 raise Uncapturable("the step copies between the host and the GPU")
         self.admit(outputs)
         return result
+
+
+class ScalarsOnDevice(TorchFunctionMode):
+    """`torch.tensor(0.0, device=...)` copies from the host, which a graph cannot. Eager attention's mask is made so."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is torch.tensor and len(args) == 1 and isinstance(args[0], int | float) and kwargs.get("device"):
+            return torch.full((), args[0], **kwargs)
+        return func(*args, **kwargs)
 
 
 def overlap(one: torch.Tensor, other: torch.Tensor) -> bool:

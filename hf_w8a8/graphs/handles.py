@@ -29,9 +29,9 @@ def serving_handles(implementation: str) -> Iterator[None]:
         layer, (mask,) = key.layer, rest or (options.pop("attention_mask"),)
         known = {"position_ids", "token_type_ids", "mm_token_type_ids", "image_grid_thw", "video_grid_thw"}
         further = [name for name, option in options.items() if torch.is_tensor(option) and name not in known]
-        if mask is not layer.mask or value.layer is not layer or further or options.get("dropout"):
+        if not layer.is_blank(mask) or value.layer is not layer or further or options.get("dropout"):
             raise Uncapturable(f"its attention takes {further[0] if further else 'a mask or values of its own'}")
-        kv_shape = layer.kv_shape
+        kv_shape = key.kv_shape
         if KVShape.of(query)._replace(kv_heads=kv_shape.kv_heads) != kv_shape or not kv_shape.has_kernels(
             query.shape[1]
         ):

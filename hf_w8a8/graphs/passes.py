@@ -6,12 +6,14 @@ causal attention never looks, with copies of the last: any other could overflow.
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import chain
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import torch
-from transformers import Cache, PreTrainedModel
+import torch.nn.functional as F
+from transformers import PreTrainedModel
 
 from hf_w8a8.compat.cache import CACHE
 from hf_w8a8.compat.private import disable_current_modes, tree_map_only
@@ -19,13 +21,25 @@ from hf_w8a8.fallback import Uncapturable
 from hf_w8a8.graphs import capture, dynamic_rope
 from hf_w8a8.graphs.cache import bucket
 from hf_w8a8.graphs.handles import serving_handles
-from hf_w8a8.kv_cache.cache import GrowingCache
+from hf_w8a8.kv_cache.cache import GrowingCache, LayerKind, kinds_of
 from hf_w8a8.kv_cache.layer import GrowingLayer, KVShape
-from hf_w8a8.kv_cache.table import TABLE_STRIDE, StandInLayer, TableLayer, blank_mask, staged, table_row
+from hf_w8a8.kv_cache.state import Forms, StateLayer, TableState
+from hf_w8a8.kv_cache.table import (
+    TABLE_STRIDE,
+    PaddedLayer,
+    StandInCache,
+    StandInLayer,
+    TableLayer,
+    blank_mask,
+    mask_columns,
+    staged,
+    table_row,
+)
 from hf_w8a8.layers.adapters import MixedBatch, mixed_batch, mixing
 from hf_w8a8.ops.dispatch import kernels_for
+from hf_w8a8.ops.reference import hadamard_matrix
 
-KEPT = "logits_to_keep"
+KEPT, DEEPSTACK = "logits_to_keep", "deepstack_visual_embeds"
 _STEADY_ROWS = 64  # with more, a GEMM that starts early only takes room from the kernel before it
 
 
@@ -34,6 +48,8 @@ class Pass(NamedTuple):
     them has one entry for each token.
 
     `kv_shapes` are those of the cache's layers that the pass writes. `mask` is bool, and reaches to the `padded` end.
+    `first_states` has, by their places, the forms of the states that an empty cache will get. A step with a `span` runs
+    the model's own attention, on sequences that are padded on the left to that length.
     """
 
     cache: GrowingCache
@@ -41,10 +57,18 @@ class Pass(NamedTuple):
     mask: torch.Tensor | None
     inputs: dict[str, Any]
     count: int = 1  # type: ignore[assignment]
+    first_states: Mapping[int, Forms] = MappingProxyType({})
+    span: int = 0
 
     @property
     def layers(self) -> list[GrowingLayer]:
-        return self.cache.layers[: len(self.kv_shapes)]
+        return self.cache.key_layers[: len(self.kv_shapes)]
+
+    @property
+    def state_forms(self) -> dict[int, list[Forms]]:
+        """By the places of the recurrent layers."""
+        first, layers = self.first_states, self.cache.state_layers.items()
+        return {place: [first[place]] if place in first else layer.forms() for place, layer in layers}
 
     @property
     def padded(self) -> int:
@@ -71,19 +95,35 @@ class Pass(NamedTuple):
         """A pass leaves nothing but its tokens in the cache."""
         for layer in self.layers:
             layer.take_back(self.count)
+        for state in self.cache.state_layers.values():
+            state.swap(-self.count)
 
 
 def token_axis(name: str) -> int:
-    return 1 if name == "inputs_embeds" else -1
+    return {"inputs_embeds": 1, DEEPSTACK: 2}.get(name, -1)
 
 
 def last_logits(outputs: Any) -> torch.Tensor:
     return outputs.logits[:, -1].to(torch.float32, copy=True)
 
 
-def check_writes(layers: Sequence[StandInLayer]) -> None:
+def check_writes(layers: Sequence[StandInLayer | TableState]) -> None:
     if any(layer.writes != 1 for layer in layers):
         raise Uncapturable("the pass does not write once to each layer of the cache")
+
+
+def _width(kv_shape: KVShape) -> int:
+    return kv_shape.kv_heads * kv_shape.head_dim
+
+
+def _arranged(kinds: list[LayerKind], of_keys: list[TableLayer], states: dict[int, TableState]) -> list[Any]:
+    """The stand-ins in the order of the cache's layers, as far as the pass goes."""
+    left, layers = iter(of_keys), []
+    for place, kind in enumerate(kinds):
+        if kind.has_keys and (keys := next(left, None)) is None:
+            break
+        layers.append(kind.made_of(keys if kind.has_keys else None, states.get(place)))
+    return layers
 
 
 class FixedPass:
@@ -96,30 +136,53 @@ class FixedPass:
         with torch.inference_mode(False), torch.no_grad():
             tensors = {name: value for name, value in call.inputs.items() if torch.is_tensor(value)}
             self._inputs = {name: value.new_empty(call.padded_shape(name)) for name, value in tensors.items()}
-            entries = (len(call.layers) + needs_floats) * width
+            forms, count = call.state_forms, len(call.kv_shapes)
+            entries = (count + needs_floats + sum(map(len, forms.values()))) * width
             self._numbers = torch.empty(entries + padded + kept, dtype=torch.int64, device=device)
             table, self._rows, of_logits = self._numbers.split([entries, padded, kept])
             self._table, blank = table.view(-1, width), blank_mask(call.kv_shapes[0].batch, device)
+            self._mask = table.new_empty((len(blank), call.span)) if call.span else blank
             self._mixed = (mixed := mixed_batch.get()) and MixedBatch(mixed.names, device, mixed.index.clone())
         self._layers = [
-            TableLayer(*each, padded, blank) for each in zip(call.layers, self._table, call.kv_shapes, strict=False)
+            PaddedLayer(*each, self._mask) if call.span else TableLayer(*each, padded, blank)
+            for each in zip(call.layers, self._table, call.kv_shapes, strict=False)
         ]
         for layer in self._layers:
             layer.is_dense = layer.is_empty and call.mask is None
             if needs_floats:
                 like = GrowingLayer(window=layer.sliding_window)
-                layer.in_float = TableLayer(like, self._table[-1], layer.kv_shape, padded, blank)
-        self._table_cache = Cache(layers=self._layers)
-        self._arguments = call.inputs | self._inputs | {CACHE: self._table_cache, "attention_mask": blank}
+                layer.in_float = TableLayer(like, self._table[count], layer.kv_shape, padded, blank)
+        self._opened: list[TableState] = []
+        rows = self._table[count + needs_floats :].split(list(map(len, forms.values()))) if forms else ()
+        states = {
+            place: TableState(like, forms[place], own, padded, self._opened)
+            for (place, like), own in zip(call.cache.state_layers.items(), rows, strict=True)
+        }
+        self._written: list[Any] = [*self._layers, *(state for state in states.values() if state.is_used)]
+        self._table_cache = StandInCache(_arranged(kinds_of(call.cache), self._layers, states), call.span)
+        self._arguments = call.inputs | self._inputs | {CACHE: self._table_cache, "attention_mask": self._mask}
         if padded > 1 and KEPT in call.inputs:
             self._arguments[KEPT] = of_logits if kept else 0
 
     def run(self, forward: Callable[..., Any], call: Pass) -> Any:
         with self._loaded(call):
-            outputs = forward(**self._arguments)
-        check_writes(self._layers)
-        self._count(call.layers, call.count)
+            outputs = self._call(forward)
+        self._count(call.layers, call.cache.state_layers.values(), call.count)
         return self._results(outputs, call, torch.Tensor.contiguous)
+
+    def _call(self, forward: Callable[..., Any]) -> Any:
+        for layer in self._written:
+            layer.writes = 0
+        outputs = forward(**self._arguments)
+        while self._opened:
+            self._opened.pop().close()
+        check_writes(self._written)
+        for name, value in outputs.items():
+            if value is not self._table_cache and not all(
+                map(torch.is_tensor, value if type(value) is tuple else [value])
+            ):
+                raise Uncapturable(f"the pass returns {name}")
+        return outputs
 
     @contextlib.contextmanager
     def _loaded(self, call: Pass) -> Iterator[None]:
@@ -130,10 +193,14 @@ class FixedPass:
 
     def _load(self, call: Pass, spare: list[GrowingLayer]) -> None:
         count, padded, kept, rows = call.count, call.padded, call.kept, list[int]()
-        for layer, kv_shape in zip(call.layers + spare, [*call.kv_shapes, call.kv_shapes[0]], strict=False):
+        layers = call.layers
+        past, largest = layers[0].cumulative_length, max(call.kv_shapes, key=_width) if spare else call.kv_shapes[0]
+        for layer, kv_shape in zip(layers + spare, [*call.kv_shapes, largest], strict=False):
             if not layer.cumulative_length:
                 layer.begin(kv_shape, padded)
             rows += table_row(layer, call.mask, padded)
+        for place, state in call.cache.state_layers.items():
+            rows += state.table_rows(call.first_states.get(place), (count, 0, *mask_columns(call.mask, past), past))
         rows += (
             *range(count),
             *[count - 1] * (padded - count),
@@ -146,17 +213,24 @@ class FixedPass:
                 fixed.copy_(call.inputs[name])
             else:
                 torch.index_select(call.inputs[name], token_axis(name), self._rows, out=fixed)
+        if call.span:
+            self._mask[:, : -past - 1].zero_()
+            seen = self._mask[:, -past - 1 :]
+            seen.fill_(1) if call.mask is None else seen.copy_(call.mask[:, : past + 1])
         if self._mixed and (mixed := mixed_batch.get()):
             self._mixed.index.copy_(mixed.index)
 
-    def _count(self, layers: list[GrowingLayer], count: int) -> None:
+    def _count(self, layers: list[GrowingLayer], states: Iterable[StateLayer], count: int) -> None:
         for layer in layers:
             layer.cumulative_length += count
+        for state in states:
+            state.swap(count)
 
     def _results(self, outputs: Any, call: Pass, own: Callable[[torch.Tensor], torch.Tensor]) -> Any:
         fields = dict(outputs)
         if call.padded > 1:
-            fields["logits"] = fields["logits"][:, : call.kept or call.count]
+            name = "logits" if "logits" in fields else "last_hidden_state"
+            fields[name] = fields[name][:, : call.kept or call.count]
             if "hidden_states" in fields:
                 fields["hidden_states"] = tuple(each[:, : call.count] for each in fields["hidden_states"])
         for name, value in fields.items():
@@ -187,7 +261,7 @@ class CapturedPass(FixedPass):
 
     def __call__(self, call: Pass) -> Any:
         with self._loaded(call):
-            self._run(call.layers, call.count)
+            self._run(call.layers, call.cache.state_layers.values(), call.count)
         return self._results(self._outputs, call, functools.partial(torch.clone, memory_format=torch.contiguous_format))
 
     def lend(self) -> object:
@@ -195,20 +269,22 @@ class CapturedPass(FixedPass):
         self._ticket = object()
         return self._ticket
 
-    def follow_up(self, ticket: object, layers: list[GrowingLayer], tokens: torch.Tensor) -> torch.Tensor | None:
+    def follow_up(
+        self, ticket: object, layers: list[GrowingLayer], states: Iterable[StateLayer], tokens: torch.Tensor
+    ) -> torch.Tensor | None:
         """The float32 logits of the next step, for which the cache and the mask must have room. None if void."""
         if ticket is not self._ticket:
             return None
         self._memory.wait_for_replays(self._device)
         self._inputs["input_ids"].copy_(tokens)
-        self._run(layers, 1)
+        self._run(layers, states, 1)
         return last_logits(self._outputs)
 
-    def _run(self, layers: list[GrowingLayer], count: int) -> None:
+    def _run(self, layers: list[GrowingLayer], states: Iterable[StateLayer], count: int) -> None:
         for compute, angles in self._ropes:
             torch._foreach_copy_(angles, compute())
         self._replay()
-        self._count(layers, count)
+        self._count(layers, states, count)
 
     def _load(self, call: Pass, spare: list[GrowingLayer]) -> None:
         self._ticket = None
@@ -217,15 +293,18 @@ class CapturedPass(FixedPass):
 
     def _capture(self, model: PreTrainedModel, forward: Callable[..., Any], call: Pass) -> None:
         """The dry run writes the new tokens' slots, which is harmless: whatever runs next writes them again."""
-        lasting = [self._numbers, self._arguments["attention_mask"], *self._inputs.values()]
+        lasting = [self._numbers, self._mask, *self._inputs.values()]
+        lasting += [hadamard_matrix(self._device)] if call.span else []
         lasting += [self._mixed.index] if self._mixed else []
         dry_run = capture.DryRun(chain(lasting, model.parameters(), model.buffers()), self._device)
 
         def run(lift: Callable[..., Any]) -> Any:
             token = dynamic_rope.lifter.set(lift)
-            try:  # what a mixed batch derives from its index must be derived anew in the graph
-                with mixing(self._mixed and MixedBatch(self._mixed.names, self._device, self._mixed.index)):
-                    return forward(**self._arguments)
+            # What a mixed batch derives from its index must be derived anew in the graph.
+            mixed = self._mixed and MixedBatch(self._mixed.names, self._device, self._mixed.index)
+            try:
+                with mixing(mixed), capture.ScalarsOnDevice() if call.padded == 1 else contextlib.nullcontext():
+                    return self._call(forward)
             finally:
                 dynamic_rope.lifter.reset(token)
 
@@ -242,7 +321,6 @@ class CapturedPass(FixedPass):
         def run_dry() -> None:
             with dry_run:
                 run(lift)
-            check_writes(self._layers)
 
         def record() -> Any:
             angles, is_small = (
@@ -253,6 +331,8 @@ class CapturedPass(FixedPass):
                 outputs = run(lambda *args, **kwargs: next(angles))
             if call.padded == 1:  # a replay leaves the next step ready but for its tokens
                 self._table.add_(self._stride)
+                if call.span:
+                    self._mask.copy_(F.pad(self._mask[:, 1:], (0, 1), value=1))
                 if "position_ids" in self._inputs:
                     self._inputs["position_ids"].add_(1)
             return outputs

@@ -2,17 +2,54 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import Any, NamedTuple
 
 import torch
-from transformers import Cache, DynamicCache, DynamicLayer, PreTrainedConfig
+from transformers import Cache, CacheLayerMixin, DynamicCache, DynamicLayer, PreTrainedConfig
 
-from hf_w8a8.compat.private import DynamicSlidingWindowLayer
+from hf_w8a8.compat.private import HYBRID_LAYERS, DynamicSlidingWindowLayer, LinearAttentionLayer
 from hf_w8a8.kv_cache.beams import reordered_in_place
 from hf_w8a8.kv_cache.layer import GrowingLayer
+from hf_w8a8.kv_cache.state import HybridLayer, StateLayer
+from hf_w8a8.kv_cache.table import CountsByItsKeys
 
 
-class GrowingCache(DynamicCache):
+class LayerKind(NamedTuple):
+    """What a layer of a cache holds: keys and values within a `window`, and so many pairs of `states`.
+
+    One with neither is an empty object of its `own_class`.
+    """
+
+    has_keys: bool = True
+    window: int | None = None
+    states: int = 0
+    own_class: Any = None
+
+    @classmethod
+    def of(cls, layer: Any) -> "LayerKind | None":
+        """None for a layer of transformers that holds anything else."""
+        kind = type(layer)
+        has_keys = kind in (GrowingLayer, DynamicLayer, DynamicSlidingWindowLayer, HybridLayer, *HYBRID_LAYERS)
+        has_states = kind in (StateLayer, LinearAttentionLayer, HybridLayer, *HYBRID_LAYERS)
+        if has_keys or has_states:
+            window = layer.sliding_window if getattr(layer, "is_sliding", False) else None
+            return cls(has_keys, window, layer.number_of_states if has_states else 0)
+        return (
+            cls(False, own_class=kind) if (kind.__module__, kind.__name__) == (Cache.__module__, "DummyLayer") else None
+        )
+
+    def made_of(self, keys: Any, state: Any) -> Any:
+        if self.has_keys:
+            return HybridLayer(keys, state) if self.states else keys
+        return state if self.states else self.own_class()
+
+    def empty(self, int8: bool) -> Any:
+        return self.made_of(
+            GrowingLayer(int8, self.window), StateLayer(number_of_states=self.states) if self.states else None
+        )
+
+
+class GrowingCache(CountsByItsKeys, DynamicCache):
     """A float `DynamicCache` that appends in place, and that our attention kernel and CUDA graphs can read."""
 
     _int8 = False
@@ -30,59 +67,90 @@ class GrowingCache(DynamicCache):
             raise TypeError(f"{type(self).__name__} takes a model's config, not {type(config).__name__}.")
         if reason := why_unsupported(config):
             raise ValueError(f"{type(self).__name__} cannot serve this model: {reason}.")
-        self.layers: list[Any] = [
-            GrowingLayer(self._int8, window) for window in windows_of(DynamicCache(config=config))
+        self.layers = [kind.empty(self._int8) for kind in kinds_of(DynamicCache(config=config))]
+
+    @property
+    def key_layers(self) -> list[Any]:
+        """What holds keys and values."""
+        return [
+            each.kv if type(each) is HybridLayer else each for each in self.layers if isinstance(each, CacheLayerMixin)
         ]
 
+    @property
+    def state_layers(self) -> dict[int, StateLayer]:
+        """By their places."""
+        held = ((place, each) for place, each in enumerate(self.layers) if type(each) in (StateLayer, HybridLayer))
+        return {place: each.state if type(each) is HybridLayer else each for place, each in held}
+
     def reorder_cache(self, beam_idx: torch.Tensor) -> None:
-        if not reordered_in_place(self.layers, beam_idx):
-            super().reorder_cache(beam_idx)
+        if not reordered_in_place(self.key_layers, beam_idx):
+            return super().reorder_cache(beam_idx)
+        for layer in self.state_layers.values():
+            layer.reorder_cache(beam_idx)
 
     @property
     def nbytes(self) -> int:
         """The memory that the cache holds."""
-        return sum(layer.nbytes for layer in self.layers)
+        return sum(getattr(layer, "nbytes", 0) for layer in self.layers)
 
-    def _refuse_state(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise ValueError(f"{type(self).__name__} cannot serve this model: its cache holds more than keys and values.")
 
-    # What a hybrid model calls. Made without a config, the cache learns of it no sooner.
-    has_previous_state = get_conv_state = update_conv_state = _refuse_state
-    get_recurrent_state = update_recurrent_state = _refuse_state
+def _with_states_only(name: str) -> Any:
+    """For a method that a hybrid model calls. Made without a config, the cache learns of it no sooner."""
+
+    def method(self: GrowingCache, *args: Any, **kwargs: Any) -> Any:
+        if not any(type(layer) in (StateLayer, HybridLayer) for layer in self.layers):
+            raise ValueError(
+                f"This model's cache holds more than keys and values. Pass {type(self).__name__}(model.config)."
+            )
+        return getattr(super(GrowingCache, self), name)(*args, **kwargs)
+
+    return method
+
+
+for _name in (
+    "has_previous_state",
+    "get_conv_state",
+    "update_conv_state",
+    "get_recurrent_state",
+    "update_recurrent_state",
+):
+    if hasattr(Cache, _name):
+        setattr(GrowingCache, _name, _with_states_only(_name))
 
 
 class Int8Cache(GrowingCache):
     """Keys and values in INT8, with a scale for each token and head. It takes about half the memory of a 16-bit cache.
 
     Pass it to `generate` or `forward` of any decoder-only attention model, quantized or not, as you would a
-    `DynamicCache`. Given the model's `config`, sliding-window layers keep only their window.
+    `DynamicCache`. Given the model's `config`, sliding-window layers keep only their window. A hybrid
+    model needs its `config`, and keeps its recurrent states in float.
     """
 
     _int8 = True
 
 
-def with_windows(windows: Sequence[int | None], kind: type[GrowingCache] = GrowingCache) -> GrowingCache:
+def of_kinds(kinds: Sequence[LayerKind], kind: type[GrowingCache] = GrowingCache) -> GrowingCache:
     """An empty one, without the cost of reading a config."""
     cache = kind()
-    cache.layers = [GrowingLayer(kind._int8, window) for window in windows]
+    cache.layers = [each.empty(kind._int8) for each in kinds]
     return cache
 
 
-def adopt(cache: Any, windows: Sequence[int | None]) -> None:
+def adopt(cache: Any, kinds: Sequence[LayerKind]) -> None:
     """Makes transformers' default cache one of ours in place, where that changes nothing else."""
     if type(cache) is not DynamicCache or cache.offloading or "update" in vars(cache):
         return
-    stock = cache.layers or [DynamicLayer() for _ in windows]
-    kinds = [(DynamicLayer, None) if window is None else (DynamicSlidingWindowLayer, window) for window in windows]
-    if [(type(layer), getattr(layer, "sliding_window", None)) for layer in stock] != kinds:
+    stock = cache.layers or [DynamicLayer() for _ in kinds]
+    if list(map(LayerKind.of, stock)) != list(kinds) or any(getattr(layer, "record_past", False) for layer in stock):
         return
-    if any(
-        getattr(layer, "record_past", False) or (layer.get_seq_length() and layer.keys.requires_grad) for layer in stock
-    ):
+    filled = [kind.has_keys and layer.get_seq_length() for kind, layer in zip(kinds, stock, strict=True)]
+    if any(length and layer.keys.requires_grad for length, layer in zip(filled, stock, strict=True)):
         return
-    ours = with_windows(windows)
-    for layer, old in zip(ours.layers, stock, strict=True):
-        if length := old.get_seq_length():
+    ours = of_kinds(kinds)
+    for place, layer in ours.state_layers.items():
+        layer.__dict__.update({name: vars(stock[place])[name] for name in vars(layer)})
+    for layer, old, length in zip(ours.layers, stock, filled, strict=True):
+        if length:
             layer.update(old.keys, old.values)
             layer._start, layer.cumulative_length = length - old.keys.shape[2], length  # a window has dropped some
     cache.__class__, cache.__dict__ = GrowingCache, vars(cache) | vars(ours)
@@ -94,11 +162,13 @@ def why_unsupported(config: PreTrainedConfig, stock: DynamicCache | None = None)
     if not hasattr(config.get_text_config(decoder=True), "num_hidden_layers"):  # CTC models `generate` too
         return "its config describes no decoder layers"
     layers = (DynamicCache(config=config) if stock is None else stock).layers
-    kinds = {type(layer) for layer in layers} - {DynamicLayer, DynamicSlidingWindowLayer}
-    if kinds:
-        return f"its cache holds more than keys and values ({', '.join(sorted(kind.__name__ for kind in kinds))})"
+    if unknown := {type(layer).__name__ for layer in layers if LayerKind.of(layer) is None}:
+        return f"its cache holds more than keys, values and recurrent states ({', '.join(sorted(unknown))})"
+    if layers and not any(isinstance(layer, CacheLayerMixin) for layer in layers):
+        return "its cache holds no keys and values"
     return None
 
 
-def windows_of(cache: Cache) -> list[int | None]:
-    return [layer.sliding_window if layer.is_sliding else None for layer in cache.layers]
+def kinds_of(cache: Cache) -> list[Any]:
+    """The `LayerKind` of each layer."""
+    return list(map(LayerKind.of, cache.layers))

@@ -16,25 +16,46 @@ from hf_w8a8_kernels.operands import CacheRef
 MAX_TOKENS = 2**30
 # Query heads for one KV head. The attention kernel keeps them all in registers.
 MAX_GROUP = 16
+MAX_HEAD_BYTES = 1024
 
 
 class KVShape(NamedTuple):
-    """All that a layer's keys have in common. The values' is the same, or no kernel serves the layer."""
+    """All that a layer's keys have in common. `value_dim` is the values' size, if they have another."""
 
     batch: int
     kv_heads: int
     head_dim: int
     dtype: torch.dtype
     device: torch.device
+    value_dim: int = 0
 
     @classmethod
     def of(cls, states: torch.Tensor) -> "KVShape":
         batch, heads, _, size = states.shape
         return cls(batch, heads, size, states.dtype, states.device)
 
+    @classmethod
+    def of_both(cls, keys: "KVShape", values: "KVShape") -> "KVShape | None":
+        """None if they differ in more than their size."""
+        if keys == values:
+            return keys
+        return keys.with_values(values.head_dim) if keys._replace(head_dim=values.head_dim) == values else None
+
+    def with_values(self, size: int) -> "KVShape":
+        return self._replace(value_dim=0 if size == self.head_dim else size)
+
     def has_kernels(self, query_heads: int = 0) -> bool:
-        fits = self.head_dim % 16 == 0 and self.head_dim <= 256 and query_heads <= MAX_GROUP * self.kv_heads
+        fits = self.head_dim % 16 == 0 and query_heads <= MAX_GROUP * self.kv_heads and not self.value_dim
+        fits = fits and self.head_dim * max(self.dtype.itemsize, 2) <= MAX_HEAD_BYTES
         return fits and self.dtype.itemsize <= 4 and backend_for(self.device).kernels is not None
+
+    def has_latent_kernels(self) -> bool:
+        """For latents in place of keys, and rotated keys in place of values."""
+        return (
+            self.value_dim % 16 == 0
+            and (self.value_dim or self.head_dim) <= 128
+            and self._replace(value_dim=0).has_kernels()
+        )
 
 
 class GrowingLayer(DynamicLayer):
@@ -65,15 +86,18 @@ class GrowingLayer(DynamicLayer):
     def begin(self, kv_shape: KVShape, count: int) -> None:
         """Room for the first tokens, which a kernel will write. In INT8 it must write the `key_affine` too."""
         self.reset()
-        self._allocate(kv_shape, kv_shape, _capacity_for(count))
+        keys = kv_shape._replace(value_dim=0) if kv_shape.value_dim else kv_shape
+        self._allocate(
+            keys, keys._replace(head_dim=kv_shape.value_dim) if kv_shape.value_dim else keys, _capacity_for(count)
+        )
 
     def _allocate(self, keys: KVShape, values: KVShape, capacity: int) -> None:
-        self._dtypes, self._kv_shape = (keys.dtype, values.dtype), keys if keys == values else None
+        self._dtypes, self._kv_shape = (keys.dtype, values.dtype), KVShape.of_both(keys, values)
         self.dtype, self.device, self.is_initialized = keys.dtype, keys.device, True
         self.int8 = self._rounds_floats and keys.dtype is not torch.int8
         self._buffers = [
             torch.empty((batch, heads, capacity, size), dtype=torch.int8 if self.int8 else dtype, device=device)
-            for batch, heads, size, dtype, device in (keys, values)
+            for batch, heads, size, dtype, device, _ in (keys, values)
         ]
         for width in (capacity, keys.head_dim) if self.int8 else ():
             self._buffers.append(torch.empty((*keys[:2], 2, width), dtype=torch.float32, device=keys.device))
@@ -86,7 +110,7 @@ class GrowingLayer(DynamicLayer):
                 KVShape.of(buffer)._replace(dtype=dtype)
                 for buffer, dtype in zip(self._buffers, self._dtypes, strict=False)
             )
-            self.device, self._kv_shape = keys.device, keys if keys == values else None
+            self.device, self._kv_shape = keys.device, KVShape.of_both(keys, values)
 
     def __copy__(self) -> "GrowingLayer":
         """Two layers that appended to the same buffers would overwrite each other's tokens."""
@@ -96,7 +120,7 @@ class GrowingLayer(DynamicLayer):
 
     @property
     def kv_shape(self) -> KVShape | None:
-        """None while the layer is empty, and where keys and values differ in form."""
+        """None while the layer is empty, and where keys and values differ in more than their size."""
         return self._kv_shape if self.cumulative_length else None
 
     def claim(self, kv_shape: KVShape, count: int) -> CacheRef | None:

@@ -9,6 +9,9 @@ from transformers import Cache, CacheLayerMixin
 from hf_w8a8.compat.known_code import is_known
 from hf_w8a8.fallback import Uncapturable
 from hf_w8a8.kv_cache.layer import GrowingLayer, KVShape
+from hf_w8a8.kv_cache.state import HybridLayer
+from hf_w8a8.ops import kv
+from hf_w8a8.ops.blocks import dense
 from hf_w8a8.ops.dispatch import kernels_for
 from hf_w8a8.ops.linear import FLOAT_TYPES
 from hf_w8a8_kernels.operands import CacheRef, Column, MaskRef, Packing
@@ -31,6 +34,12 @@ class StandInLayer(CacheLayerMixin):
     def __init__(self, like: GrowingLayer, mask: torch.Tensor) -> None:
         self.int8, self.mask, self.writes = like.int8, mask, 0
         self.sliding_window, self.is_sliding, self.is_initialized = like.sliding_window, like.is_sliding, True
+
+    def is_blank(self, mask: Any) -> bool:
+        """Whether that is its `mask`, or a view of it."""
+        return mask is self.mask or (
+            torch.is_tensor(mask) and mask.numel() == self.mask.numel() and mask._base is self.mask
+        )
 
     def claim(self, kv_shape: KVShape, count: int) -> CacheRef:
         raise NotImplementedError
@@ -63,13 +72,45 @@ class TableLayer(StandInLayer):
     def update(self, key_states: torch.Tensor, value_states: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         if self.count > 1:
             return super().update()
+        if not self.kv_shape.has_kernels():
+            raise Uncapturable("the attention kernel needs keys and values of one size, a multiple of 16 up to 512")
         cache_ref = self.claim(KVShape.of(key_states), key_states.shape[2])
         kernels_for(self.kv_shape.device).write(key_states, value_states, cache_ref, self.int8)
-        return Handle(self, cache_ref), Handle(self, cache_ref)
+        return (Handle(self, cache_ref, self.kv_shape),) * 2
 
     def get_seq_length(self) -> torch.Tensor:
         """A tensor, as from a static cache."""
         return self._length
+
+
+class PaddedLayer(TableLayer):
+    """For a step in which the model's own attention runs, as if all sequences were padded on the left to `span`."""
+
+    is_compileable = True  # so that transformers builds its mask without looking at it
+
+    def __init__(self, like: GrowingLayer, row: torch.Tensor, kv_shape: KVShape, mask: torch.Tensor) -> None:
+        super().__init__(like, row, kv_shape, 1, mask)
+        self.span = mask.shape[1]
+
+    def update(self, key_states: torch.Tensor, value_states: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        kv_shape: Any = KVShape.of_both(KVShape.of(key_states), KVShape.of(value_states))
+        table, kernels = self.claim(kv_shape, key_states.shape[2]).table, kernels_for(key_states.device)
+
+        def appended(new: torch.Tensor, column: Column) -> torch.Tensor:
+            return kernels.append(dense(new), table, column, self.get_mask_sizes(1)[0])
+
+        if not self.int8:
+            return appended(key_states, Column.KEYS), appended(value_states, Column.VALUES)
+        key_affine = key_states.new_empty((*kv_shape[:2], 2, kv_shape.head_dim), dtype=torch.float32)
+        kernels.copy(key_affine, table, Column.KEY_AFFINE, "buffer")
+        (keys, of_keys), (values, of_values) = kv.encode_keys(key_states, key_affine), kv.encode_values(value_states)
+        of_keys, of_values = appended(torch.stack([of_keys, of_values], 2)[..., None], Column.SCALES)[..., 0].unbind(2)
+        keys = kv.decode_keys(appended(keys, Column.KEYS), of_keys, key_affine, kv_shape.dtype)
+        return keys, kv.decode_values(appended(values, Column.VALUES), of_values, kv_shape.dtype)
+
+    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:  # type: ignore[override]
+        seen = min(self.span, self.sliding_window or self.span)
+        return seen, self.span - seen
 
 
 class PromptLayer(StandInLayer):
@@ -97,11 +138,46 @@ class PromptLayer(StandInLayer):
         return self.past
 
 
-class Handle(NamedTuple):
-    """Goes where keys or values would. A model that does anything but pass it to the attention fails."""
+class CountsByItsKeys:
+    """A mixin for caches. A recurrent layer knows its length only on the GPU, or not at all."""
 
-    layer: TableLayer
+    layers: list[Any]
+
+    def get_seq_length(self, layer_idx: int = 0) -> Any:
+        layers = self.layers
+        if layer_idx < len(layers) and not isinstance(layers[layer_idx], CacheLayerMixin):
+            layer_idx = next(
+                (index for index, each in enumerate(layers) if isinstance(each, CacheLayerMixin)), layer_idx
+            )
+        return super().get_seq_length(layer_idx)  # type: ignore[misc]
+
+
+class StandInCache(CountsByItsKeys, Cache):
+    """With a `span`, masks are built for padded sequences. All else that asks for the length is told the true one."""
+
+    def __init__(self, layers: list[Any], span: int = 0) -> None:
+        super().__init__(layers=layers)
+        self._span = span
+
+    def get_query_offset(self, layer_idx: int = 0) -> Any:
+        return self._span - 1 if self._span else super().get_query_offset(layer_idx)
+
+
+class Handle(NamedTuple):
+    """Goes where keys or values would. A model that does anything but pass it to the attention fails.
+
+    A prompt's also has its keys and values `in_float`.
+    """
+
+    layer: StandInLayer
     cache_ref: CacheRef
+    kv_shape: KVShape
+    in_float: tuple[torch.Tensor, torch.Tensor] | None = None
+
+    def to(self, device: torch.device) -> "Handle":
+        if device != self.kv_shape.device:
+            raise Uncapturable("its attention works on the keys itself")
+        return self
 
     @property
     def shape(self) -> NoReturn:
@@ -115,10 +191,12 @@ def blank_mask(batch: int, device: torch.device) -> torch.Tensor:
 def table_row(layer: GrowingLayer, mask: torch.Tensor | None, count: int = 1) -> list[int]:
     """Makes room for `count` tokens. `mask` is bool [batch, tokens], from the sequences' first."""
     ref = layer.make_room(count)
-    address, stride = 0, 0
-    if mask is not None:
-        address, stride = mask.data_ptr() + layer.cumulative_length - ref.slot, mask.stride(0) if len(mask) > 1 else 0
-    return [*ref[1:], address, stride, layer.cumulative_length]
+    return [*ref[1:], *mask_columns(mask, layer.cumulative_length - ref.slot), layer.cumulative_length]
+
+
+def mask_columns(mask: torch.Tensor | None, first: int) -> tuple[int, int]:
+    """For a row whose slot 0 has the `first` token."""
+    return (0, 0) if mask is None else (mask.data_ptr() + first, mask.stride(0) if len(mask) > 1 else 0)
 
 
 def on_device(numbers: Any, device: torch.device) -> torch.Tensor:
@@ -149,7 +227,7 @@ def kernel_layer(cache: Cache | None, index: int) -> GrowingLayer | StandInLayer
     """The cache's layer, if kernels may write into it."""
     if cache is None or has_its_own_update(cache) or index >= len(cache.layers):
         return None
-    layer = cache.layers[index]
+    layer = layer.kv if type(layer := cache.layers[index]) is HybridLayer else layer
     return layer if type(layer) in (GrowingLayer, TableLayer, PromptLayer) else None
 
 

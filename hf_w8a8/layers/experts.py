@@ -1,6 +1,8 @@
 """The INT8 form of transformers' stacked experts, and how a float module becomes one and turns back."""
 
-from collections.abc import Callable, Mapping
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from types import SimpleNamespace
 from typing import Any, cast
 
 import torch
@@ -8,18 +10,19 @@ from torch import nn
 
 from hf_w8a8.compat.class_swap import mix_in, remove_mixins
 from hf_w8a8.compat.hooks import intercepted
-from hf_w8a8.compat.known_code import why_patched
-from hf_w8a8.compat.private import EXPERTS_FILE, default_apply_gate, why_missing
+from hf_w8a8.compat.known_code import is_written_in, why_patched
+from hf_w8a8.compat.private import EXPERTS_FILE, default_apply_gate, disable_current_modes, why_missing
 from hf_w8a8.fallback import log_once
 from hf_w8a8.layers.linear import KeepsScales
 from hf_w8a8.layers.state_dicts import check_for_class
 from hf_w8a8.ops import mixture, reference
-from hf_w8a8.ops.blocks import ACTIVATION_OF_CLASS, dense
+from hf_w8a8.ops.blocks import ACTIVATION_OF_CLASS, clamped_gate, dense
 from hf_w8a8.ops.dispatch import backend_for
 from hf_w8a8.ops.experts import weighted_sum
 from hf_w8a8.ops.linear import FLOAT_TYPES, checked_vector
-from hf_w8a8_kernels.operands import Quantized, Weights
+from hf_w8a8_kernels.operands import ClampedGate, Quantized, Weights
 
+_ROUTER_NAMES = ("gate", "router", "shared_expert_gate")
 # By a stack's name, what an adapter adds to its outputs: a function of the stack's inputs and the index.
 Branches = Mapping[str, Callable[[torch.Tensor, torch.Tensor], torch.Tensor]]
 
@@ -48,13 +51,14 @@ class W8A8Experts(KeepsScales):
                 return _run(self, x, index, weights, branches).to(hidden_states.dtype)
         return _run(self, hidden_states, index, weights, branches)
 
-    def gate_function(self) -> str | None:
+    def gate_function(self) -> str | ClampedGate | None:
         return activation_of(self)
 
     def operands(self, device: torch.device) -> mixture.Experts | None:
         """What a fused layer computes with in its stead. None if no kernel has its gate."""
         (up, down), activation = stacks_of(self, device), self.gate_function()
-        return mixture.Experts(up, activation, down, self.rotate, divisor_of(self, device)) if activation else None
+        divisor, is_gated = divisor_of(self, device), "gate_up_proj" in self.stack_shapes
+        return mixture.Experts(up, activation, down, self.rotate, divisor, is_gated) if activation else None
 
 
 def _run(module: Any, x: torch.Tensor, index: torch.Tensor, weights: torch.Tensor, branches: Branches) -> torch.Tensor:
@@ -75,7 +79,10 @@ def _run(module: Any, x: torch.Tensor, index: torch.Tensor, weights: torch.Tenso
     tracks = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (x, weights, up[2], down[2]))
     is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing() or type(x) is not torch.Tensor or x.is_meta
     if activation and not tracks and not is_traced and not branches:
-        backend, experts = backend_for(x.device), mixture.Experts(up, activation, down, module.rotate, divisor)
+        backend, experts = (
+            backend_for(x.device),
+            mixture.Experts(up, activation, down, module.rotate, divisor, module.has_gate),
+        )
         return mixture.mix(
             backend,
             Quantized(*backend.blocks.quantize_rows(x, module.rotate, divisor)),
@@ -119,16 +126,38 @@ def divisor_of(module: Any, device: torch.device) -> torch.Tensor | None:
     return None if divisor is None else checked_vector("input_divisor", divisor, width, device)
 
 
-def activation_of(module: Any) -> str | None:
-    """The name of the gate's function, if it is the usual gate and a kernel has that function."""
-    if not torch.compiler.is_compiling() and (reason := why_missing(default_apply_gate)):
-        log_once(f"experts run their gate in torch: {reason}")
-    if not module.has_gate or getattr(module._apply_gate, "__func__", None) is not default_apply_gate:
+def activation_of(module: Any) -> str | ClampedGate | None:
+    """The gate's function, if a kernel has it."""
+    if torch.compiler.is_compiling():
         return None
+    if reason := why_missing(default_apply_gate, disable_current_modes):
+        log_once(f"experts run their gate in torch: {reason}")
+        return None
+    if module.has_gate and (gate := getattr(module._apply_gate, "__func__", None)) is not default_apply_gate:
+        constants = vars(module).get("alpha"), vars(module).get("limit")
+        return (
+            _as_clamped(gate, *constants) if gate and all(isinstance(each, float | int) for each in constants) else None
+        )
     function = module._modules.get("act_fn")
-    if function is None or torch.compiler.is_compiling() or intercepted(function) or why_patched(type(function)):
+    if function is None or intercepted(function) or why_patched(type(function)):
         return None
     return ACTIVATION_OF_CLASS.get(type(function).__name__)
+
+
+@functools.cache
+def _as_clamped(gate: Any, alpha: float, limit: float) -> ClampedGate | None:
+    """If that is what this method of transformers computes, far beyond the limit too."""
+    if not (gate.__module__.startswith("transformers.") and is_written_in(gate, gate.__module__)):
+        return None
+    with disable_current_modes():
+        sizes = torch.logspace(-2, 4, 32, dtype=torch.float32, device="cpu")
+        x = torch.cartesian_prod(*[torch.cat([-sizes, sizes])] * 2).view(4, -1)
+        try:
+            own = gate(SimpleNamespace(alpha=alpha, limit=limit), x)
+        except AttributeError:  # it reads more than those two
+            return None
+        function = ClampedGate(float(alpha), float(limit))
+        return function if torch.allclose(own, clamped_gate(x, function)) else None
 
 
 def is_experts(module: nn.Module) -> bool:
@@ -138,6 +167,12 @@ def is_experts(module: nn.Module) -> bool:
         and hasattr(module, "has_gate")
         and all(getattr(module._parameters.get(name), "ndim", 0) == 3 for name in stack_names(module))
     )
+
+
+def routers_in(model: nn.Module) -> Iterator[tuple[str, str]]:
+    """The path of each block that has experts, with the name of each of its children that chooses among them."""
+    blocks = ((path, module) for path, module in model.named_modules() if hasattr(module, "experts"))
+    return ((path, name) for path, block in blocks for name in _ROUTER_NAMES if block._modules.get(name) is not None)
 
 
 def stack_names(module: Any) -> tuple[str, str]:

@@ -7,9 +7,10 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 
 from hf_w8a8.ops.protocols import Matmul
-from hf_w8a8_kernels.operands import Weights
+from hf_w8a8_kernels.operands import Routing, Weights
 
 
 def pairs_by_expert(index: torch.Tensor, experts: int) -> Iterator[tuple[int, torch.Tensor]]:
@@ -27,13 +28,20 @@ def weighted_sum(
     weights: torch.Tensor,
     experts: int,
     addend: torch.Tensor | None = None,
+    shared: torch.Tensor | None = None,
+    shared_gate: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """[tokens, top_k, N] to [tokens, N], summed in float32 in the order of the index."""
+    """[tokens, top_k, N] to [tokens, N], summed in float32 in the order of the index.
+
+    A `shared` expert's output is added, times the sigmoid of its gate [tokens, 1].
+    """
     has_expert = ((index >= 0) & (index < experts))[..., None]
     total = outputs.new_zeros((len(outputs), outputs.shape[2]), dtype=torch.float32)
     for place in range(index.shape[1]):
         total = total + outputs[:, place].where(has_expert[:, place], 0) * weights[:, place, None].float()
     total = total.to(outputs.dtype)
+    if shared is not None:
+        total = total + (shared if shared_gate is None else shared_gate.sigmoid() * shared)
     return total if addend is None else total + addend
 
 
@@ -43,10 +51,32 @@ class TorchExperts:
     def __init__(self, matmul: Matmul) -> None:
         self._matmul = matmul
 
-    def choose_experts(self, logits: torch.Tensor, top_k: int, normalize: bool) -> tuple[torch.Tensor, torch.Tensor]:
-        """The index and the weights [tokens, top_k] of the largest shares of a softmax."""
-        weights, index = logits.float().softmax(-1).topk(top_k)
-        return index, weights / weights.sum(-1, keepdim=True) if normalize else weights
+    def router_logits(
+        self,
+        x: torch.Tensor,
+        weight: torch.Tensor,
+        bias: torch.Tensor | None,
+        gate_weight: torch.Tensor | None,
+        dtype: torch.dtype,
+    ) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """[tokens, experts] in `dtype`, and [tokens, 1] for a shared expert's gate."""
+        logits = F.linear(x.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype))
+        return logits, None if gate_weight is None else F.linear(x, gate_weight)
+
+    def choose_experts(
+        self, logits: torch.Tensor, routing: Routing, correction: torch.Tensor | None = None
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """The index and the weights [tokens, top_k]. A `correction` of the scores counts for the choice alone."""
+        scores = logits.float().sigmoid() if routing.scores == "sigmoid" else logits.float().softmax(-1)
+        merits = scores if correction is None else scores + correction
+        if routing.top_groups < routing.groups:
+            groups = merits.unflatten(-1, (routing.groups, -1))
+            best = groups.topk(routing.group_best).values.sum(-1).topk(routing.top_groups).indices
+            is_open = torch.zeros_like(groups[..., 0], dtype=torch.bool).scatter_(1, best, True)
+            merits = groups.where(is_open[..., None], routing.floor).flatten(1)
+        weights = scores.gather(1, index := merits.topk(routing.top_k).indices)
+        weights = weights / (weights.sum(-1, keepdim=True) + 1e-20) if routing.normalize else weights
+        return index, weights * routing.factor
 
     def group_pairs(self, index: torch.Tensor, experts: int) -> Any:
         return index.shape, list(pairs_by_expert(index, experts))

@@ -8,17 +8,18 @@ from hf_w8a8.ops import reference
 from hf_w8a8.ops.blocks import dense
 from hf_w8a8.ops.dispatch import Backend, backend_for
 from hf_w8a8.ops.experts import pairs_by_expert
-from hf_w8a8_kernels.operands import Quantized, Weights
+from hf_w8a8_kernels.operands import ClampedGate, Quantized, Weights
 
 
 class Experts(NamedTuple):
-    """Gated MLPs. A stack is int8 [experts, N, stored_width(K)], float32 [experts, N, 1] and a bias [experts, N]."""
+    """MLPs. A stack is int8 [experts, N, stored_width(K)], float32 [experts, N, 1] and a bias [experts, N]."""
 
     up: Weights
-    activation: str
+    activation: str | ClampedGate
     down: Weights
     rotate: bool
     divisor: torch.Tensor | None = None  # of the tokens
+    gated: bool = True
 
 
 def mix(
@@ -29,14 +30,16 @@ def mix(
     experts: Experts,
     dtype: torch.dtype,
     addend: torch.Tensor | None = None,
+    shared: torch.Tensor | None = None,
+    shared_gate: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """The tokens' `rows` to `dtype` [tokens, N]. `index` is int64. All tensors are dense and were checked."""
     ops, count = backend.experts, len(experts.up.codes)
     groups = ops.group_pairs(index, count)
     h: Any = ops.project_pairs(rows.codes, rows.scales, groups, experts.up, dtype)
-    h = backend.blocks.activate_quantize(h, experts.activation, True, experts.rotate)
+    h = backend.blocks.activate_quantize(h, experts.activation, experts.gated, experts.rotate)
     h = ops.project_pairs(h.codes, h.scales, groups, experts.down, dtype)
-    return ops.weighted_sum(h, index, weights, count, addend)
+    return ops.weighted_sum(h, index, weights, count, addend, shared, shared_gate)
 
 
 @torch.library.custom_op("hf_w8a8::project_pairs", mutates_args=())

@@ -12,6 +12,12 @@ from torch import Tensor
 
 from hf_w8a8_kernels.operands import (
     CacheRef,
+    ClampedGate,
+    Column,
+    DeltaInputs,
+    DeltaRule,
+    Expansion,
+    Growth,
     HeadLayout,
     LowRank,
     MaskRef,
@@ -19,7 +25,9 @@ from hf_w8a8_kernels.operands import (
     Packing,
     Quantized,
     Rope,
+    Routing,
     Sampling,
+    States,
     Weights,
 )
 
@@ -75,8 +83,19 @@ class BlockOps(Protocol):
     def activate_quantize(
         self,
         x: Tensor,
-        function: str,
+        function: str | ClampedGate,
         gated: bool,
+        rotate: bool,
+        keep_floats: bool = False,
+        divisor: Tensor | None = None,
+        static_scale: Tensor | None = None,
+    ) -> Quantized: ...
+
+    def gate_quantize(
+        self,
+        x: Tensor,
+        gates: Tensor,
+        function: str,
         rotate: bool,
         keep_floats: bool = False,
         divisor: Tensor | None = None,
@@ -115,11 +134,17 @@ class BlockOps(Protocol):
         gate: str | None = None,
     ) -> Tensor: ...
 
-    def norm_add(self, x: Tensor, norm: Norm, residual: Tensor) -> Tensor: ...
+    def norm_add(self, x: Tensor, norm: Norm, residual: Tensor, scalar: Tensor | None = None) -> Tensor: ...
 
     def queries_and_keys(
         self, qkv: Tensor, layout: HeadLayout, rope: Rope | None, norms: tuple[Norm, Norm] | None
     ) -> Tensor: ...
+
+    def latent_heads(
+        self, queries: Tensor, compressed: Tensor, heads: int, norm: Norm, rope: Rope, growth: Growth | None
+    ) -> tuple[Tensor, Tensor, Tensor]: ...
+
+    def delta_rule(self, inputs: DeltaInputs, rule: DeltaRule, states: States) -> tuple[Tensor, Tensor]: ...
 
     def norm_in_place(self, qkv: Tensor, norms: tuple[Norm, Norm]) -> None: ...
 
@@ -129,7 +154,13 @@ class BlockOps(Protocol):
 class ExpertOps(Protocol):
     """The steps of a mixture of experts. Only the backend that made the `groups` can read them."""
 
-    def choose_experts(self, logits: Tensor, top_k: int, normalize: bool) -> tuple[Tensor, Tensor]: ...
+    def router_logits(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, gate_weight: Tensor | None, dtype: torch.dtype
+    ) -> tuple[Tensor, Tensor | None]: ...
+
+    def choose_experts(
+        self, logits: Tensor, routing: Routing, correction: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]: ...
 
     def group_pairs(self, index: Tensor, experts: int) -> Any: ...
 
@@ -138,7 +169,14 @@ class ExpertOps(Protocol):
     ) -> Tensor: ...
 
     def weighted_sum(
-        self, outputs: Tensor, index: Tensor, weights: Tensor, experts: int, addend: Tensor | None = None
+        self,
+        outputs: Tensor,
+        index: Tensor,
+        weights: Tensor,
+        experts: int,
+        addend: Tensor | None = None,
+        shared: Tensor | None = None,
+        shared_gate: Tensor | None = None,
     ) -> Tensor: ...
 
 
@@ -177,7 +215,34 @@ class Kernels(Protocol):
         scaling: float,
         softcap: float | None,
         window: int | None,
+        sinks: Tensor | None = None,
+        rope_dim: int = 0,
     ) -> Tensor: ...
+
+    def latent_heads(
+        self,
+        queries: Tensor,
+        compressed: Tensor,
+        heads: int,
+        norm: Norm,
+        rope: Rope,
+        growth: Growth | None,
+        cache_ref: CacheRef | None = None,
+    ) -> tuple[Tensor, Tensor, Tensor]: ...
+
+    def absorb(self, queries: Tensor, layer: Expansion) -> Tensor:
+        """[batch, tokens, heads, size], with the part that does not rotate times the head's weights for keys."""
+
+    def expand(self, means: Tensor, layer: Expansion) -> Tensor:
+        """Latents [batch, tokens, heads, rank] to each head's own values, [batch, tokens, heads * size]."""
+
+    def delta_rule(
+        self, inputs: DeltaInputs, rule: DeltaRule, states: States, table: int = 0
+    ) -> tuple[Tensor, Tensor]: ...
+
+    def copy(self, tensor: Tensor, table: int, column: Column, way: str) -> None: ...
+
+    def append(self, new: Tensor, table: int, column: Column, span: int) -> Tensor: ...
 
     def attend_codes(
         self,
@@ -198,6 +263,7 @@ class Kernels(Protocol):
         scaling: float,
         softcap: float | None,
         window: int | None,
+        sinks: Tensor | None = None,
     ) -> Tensor: ...
 
     def attend_paged(

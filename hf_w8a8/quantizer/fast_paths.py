@@ -2,6 +2,7 @@
 
 import warnings
 from collections import Counter
+from typing import Any
 
 from torch import nn
 from transformers import PreTrainedModel
@@ -13,12 +14,13 @@ from hf_w8a8.config import W8A8Config
 from hf_w8a8.fallback import log_once
 from hf_w8a8.fusion import switch
 from hf_w8a8.fusion.candidates import candidates
-from hf_w8a8.fusion.description import Attention
+from hf_w8a8.fusion.description import Attention, Delta, Latent
 from hf_w8a8.fusion.family import DecoderFamily
 from hf_w8a8.fusion.proof.prover import Findings
 from hf_w8a8.generation import mixin as generation
 from hf_w8a8.generation.batching import FastBatching
-from hf_w8a8.generation.decoder import unsupported_state
+from hf_w8a8.generation.decoder import fusions_of, unsupported_state
+from hf_w8a8.generation.text_model import GraphedText
 from hf_w8a8.graphs.cache import graphs_of
 from hf_w8a8.graphs.encoder import GraphedTower
 from hf_w8a8.layers.adapters import is_peft
@@ -42,8 +44,9 @@ def switch_on(model: nn.Module, config: W8A8Config) -> None:
         if isinstance(module, PreTrainedModel) and module.can_generate() and _has_int8_layers(module):
             generators.append(module)
     for generator in generators:
-        generation.enable(generator, config.kv_cache, attends_plainly := config.fuse and _attends_plainly(generator))
-        if attends_plainly:
+        mixers = _mixers_of(generator) if config.fuse else []
+        generation.enable(generator, config.kv_cache, bool(mixers), any(isinstance(each, Latent) for each in mixers))
+        if mixers and all(map(_serves_batches, mixers)):
             mix_in(generator, FastBatching)
 
     if config.kv_cache and all(reasons := [generation.why_no_cache(generator) for generator in generators]):
@@ -59,8 +62,8 @@ def _fuse_layers(model: nn.Module) -> None:
             continue
         homes = original_class(layer).__module__, *(family.borrows_from if family else ())
         declared = family if describes_fusion(family) else None
-        fusion = switch.Fusion(declared, homes, candidate.likely_form(), candidate.config, findings)
-        if reason := switch.fuse(layer, fusion):
+        fusion = switch.Fusion(declared, homes, (forms := candidate.likely_forms())[0], candidate.config, findings)
+        if reason := switch.fuse(layer, fusion, forms):
             if not candidate.is_declared:
                 switch.forget(layer)
             elif family or (fusion.signature and fusion.signature.cache in fusion.signature.names):
@@ -87,10 +90,9 @@ def describe(model: nn.Module) -> dict[str, str]:
             generator, obstacle := unsupported_state(generator), "decode", graphs_of(generator).last_obstacle
         )
         if not obstacle:
-            unfused = None if generator._w8a8_attends_plainly else "its attention is not fused in every layer"
-            fields["prompt_graphs"] = _describe_graphs(
-                generator, unfused, "prefill", graphs_of(generator).prompt_obstacle
-            )
+            unfused = None if generator._w8a8_mixes_plainly else "its attention is not fused in every layer"
+            reader = next((part for part in generator.modules() if isinstance(part, GraphedText)), generator)
+            fields["prompt_graphs"] = _describe_graphs(reader, unfused, "prefill", graphs_of(reader).prompt_obstacle)
         if batching := graphs_of(generator).batching:
             fields["batching"] = batching
     for part in model.modules():
@@ -145,22 +147,38 @@ def _describe_graphs(model: PreTrainedModel, obstacle: str | None, kind: str, in
     return f"none in the last call ({in_last_call})" if in_last_call else state
 
 
-def _attends_plainly(model: PreTrainedModel) -> bool:
-    """Where a decoder's attention is fused in every layer, we know all that it asks of an attention function."""
-    config = model.config.get_text_config(decoder=True)
-    fusions = [fusion for module in model.modules() if (fusion := switch.fusion_of(module)) and fusion.config is config]
-    is_known = len(fusions) == getattr(config, "num_hidden_layers", None) and all(map(_hands_on_its_options, fusions))
+def _mixers_of(model: PreTrainedModel) -> list[Any]:
+    """The first body of each of a decoder's layers, if we know all that they do with several tokens. Else nothing."""
+    config, mixers = model.config.get_text_config(decoder=True), [_mixer_of(fusion) for fusion, _ in fusions_of(model)]
+    is_known = len(mixers) == getattr(config, "num_hidden_layers", None) and all(mixers)
     is_known = is_known and not any(isinstance(module, Int8Attention) for module in model.modules())
-    return is_known and getattr(config, "is_causal", True) and not getattr(config, "use_bidirectional_attention", False)
+    is_causal = getattr(config, "is_causal", True) and getattr(config, "use_bidirectional_attention", None) in (
+        None,
+        False,
+        "vision",
+    )
+    return mixers if is_known and is_causal and not getattr(config, "attention_chunk_size", None) else []
 
 
-def _hands_on_its_options(fusion: switch.Fusion) -> bool:
-    """The engine describes its batch in keywords. A family's file vouches for a layer that could not be probed yet."""
+def _mixer_of(fusion: switch.Fusion) -> Any:
+    """A family's file vouches for a layer that could not be probed yet."""
     if (proof := fusion.proofs.get(fusion.form)) is None:
-        return isinstance(fusion.family, DecoderFamily)
-    body = proof.description.branches[0].body if proof.description else None
-    takes_cache = fusion.signature is not None and fusion.signature.cache == CACHE
-    return isinstance(body, Attention) and takes_cache and body.is_cached and body.keywords.all_but
+        return fusion.family if isinstance(fusion.family, DecoderFamily) else None
+    if proof.description is None or fusion.signature is None or fusion.signature.cache != CACHE:
+        return None
+    body = proof.description.branches[0].body
+    attention = body.attention if isinstance(body, Latent) else body
+    is_ours = (
+        isinstance(attention, Attention) and (attention.is_cached or attention.borrows) and attention.keywords.all_but
+    )
+    return body if is_ours or isinstance(body, Delta) else None
+
+
+def _serves_batches(mixer: Any) -> bool:
+    """Whether our attention for continuous batching, which the engine reaches through keywords, can serve it."""
+    return isinstance(mixer, DecoderFamily) or (
+        isinstance(mixer, Attention) and not (mixer.sinks or mixer.borrows or mixer.head_dim > 256)
+    )
 
 
 def _has_int8_layers(module: nn.Module) -> bool:

@@ -11,7 +11,7 @@ from transformers import Conv1D, PreTrainedModel
 
 from hf_w8a8.checkpoint.key_mapping import weights_that_cannot_be_saved
 from hf_w8a8.config import METHOD, W8A8Config
-from hf_w8a8.layers.experts import W8A8Experts, is_experts, stack_names, stack_shapes
+from hf_w8a8.layers.experts import W8A8Experts, is_experts, routers_in, stack_names, stack_shapes
 from hf_w8a8.layers.linear import W8A8Linear, features, is_linear
 from hf_w8a8.layers.lm_head import output_heads
 from hf_w8a8.layers.partial_lora import PartialLora, PartialLoraLinear
@@ -20,7 +20,6 @@ from hf_w8a8.selection.weight_readers import directly_read_layers
 
 # Subclasses whose own `forward` is known to compute the plain product.
 _PLAIN_SUBCLASSES = {"FalconLinear"}
-_ROUTER_NAMES = {"gate", "router", "shared_expert_gate"}
 ASKED_FOR = "in modules_to_not_convert"
 _REARRANGED = "the checkpoint stores it in another arrangement"
 LOW_RANK = "low-rank branch"
@@ -206,6 +205,5 @@ def _kept_in_fp32(model: nn.Module) -> set[str]:
 
 def _routers(model: nn.Module) -> set[nn.Module]:
     """Rounding their logits would send tokens to other experts, and they are tiny."""
-    blocks = (module for module in model.modules() if hasattr(module, "experts"))
-    routers = (child for block in blocks for name, child in block.named_children() if name in _ROUTER_NAMES)
+    routers = (model.get_submodule(path).get_submodule(name) for path, name in routers_in(model))
     return {module for router in routers for module in router.modules()}

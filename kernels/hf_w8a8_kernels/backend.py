@@ -4,25 +4,31 @@ from hf_w8a8_kernels.attention.decode import attend
 from hf_w8a8_kernels.attention.encoder_qk import apply_rope_, norm_in_place
 from hf_w8a8_kernels.attention.int8 import attend_codes
 from hf_w8a8_kernels.attention.kv_cache import write, write_key_affine
+from hf_w8a8_kernels.attention.latent import absorb, expand, latent_heads
 from hf_w8a8_kernels.attention.paged import attend_paged
 from hf_w8a8_kernels.attention.reorder import reorder
 from hf_w8a8_kernels.attention.rope import queries_and_keys
+from hf_w8a8_kernels.attention.through_table import append, copy
 from hf_w8a8_kernels.attention.varlen_causal import attend_packed
 from hf_w8a8_kernels.attention.varlen_encoder import attend_in_segments
+from hf_w8a8_kernels.delta.rule import delta_rule
 from hf_w8a8_kernels.gemm.linear import linear
 from hf_w8a8_kernels.gemm.low_rank import add_low_rank
 from hf_w8a8_kernels.gemm.plan import project, project_to_codes
 from hf_w8a8_kernels.launch.program import steady_weights
 from hf_w8a8_kernels.moe.grouped_gemm import project_pairs
-from hf_w8a8_kernels.moe.routing import choose_experts, group_pairs, weighted_sum
-from hf_w8a8_kernels.quantize.activation import activate_quantize
+from hf_w8a8_kernels.moe.router import choose_experts, router_logits
+from hf_w8a8_kernels.moe.routing import group_pairs, weighted_sum
+from hf_w8a8_kernels.quantize.activation import activate_quantize, gate_quantize
 from hf_w8a8_kernels.quantize.norm import norm_add, norm_quantize
 from hf_w8a8_kernels.quantize.rows import quantize_rows
 from hf_w8a8_kernels.sampling import sample
 
 __all__ = [
+    "absorb",
     "activate_quantize",
     "add_low_rank",
+    "append",
     "apply_rope_",
     "attend",
     "attend_codes",
@@ -30,7 +36,12 @@ __all__ = [
     "attend_packed",
     "attend_paged",
     "choose_experts",
+    "copy",
+    "delta_rule",
+    "expand",
+    "gate_quantize",
     "group_pairs",
+    "latent_heads",
     "linear",
     "norm_add",
     "norm_in_place",
@@ -41,6 +52,7 @@ __all__ = [
     "quantize_rows",
     "queries_and_keys",
     "reorder",
+    "router_logits",
     "sample",
     "steady_weights",
     "weighted_sum",

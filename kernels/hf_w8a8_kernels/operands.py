@@ -1,6 +1,7 @@
 """What the kernels and their torch definitions take and give. Importing it needs no Triton."""
 
 import enum
+import math
 from typing import NamedTuple
 
 import torch
@@ -47,20 +48,120 @@ class Rope(NamedTuple):
     """`cos` and `sin` are [batch or 1, tokens, channels], for that many of each head's first channels.
 
     `pairs` says which channels rotate together: "halves" pairs the first half with the second, and "neighbours" each
-    even one with the next. Both have an angle for each channel. With "neighbours_compact", pair i takes angle i.
+    even one with the next. "quarters" does as "halves" in each half, for two axes. All have an angle for each channel.
+    With "neighbours_compact", pair i takes angle i. So it does with "halves_compact", which has half as many angles.
     """
 
     cos: torch.Tensor
     sin: torch.Tensor
     pairs: str = "halves"
 
+    @property
+    def channels(self) -> int:
+        return self.cos.shape[-1] * (2 if self.pairs == "halves_compact" else 1)
+
 
 class HeadLayout(NamedTuple):
-    """A merged projection has all queries, keys and values in turn or, if `interleaved`, those of each GQA group."""
+    """A merged projection has all queries, keys and values in turn or, if `interleaved`, those of each GQA group.
+
+    If `gated`, a head's gate follows its query. With one of the `kv_parts` the keys serve as values too, and with none
+    there are only queries. With a `value_eps`, values go through an RMS norm that has no weight.
+    """
 
     heads: int
     kv_heads: int
     interleaved: bool = False
+    gated: bool = False
+    kv_parts: int = 2
+    value_eps: float | None = None
+
+    @property
+    def stored(self) -> int:
+        """The heads in the projection."""
+        return self.heads * (1 + self.gated) + self.kv_parts * self.kv_heads
+
+    @property
+    def computed(self) -> list[int]:
+        """The heads of queries, of keys and, where they are normed, of values."""
+        return [self.heads, *[self.kv_heads] * bool(self.kv_parts) * (1 + (self.value_eps is not None))]
+
+
+class Growth(NamedTuple):
+    """Queries are multiplied by 1 + rate * log(1 + positions // period). `positions` are int64 [batch, tokens]."""
+
+    positions: torch.Tensor
+    rate: float
+    period: int
+
+
+class Expansion(NamedTuple):
+    """The INT8 layer that makes each head's keys, `key_size` of them, and then its values from a latent."""
+
+    codes: torch.Tensor
+    scales: torch.Tensor
+    rotate: bool
+    divisor: torch.Tensor | None
+    rank: int
+    key_size: int
+
+
+class ClampedGate(NamedTuple):
+    """gpt-oss's: (up + 1) * gate * sigmoid(slope * gate), whose two inputs alternate and are cut off at `limit`."""
+
+    slope: float
+    limit: float
+
+
+class Routing(NamedTuple):
+    """Scores are a "softmax" or "sigmoid" of the logits. The `top_k` best experts get theirs as weights.
+
+    Only the `top_groups` best of the `groups` may be chosen from. A group counts by the sum of its `group_best` scores,
+    and the experts of the others count as `floor`. The weights are made to sum to one, and multiplied by `factor`.
+    """
+
+    top_k: int
+    scores: str = "softmax"
+    normalize: bool = True
+    factor: float = 1.0
+    groups: int = 1
+    top_groups: int = 1
+    group_best: int = 2
+    floor: float = -math.inf
+
+
+class DeltaInputs(NamedTuple):
+    """The projections for the gated delta rule, each [batch, tokens, key heads, width], with even steps between tokens.
+
+    A key head serves several value heads, whose `values` and `gates` lie side by side. Each has one of the `rates` at
+    which it learns and one of the `decays`.
+    """
+
+    queries: torch.Tensor
+    keys: torch.Tensor
+    values: torch.Tensor
+    gates: torch.Tensor
+    rates: torch.Tensor
+    decays: torch.Tensor
+
+
+class DeltaRule(NamedTuple):
+    """`taps` [channels, 1, width] convolve queries, keys and values. `log_decay` and `decay_bias` are [value heads]."""
+
+    taps: torch.Tensor
+    log_decay: torch.Tensor
+    decay_bias: torch.Tensor
+    norm: Norm
+
+
+class States(NamedTuple):
+    """The last inputs [batch, channels, width] and the float32 memory [batch, value heads, key size, value size].
+
+    None stands for zeros. `mask` is bool [batch, tokens], and makes the inputs of the other tokens zero.
+    """
+
+    conv: torch.Tensor | None = None
+    recurrent: torch.Tensor | None = None
+    mask: torch.Tensor | None = None
 
 
 class CacheRef(NamedTuple):
@@ -107,7 +208,11 @@ class Sampling(NamedTuple):
 
 
 class Column(enum.IntEnum):
-    """Of a table's row: a `CacheRef`, a bool `MaskRef`, and the sequence's length."""
+    """Of a table's row: a `CacheRef`, a bool `MaskRef`, and the sequence's length.
+
+    A recurrent layer's row begins with two pairs of a convolution's state and a recurrent one. A pass reads the first
+    pair and writes the second, or with an odd `SLOT` the reverse. Its `CAPACITY` counts the tokens that are no padding.
+    """
 
     KEYS = 0
     VALUES = 1

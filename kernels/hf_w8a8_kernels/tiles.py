@@ -196,6 +196,8 @@ def choose_packed_attention_tile(gpu: Gpu, is_decoding: bool, size: int, itemsiz
     """Its queries are rows: a token has one for each query head that shares a KV head."""
     row_bytes = triton.next_power_of_2(size) * itemsize
     keys, stages = min(16384 // row_bytes, 32 if itemsize == 4 else 64), 3 if gpu.capability == 90 else 2
+    if size > 256:
+        return AttentionTile(64, 32, 2, 8) if gpu.capability == 90 else AttentionTile(16, 16, 2, 4)
     if is_decoding and itemsize == 2 and gpu.capability == 90:
         return AttentionTile(16, min(2 * keys, 128), stages, 4)
     if is_decoding or itemsize == 4:
@@ -205,4 +207,11 @@ def choose_packed_attention_tile(gpu: Gpu, is_decoding: bool, size: int, itemsiz
 
 def choose_query_rows(rows: int, size: int, itemsize: int, int8: bool) -> int:
     """Of a block that attends to the cache for several tokens. On codes, each takes two of the product's."""
+    if size > 256:
+        return 16
     return 64 if rows > 32 and size <= 128 and itemsize == 2 and not int8 else 32
+
+
+def choose_delta_chunk(gpu: Gpu, itemsize: int) -> int:
+    """The tokens that the delta rule takes at once."""
+    return 16 if itemsize == 4 else 64 if gpu.capability == 90 else 32

@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 
-from hf_w8a8.kv_cache.cache import GrowingCache, Int8Cache, with_windows
+from hf_w8a8.kv_cache.cache import GrowingCache, Int8Cache, LayerKind, of_kinds
 from hf_w8a8.kv_cache.layer import GrowingLayer, KVShape
 from hf_w8a8.kv_cache.table import table_row
 from hf_w8a8.ops import dispatch, kv
@@ -188,7 +188,7 @@ def test_several_tokens_at_full_size(size, count, int8, dtype):
 @each_kind
 @pytest.mark.parametrize("window", [None, 3])
 def test_beams_are_reordered_in_place_as_a_copy_would_be(kernel_device, int8, window):
-    cache = with_windows([window], Int8Cache if int8 else GrowingCache)
+    cache = of_kinds([LayerKind(window=window)], Int8Cache if int8 else GrowingCache)
     (layer,), copied, draw = cache.layers, GrowingLayer(int8, window), random.Random(0)
     for step, count in enumerate((126, 1, 1, 1, 2, 1)):
         for each in (layer, copied):
@@ -207,7 +207,7 @@ def test_beams_are_reordered_in_place_as_a_copy_would_be(kernel_device, int8, wi
 
 
 def test_reordering_leaves_alone_what_a_caller_holds(kernel_device):
-    cache = with_windows([None])
+    cache = of_kinds([LayerKind()])
     cache.update(*states(2, 1, 5, 16, torch.float16, kernel_device), 0)
     before = (held := cache.layers[0].keys).clone()
     cache.reorder_cache(torch.tensor([1, 0]))

@@ -70,23 +70,96 @@ INFERRED = {
     "phi": lambda: t.PhiConfig(**SMALL),
     "falcon": lambda: t.FalconConfig(**MULTI_HEAD),
 }
+DELTA = {"linear_key_head_dim": 16, "linear_value_head_dim": 24, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
+DELTA |= {"layer_types": ["linear_attention", "full_attention"], "head_dim": 32}
+SHARED_EXPERT = MIXTURE | {"shared_expert_intermediate_size": 40}
+LATENT = {"kv_lora_rank": 48, "q_lora_rank": 40, "qk_rope_head_dim": 16, "qk_nope_head_dim": 24, "v_head_dim": 32}
+LATENT |= {"num_key_value_heads": 2}
+GROUPED = {"n_routed_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 48, "n_group": 3, "topk_group": 2}
+GEMMA4 = SMALL | MIXED | {"head_dim": 16, "global_head_dim": 32, "vocab_size_per_layer_input": SMALL["vocab_size"]}
+GEMMA4 |= {"hidden_size_per_layer_input": 24}
+BORROWING = {"num_hidden_layers": 4, "layer_types": MIXED["layer_types"] * 2, "num_kv_shared_layers": 2}
+GEMMA4_MIXTURE = {"enable_moe_block": True, "num_experts": 5, "top_k_experts": 2, "moe_intermediate_size": 48}
+GEMMA4_MIXTURE |= {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "hidden_size_per_layer_input": 0}
+
+
+def without(config, *names):
+    return {name: value for name, value in config.items() if name not in names}
+
+
+def mistral4():
+    config = t.Mistral4Config(**SMALL | LATENT | GROUPED)
+    config.rope_parameters |= {"original_max_position_embeddings": 4, "llama_4_scaling_beta": 0.3}
+    return config
+
+
+# These have further bodies, or options of them.
+RECENT = {
+    "qwen3_5": lambda **more: t.Qwen3_5TextConfig(**SMALL | DELTA | more),
+    "qwen3_5_moe": lambda: t.Qwen3_5MoeTextConfig(**without(SMALL, "intermediate_size") | DELTA | SHARED_EXPERT),
+    "qwen3_next": lambda: t.Qwen3NextConfig(**SMALL | DELTA | SHARED_EXPERT),
+    "gemma4": lambda: t.Gemma4TextConfig(**GEMMA4 | BORROWING),
+    "gemma4_moe": lambda: t.Gemma4TextConfig(**GEMMA4 | GEMMA4_MIXTURE),
+    "gpt_oss": lambda **more: t.GptOssConfig(
+        **SMALL | MIXED | {"num_local_experts": 4, "num_experts_per_tok": 2, "swiglu_limit": 1.0} | more, head_dim=32
+    ),
+    "deepseek_v3": lambda **more: t.DeepseekV3Config(**SMALL | LATENT | GROUPED | more, first_k_dense_replace=1),
+    "glm4_moe_lite": lambda: t.Glm4MoeLiteConfig(
+        **SMALL | LATENT | GROUPED | {"q_lora_rank": None}, rope_interleave=False
+    ),
+    "mistral4": mistral4,
+    "glm4_moe": lambda: t.Glm4MoeConfig(**SMALL | GROUPED, head_dim=32),
+}
+MAMBA = {"mamba_n_heads": 4, "mamba_d_head": 32, "mamba_d_state": 8, "mamba_chunk_size": 8}
+# Their own code runs in the graph: on a copy of a state, on our attention kernel, or on padded keys and values.
+UNFUSED = {
+    "lfm2": lambda: t.Lfm2Config(**SMALL, layer_types=["conv", "full_attention"]),
+    "nemotron_h": lambda: t.NemotronHConfig(
+        **without(SMALL, "num_hidden_layers"),
+        layers_block_type=["mamba", "attention", "mlp"],
+        head_dim=32,
+        mamba_num_heads=4,
+        mamba_head_dim=16,
+        ssm_state_size=8,
+        n_groups=2,
+        chunk_size=8,
+    ),
+    "falcon_h1": lambda: t.FalconH1Config(**SMALL, **MAMBA, mamba_d_ssm=128),
+    "gemma3n": lambda: t.Gemma3nTextConfig(
+        **without(GEMMA4, "global_head_dim") | BORROWING, laurel_rank=8, activation_sparsity_pattern=[0.0] * 4
+    ),
+    "deepseek_v2": lambda: t.DeepseekV2Config(**SMALL | LATENT | GROUPED),
+    "gptj": lambda: t.GPTJConfig(**GPT2, rotary_dim=8),
+    "bloom": models.FAMILIES["bloom"].config,
+    "llama4": lambda: t.Llama4TextConfig(
+        **SMALL,
+        intermediate_size_mlp=100,
+        head_dim=32,
+        num_local_experts=4,
+        attention_chunk_size=4,
+        no_rope_layers=[1, 0],
+        floor_scale=4,
+    ),
+}
 OTHERS = {
     "persimmon": lambda: t.PersimmonConfig(**MULTI_HEAD, intermediate_size=100),
-    "gpt_oss": lambda **more: t.GptOssConfig(**SMALL | more, head_dim=32, num_local_experts=2, num_experts_per_tok=1),
-    "bloom": models.FAMILIES["bloom"].config,
-    "hybrid": lambda: t.Lfm2Config(**SMALL, layer_types=["conv", "full_attention"]),
 }
 
 
 def build(family="llama", **more):
     torch.manual_seed(0)
-    config = (FUSED | INFERRED | OTHERS)[family](**more)
+    config = (FUSED | INFERRED | RECENT | UNFUSED | OTHERS)[family](**more)
     auto = t.AutoModelForImageTextToText if hasattr(config, "vision_config") else t.AutoModelForCausalLM
-    model = auto.from_config(config).eval()
+    model = (t.Mistral4ForCausalLM._from_config if family == "mistral4" else auto.from_config)(config).eval()
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             if name.endswith(".bias") or "norm" in name:
                 parameter += 0.2 * torch.randn_like(parameter)
+        for name, tensor in model.state_dict().items():
+            if name.endswith(("proj_bias", "correction_bias", "layer_scalar", "expert_scale", "sinks")):
+                tensor += 0.2 * torch.randn_like(tensor)
+            elif name.endswith("A_log"):  # so that the memory lasts for several tokens
+                tensor.uniform_(-3, 0)
     model.generation_config.update(eos_token_id=None, pad_token_id=0)
     return model
 

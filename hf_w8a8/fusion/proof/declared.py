@@ -40,7 +40,7 @@ def declared(family: Family, observed: Observed) -> Description:
 
     mlp: Mlp | Mixture
     if isinstance(family, MixtureFamily):
-        mlp = Mixture(family.router, family.down)
+        mlp = Mixture(observed.router(family.router, family.down), family.down)
     else:
         activation = activation_kind(observed.twin, family.activation) if family.activation else "silu"
         mlp = Mlp(family.up, family.down, family.gated, activation, family.activation)

@@ -14,11 +14,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from hf_w8a8.attention.problem import SINKS
 from hf_w8a8.attention.stock import eager_function
 from hf_w8a8.compat.private import disable_current_modes, why_missing
 from hf_w8a8.fallback import Fallback, Unfusable, describe_error
-from hf_w8a8.fusion.arguments import ANGLES, Form, Signature
-from hf_w8a8.fusion.description import Attention, Description, Mixture, Mlp, NormStep
+from hf_w8a8.fusion.arguments import ANGLES, POSITIONS, Form, Signature
+from hf_w8a8.fusion.description import Attention, Delta, Description, Latent, Mixture, Mlp, NormStep
 from hf_w8a8.fusion.family import Family
 from hf_w8a8.fusion.proof.bodies import Observed
 from hf_w8a8.fusion.proof.declared import declared
@@ -31,18 +32,28 @@ from hf_w8a8.layers.linear import CALIBRATED, is_linear
 
 # What our attention kernels follow, and what no attention function reads but flash attention.
 _OPTIONS = {"sliding_window", "softcap"}
-_HANDED_ON = {"position_ids", "use_cache", ANGLES, MARKER}
+_HANDED_ON = {POSITIONS, "use_cache", ANGLES, MARKER}
+# Smooth functions, and those that only move values or make constants.
+_OF_DELTA_RULE = frozenset(
+    """conv1d softplus exp rsqrt pow mean sum cumsum matmul linalg_solve_triangular pad tensor_split setitem zeros
+    zeros_like ones triu masked_fill""".split()  # noqa: SIM905
+)
+_OF_GROWTH = frozenset({"floor", "log"})
 _RAISES = "a probe of it raises"
 _ARITIES = (3, 2, None, 1)  # the longest first, which shows whether a layer hands on all that its body returns
 
 
 class Proof(NamedTuple):
-    """Without a `description`, `reason` says why there is none. `rounded_apart` is that of `Parts`."""
+    """Without a `description`, `reason` says why there is none. `rounded_apart` is that of `Parts`.
+
+    `cached` has the index of each layer of the cache that it writes, and the shapes of one sequence's two tensors.
+    """
 
     description: Description | None
     reason: str
     settings: Settings
     rounded_apart: frozenset[str] = frozenset()
+    cached: tuple[tuple[int, torch.Size, torch.Size], ...] = ()
 
     @property
     def called(self) -> str | None:
@@ -52,6 +63,9 @@ class Proof(NamedTuple):
 class Findings(dict[Hashable, Description | str]):
     """What the proofs of a model's layers have found, so that their like need not search again."""
 
+    def __init__(self) -> None:
+        self.forms: dict[Hashable, Form] = {}
+
     def __reduce__(self) -> Any:
         return Findings, ()
 
@@ -59,16 +73,33 @@ class Findings(dict[Hashable, Description | str]):
 def prove(
     children: dict[str, Any], signature: Signature, form: Form, family: Family | None, findings: Findings
 ) -> Proof:
-    """It may be needed in the middle of any call, so nothing of that call's context reaches the probe."""
+    return _apart(lambda: _Prover(children, signature, form, family).prove(findings))
+
+
+def first_that_runs(children: dict[str, Any], signature: Signature, forms: list[Form], findings: Findings) -> Form:
+    """Of the forms that a layer may be called in. If its code raises for all of them, the first."""
+
+    def run(form: Form) -> None:
+        twin = Twin(children[""], signature, form, Settings(children), False, None, None)
+        twin.run_own(twin.arguments(tokens=1))
+
+    if len(forms) > 1 and (key := (Settings(children).key(), *forms)) not in findings.forms:
+        findings.forms[key] = _apart(lambda: next((form for form in forms if not _failure(run, form)), forms[0]))
+    return findings.forms[key] if len(forms) > 1 else forms[0]
+
+
+def _apart(probe: Callable[[], Any]) -> Any:
+    """A proof may be needed in the middle of any call, so nothing of that call's context reaches the probe."""
     unwatched = contextlib.nullcontext if why_missing(disable_current_modes) else disable_current_modes
     with unwatched(), torch.no_grad(), torch.autocast("cpu", enabled=False):
-        return contextvars.Context().run(_Prover(children, signature, form, family).prove, findings)
+        return contextvars.Context().run(probe)
 
 
 class _Prover:
     def __init__(self, children: dict[str, Any], signature: Signature, form: Form, family: Family | None) -> None:
         self._children, self._form, self._family, self._settings = children, form, family, Settings(children)
         self._twin = functools.partial(Twin, children[""], signature, form, self._settings)
+        self._cached: Any = ()
 
     def prove(self, findings: Findings) -> Proof:
         key = self._settings.key(), self._form
@@ -77,7 +108,7 @@ class _Prover:
             found = findings[key] = self._search()
         if isinstance(found, str):
             return Proof(None, found, self._settings)
-        proof = Proof(found, "", self._settings, frozenset(_rounded_apart(self._children, found)))
+        proof = Proof(found, "", self._settings, frozenset(_rounded_apart(self._children, found)), self._cached)
         self._settings.leave_out(proof.called)
         return proof
 
@@ -106,17 +137,22 @@ class _Prover:
         """One that `is_new` is also tried on other kinds of call, and has its norms compared."""
         called = description.called
         twin = self._twin(False, called and called.module, called and called.arity)
-        calls = [twin.arguments(), *((twin.arguments(is_bare=True), twin.arguments(tokens=1)) if is_new else ())]
+        calls = [twin.arguments(tokens=1 if _bodies(description, Delta) and not is_new else 3)]  # its chunks take long
+        calls += (twin.arguments(is_bare=True), twin.arguments(tokens=1)) if is_new else ()
         for arguments in calls:
             own, fused = twin.run_own(arguments), twin.run_fused(description, arguments)
-            if not same(fused.cached, own.cached):
+            if not same((fused.cached, fused.borrowed, fused.lent), (own.cached, own.borrowed, own.lent)):
                 raise Unfusable("its own forward caches something else")
             if not same(*([call.meaning() for call in trace.attentions] for trace in (fused, own))):
                 raise Unfusable("its own forward asks for another attention")
             if not same(fused.result, own.result) or not same(fused.called, own.called):
                 raise Unfusable("its own forward computes something else")
             for path in sorted(own.opaque.keys() - set(_leaves_of(description))):
-                raise Unfusable(f"{path or 'its own forward'} uses {own.opaque[path]}, which no probe can vouch for")
+                for name in sorted(own.opaque[path] - _expected_of(description)):
+                    raise Unfusable(f"{path or 'its own forward'} uses {name}, which no probe can vouch for")
+            self._cached = (
+                tuple((index, first.shape[1:], second.shape[1:]) for first, second, index in own.cached) or self._cached
+            )
             for call in fused.attentions[:1]:
                 _check_attention(twin, call, description)
         for step in _norms_of(description) if is_new else ():
@@ -137,13 +173,17 @@ def _failure(function: Callable[..., None], *args: Any) -> str:
 def _check_attention(twin: Twin, call: AttentionCall, description: Description) -> None:
     """Our kernels take the place of the attention function, so they must know all that it is asked and does."""
     options = call.meaning()[-1]
-    unknown = options.keys() - _OPTIONS - _HANDED_ON - {twin.signature.cache}
+    (attention, *_), sinks = _attentions(description), options.get(SINKS)
+    unknown = options.keys() - _OPTIONS - _HANDED_ON - {twin.signature.cache, attention.sinks and SINKS}
     if unknown or not all(isinstance(options[name], float | int) for name in options.keys() & _OPTIONS):
         raise Unfusable(f"its attention takes {min(unknown, default='a tensor as an option')}")
     if not twin.form.is_eager:
         return
-    factor = next(each.query_factor for each in _bodies(description, Attention))
-    scaling, cap, group = call.scaling * factor, options.get("softcap"), call.queries.shape[1] // call.keys.shape[1]
+    scaling, cap, group = (
+        call.scaling * attention.query_factor,
+        options.get("softcap"),
+        call.queries.shape[1] // call.keys.shape[1],
+    )
     # Scores large enough for any cap, of which the mask takes all but a little away.
     queries, (keys, values) = (
         100 * call.queries,
@@ -152,7 +192,9 @@ def _check_attention(twin: Twin, call: AttentionCall, description: Description) 
     scores = queries @ keys.mT * scaling
     scores = torch.tanh(scores / cap) * cap if cap else scores
     mask = twin.noise(*scores.shape) - scores
-    expected = ((scores + mask).softmax(-1) @ values).transpose(1, 2)
+    scores = scores + mask
+    scores = scores if sinks is None else torch.cat([scores, sinks[:, None, None].expand(*scores.shape[:3], 1)], -1)
+    expected = (scores.softmax(-1)[..., : keys.shape[2]] @ values).transpose(1, 2)
     actual = eager_function(call.module)(
         call.module, queries, call.keys, call.values, mask, **call.options | {"scaling": scaling}
     )[0]
@@ -168,23 +210,43 @@ def _bodies(description: Description, kind: Any) -> list[Any]:
     return [branch.body for branch in description.branches if isinstance(branch.body, kind)]
 
 
+def _attentions(description: Description) -> list[Attention]:
+    return _bodies(description, Attention) + [each.attention for each in _bodies(description, Latent)]
+
+
+def _mlps(description: Description) -> list[Mlp]:
+    return _bodies(description, Mlp) + [each.shared for each in _bodies(description, Mixture) if each.shared]
+
+
 def _norms_of(description: Description) -> list[NormStep]:
-    steps = [step for branch in description.branches for step in (branch.before, branch.after)]
-    steps += [description.last_norm, *(step for each in _bodies(description, Attention) for step in each.qk_norms)]
-    return [step for step in (*steps, *(each.inner for each in _bodies(description, Mlp))) if step]
+    steps = [description.last_norm, *(each.inner for each in _mlps(description))]
+    steps += (step for branch in description.branches for step in (branch.before, branch.after))
+    steps += (step for each in _attentions(description) for step in each.qk_norms)
+    steps += (step for each in _bodies(description, Latent) for step in (each.query_norm, each.latent_norm))
+    steps += (step for each in _bodies(description, Mixture) for step in (*each.norms, *each.shared_norms))
+    return [step for step in steps if step]
 
 
-def _leaves_of(description: Description) -> list[str]:
+def _leaves_of(description: Description) -> list[str | None]:
     """Those that are checked by themselves, or called as they are."""
-    others = [each.module for each in _bodies(description, Mlp)] + [
-        each.router for each in _bodies(description, Mixture)
+    paths = [each.module for each in _mlps(description)] + [each.value_norm for each in _attentions(description)]
+    return [
+        *paths,
+        *(step.path for step in _norms_of(description)),
+        *(each.router.module for each in _bodies(description, Mixture)),
     ]
-    return [step.path for step in _norms_of(description)] + others
+
+
+def _expected_of(description: Description) -> frozenset[str]:
+    """The operations that its bodies account for, besides the transparent ones."""
+    grows = any(each.growth for each in _bodies(description, Latent))
+    return frozenset().union(_OF_GROWTH if grows else (), _OF_DELTA_RULE if _bodies(description, Delta) else ())
 
 
 def _rounded_apart(children: dict[str, Any], description: Description) -> Iterator[str]:
     """Merged layers share one rounded input. Checked here alone, since comparing values would stall every call."""
-    groups = [each.qkv for each in _bodies(description, Attention)] + [each.up for each in _bodies(description, Mlp)]
+    groups = [each.qkv for each in _attentions(description)] + [each.up for each in _mlps(description)]
+    groups += (each.inputs for each in _bodies(description, Delta))
     for first, second in (pair for group in groups for pair in itertools.pairwise(group)):
         for kind in CALIBRATED:
             pair = [children[path]._buffers.get(kind) for path in (first, second)]

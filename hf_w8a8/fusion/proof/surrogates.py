@@ -2,12 +2,14 @@
 
 import functools
 import math
+from collections import UserDict
 from typing import Any, Protocol, cast
 
 import torch
 from torch import nn
-from transformers import EncoderDecoderCache
+from transformers import Cache, EncoderDecoderCache
 
+from hf_w8a8.compat.private import LinearAttentionLayer
 from hf_w8a8.fusion.proof.trace import Trace
 from hf_w8a8.layers.experts import W8A8Experts
 from hf_w8a8.layers.linear import Operands, Rounding, W8A8Linear
@@ -92,11 +94,13 @@ class Owner(Protocol):
 
 
 class LinearSurrogate(W8A8Linear):
-    def __init__(self, owner: Owner, path: str, outputs: int, inputs: int) -> None:
+    def __init__(self, owner: Owner, path: str, outputs: int, inputs: int, has_bias: bool = True) -> None:
         nn.Module.__init__(self)
+        weights = owner.noise.weights(outputs, inputs)
+        weights = weights if has_bias else weights._replace(bias=None)
         # Some models ask a weight for its dtype.
         shown = {"weight": _shown(), "bias": None, "in_features": inputs, "out_features": outputs}
-        vars(self).update(shown, _owner=owner, _path=path, _weights=owner.noise.weights(outputs, inputs))
+        vars(self).update(shown, _owner=owner, _path=path, _weights=weights)
 
     def forward(self: Any, input: torch.Tensor) -> torch.Tensor:
         with self._owner.trace.within(None):
@@ -116,17 +120,20 @@ def _shown() -> torch.Tensor:
 
 
 class ExpertsSurrogate(W8A8Experts):
-    def __init__(self, owner: Owner, stack_shapes: dict[str, tuple[int, int, int]]) -> None:
+    def __init__(self, owner: Owner, path: str, stack_shapes: dict[str, tuple[int, int, int]]) -> None:
         super().__init__()
         up, down = (owner.noise.weights(outputs, inputs, count) for count, outputs, inputs in stack_shapes.values())
-        self.stack_shapes, self._owner, self._experts = stack_shapes, owner, Experts(up, "silu", down, False)
+        self.stack_shapes, self._owner, self._path = stack_shapes, owner, path
+        self._experts = Experts(up, "silu", down, False, gated="gate_up_proj" in stack_shapes)
 
     def forward(self, hidden_states: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
         with self._owner.trace.within(None):
             index, weights = sorted((*args, *kwargs.values()), key=torch.is_floating_point)
-            return mix(BACKEND, Quantized(hidden_states, hidden_states), index, weights, self._experts, torch.float32)
+            out = mix(BACKEND, Quantized(hidden_states, hidden_states), index, weights, self._experts, torch.float32)
+        self._owner.trace.note("experts", self._path, hidden_states, out, (index, weights))
+        return out
 
-    def gate_function(self) -> str:
+    def gate_function(self) -> Any:
         return self._experts.activation
 
     def operands(self, device: torch.device) -> Experts:
@@ -181,6 +188,30 @@ class CacheSurrogate:
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
         return 2**22
+
+
+class SharedSurrogate(UserDict[Any, Any]):
+    """In place of the keys and values that layers share. It has `held` under any name."""
+
+    def __init__(self, owner: Owner, held: tuple[torch.Tensor, torch.Tensor]) -> None:
+        super().__init__()
+        self._owner, self._held = owner, held
+
+    def __getitem__(self, name: Any) -> Any:
+        self._owner.trace.borrowed.append(name)
+        return self._held
+
+    def __setitem__(self, name: Any, states: Any) -> None:
+        self._owner.trace.lent[name] = states
+
+
+def cache_of_states(index: int, states: tuple[torch.Tensor, torch.Tensor] | None) -> Cache:
+    """transformers' own, since releases differ in how they use it. Its last layer holds copies of the `states`."""
+    cache = Cache(layers=[LinearAttentionLayer() for _ in range(index + 1)])
+    if states:
+        cache.update_conv_state(states[0], index)
+        cache.update_recurrent_state(states[1], index)
+    return cache
 
 
 def two_caches(owner: Owner) -> EncoderDecoderCache:

@@ -13,76 +13,24 @@ TOLERANCE = 3e-5  # relative, of float32 sums in another order
 # Code of these alone is a polynomial, or has kinks that any input shows. So agreeing on random values settles it. A
 # clamp, a soft cap or a decision by value may act only where no probe reaches.
 _TRANSPARENT = frozenset(
-    [
-        "get",
-        "len",
-        "size",
-        "dim",
-        "numel",
-        "stride",
-        "is_floating_point",
-        "is_contiguous",
-        "tolist",
-        "to",
-        "float",
-        "type",
-        "type_as",
-        "contiguous",
-        "clone",
-        "getitem",
-        "narrow",
-        "view",
-        "view_as",
-        "reshape",
-        "reshape_as",
-        "flatten",
-        "unflatten",
-        "squeeze",
-        "unsqueeze",
-        "transpose",
-        "permute",
-        "movedim",
-        "expand",
-        "expand_as",
-        "repeat",
-        "repeat_interleave",
-        "roll",
-        "chunk",
-        "split",
-        "split_with_sizes",
-        "unbind",
-        "cat",
-        "concat",
-        "concatenate",
-        "stack",
-        "add",
-        "radd",
-        "iadd",
-        "sub",
-        "rsub",
-        "isub",
-        "neg",
-        "mul",
-        "rmul",
-        "imul",
-        "div",
-        "truediv",
-        "dropout",
-        "silu",
-        "gelu",
-        "relu",
-        "square",
-    ]
+    """get len size dim numel stride is_floating_point is_contiguous tolist to float type type_as contiguous clone
+    getitem narrow view view_as reshape reshape_as flatten unflatten squeeze unsqueeze transpose permute movedim expand
+    expand_as repeat repeat_interleave roll chunk split split_with_sizes unbind cat concat concatenate stack new_empty
+    copy add radd iadd sub rsub isub neg mul rmul imul div truediv dropout silu gelu relu square sigmoid""".split()  # noqa: SIM905
 )
 
 
 class Event(NamedTuple):
-    """A child has made `output` of `input`. `kind` is "linear", "leaf", "attention" or "called"."""
+    """A child has made `output` of `input`. `kind` is "linear", "leaf", "attention", "router", "experts" or "called".
+
+    `more` is all that a router returns, or the index and the weights that experts get.
+    """
 
     kind: str
     path: str
     input: torch.Tensor
     output: torch.Tensor
+    more: Any = ()
 
 
 class AttentionCall(NamedTuple):
@@ -112,7 +60,7 @@ class AttentionCall(NamedTuple):
 
 @dataclass
 class Trace:
-    """`opaque` has an operation that is not transparent, by the leaf in which it ran or under "" for none.
+    """`opaque` has the operations that are not transparent, by the leaf in which they ran or under "" for none.
 
     Only inference needs the `events`.
     """
@@ -123,7 +71,9 @@ class Trace:
     cached: list[tuple[torch.Tensor, torch.Tensor, int]] = field(default_factory=list)
     called: list[tuple[tuple[Any, ...], dict[str, Any]]] = field(default_factory=list)
     factors: list[float] = field(default_factory=list)
-    opaque: dict[str, str] = field(default_factory=dict)
+    opaque: dict[str, set[str]] = field(default_factory=dict)
+    borrowed: list[Any] = field(default_factory=list)
+    lent: dict[Any, Any] = field(default_factory=dict)
     inside: str | None = ""  # None within code of the probe itself
     result: Any = None
 
@@ -135,11 +85,11 @@ class Trace:
         finally:
             self.inside = outer
 
-    def note(self, kind: str, path: str, input: torch.Tensor, output: torch.Tensor) -> None:
+    def note(self, kind: str, path: str, input: torch.Tensor, output: torch.Tensor, more: Any = ()) -> None:
         """Copies, since the layer may go on in place."""
         if self.keeps_events:
             with self.within(None):
-                self.events.append(Event(kind, path, input.clone(), output.clone()))
+                self.events.append(Event(kind, path, input.clone(), output.clone(), more))
 
     def attend(self, call: AttentionCall) -> torch.Tensor:
         """[batch, heads, tokens, size]. Any function of the three will do, as the calls themselves are compared."""
@@ -174,9 +124,9 @@ class Watch(TorchFunctionMode):
                 return trace.attend(_direct_call(*args, **kwargs))
             name = getattr(func, "__name__", "").strip("_")
             if name not in _TRANSPARENT or (name == "tolist" and args[0].is_floating_point()):
-                trace.opaque.setdefault(trace.inside, name)
+                trace.opaque.setdefault(trace.inside, set()).add(name)
             elif name == "getitem" and _reaches_beyond(*args):
-                trace.opaque.setdefault(trace.inside, "a slice that only long inputs would show")
+                trace.opaque.setdefault(trace.inside, set()).add("a slice that only long inputs would show")
             elif name.endswith(("mul", "div")) and not trace.inside:
                 numbers = (each for each in args if isinstance(each, float | int) and each)
                 trace.factors += (float(each) if name.endswith("mul") else 1 / each for each in numbers)

@@ -3,6 +3,9 @@
 A block takes all the query heads of one KV head, for one token or a few, over one split of the cache. The grid depends
 on the queries alone, and the splits are worked out on the GPU, so a captured launch serves every length. A second
 kernel joins the partials.
+
+In latent attention the cache has one head: latents in place of keys, and the keys' rotated part in place of values. A
+query meets both, and the latents are what is averaged. Its heads go in groups, as if each group had such a KV head.
 """
 
 import functools
@@ -22,12 +25,21 @@ from hf_w8a8_kernels.attention.kv_cache import (
     rotate_channels,
 )
 from hf_w8a8_kernels.common import float_product, prefetch, with_aligned_rows
-from hf_w8a8_kernels.launch.program import Gpu, Program, describe_gpu, element_type, multiple_of_16, pointer_to
+from hf_w8a8_kernels.launch.program import (
+    Gpu,
+    Program,
+    address_of,
+    describe_gpu,
+    element_type,
+    multiple_of_16,
+    pointer_to,
+)
 from hf_w8a8_kernels.operands import CacheRef, MaskRef
 from hf_w8a8_kernels.quantize.rows import magnitude_bits, scale_of
 from hf_w8a8_kernels.tiles import choose_query_rows
 
 _MAX_SPLITS = 64
+_JOINED = 128  # channels in a block
 _LOG2_E = tl.constexpr(1.4426950408889634)
 
 # A code's bits are set into a mantissa. In float16: (1152 + code) - 1152.
@@ -86,6 +98,7 @@ def _attention_kernel(
     splits: tl.tensor,
     scaling: tl.tensor,
     softcap: tl.tensor,
+    sinks: tl.tensor,
     window: tl.tensor,
     table: tl.tensor,
     keys: tl.tensor,
@@ -108,8 +121,14 @@ def _attention_kernel(
     TOKENS: tl.constexpr,
     STAGES: tl.constexpr,
     PACKED: tl.constexpr,
+    ROPE_DIM: tl.constexpr,
+    ROPE_PADDED: tl.constexpr,
 ) -> None:
-    """A block has QUERIES of the T new tokens, each with a row for every query head. With 1, T is 1."""
+    """A block has QUERIES of the T new tokens, each with a row for every query head. With 1, T is 1.
+
+    ROPE_DIM is 0 unless the attention is latent.
+    """
+    QUERY: tl.constexpr = SIZE + ROPE_DIM
     DTYPE: tl.constexpr = queries.dtype.element_ty
     split, head = tl.program_id(0) % splits, (tl.program_id(0) // splits).to(tl.int64)
     if QUERIES > 1:  # the last tokens have the most keys, so they start first
@@ -118,7 +137,8 @@ def _attention_kernel(
         head %= all_heads
     batch = head // KV_HEADS
     cache_ref = (table, keys, values, scales, key_affine, capacity, slot)
-    key_rows, value_rows, key_scales, value_scales, affine, newest = locate_head(cache_ref, head, DTYPE, SIZE, ROTATION)
+    located = locate_head(cache_ref, batch if ROPE_DIM else head, DTYPE, SIZE, ROTATION, ROPE_DIM)
+    key_rows, value_rows, key_scales, value_scales, affine, newest = located
     mask_address = from_table(table, MASK_ADDRESS, mask)
     mask_row = mask_address.to(tl.pointer_type(MASK)) + batch * from_table(table, MASK_STRIDE, mask_stride)
 
@@ -140,19 +160,20 @@ def _attention_kernel(
             ahead = tl.arange(0, 2 * TOKENS * PADDED // LINE) * LINE
             ahead = begin.to(tl.int64) * SIZE + tl.minimum(ahead, (end - begin) * SIZE - 1)
             prefetch(key_rows + ahead)
-            prefetch(value_rows + ahead)
+            if not ROPE_DIM:
+                prefetch(value_rows + ahead)
         gdc_launch_dependents()
         gdc_wait()
 
     loaded = tl.arange(0, 2 * ROWS if ROTATION else ROWS)[:, None] % ROWS
-    queries += batch * query_stride + head % KV_HEADS * (GROUP * SIZE)
+    queries += batch * query_stride + head % KV_HEADS * (GROUP * QUERY)
     if QUERIES > 1:
         rows = tl.minimum(T - first, QUERIES) * GROUP
         query_heads = ((batch * T + first + group // GROUP) * KV_HEADS + head % KV_HEADS) * GROUP + group % GROUP
-        queries += (first + loaded // GROUP) * token_stride + loaded % GROUP * SIZE
+        queries += (first + loaded // GROUP) * token_stride + loaded % GROUP * QUERY
     else:
         rows, query_heads = GROUP, head * GROUP + group
-        queries += loaded * SIZE
+        queries += loaded * QUERY
     inside = (group[:, None] < rows) & (channels < SIZE)
     # Each partial is its mean of the values, then the base-2 logarithm of its weight.
     if partials is not None:
@@ -162,8 +183,11 @@ def _attention_kernel(
             return
 
     query = tl.load(queries + channels, (loaded < rows) & (channels < SIZE), 0.0)
+    if ROPE_DIM:
+        rotating = tl.arange(0, ROPE_PADDED)[None, :]
+        rotated_query = tl.load(queries + SIZE + rotating, (loaded < rows) & (rotating < ROPE_DIM), 0.0)
     if ROTATION:
-        # Softmax does not see the keys' shift, but the soft cap does.
+        # Softmax does not see the keys' shift, but the soft cap and the sinks do.
         of_shift = _once(tl.sum(query * tl.load(affine + channels, channels < SIZE, 0.0), 1)) * scaling
         # A quarter of the divisor is at most 1, so float16 cannot overflow.
         query = (query * (0.25 * tl.load(affine + SIZE + channels, channels < SIZE, 0.0))).to(DTYPE)
@@ -190,6 +214,13 @@ def _attention_kernel(
             scores = (
                 _digits_times_codes(digits, key_tile) * unit * tl.load(key_scales + slots, slots < end, 0.0)[None, :]
             )
+        elif ROPE_DIM:
+            latents = tl.load(key_rows + offsets, held, 0)
+            rotated_keys = value_rows + tl.cast(start, tl.int64) * ROPE_DIM + (tile[:, None] * ROPE_DIM + rotating)
+            scores = float_product(
+                rotated_query, tl.trans(tl.load(rotated_keys, (slots[:, None] < end) & (rotating < ROPE_DIM), 0)), None
+            )
+            scores = float_product(query, tl.trans(latents), scores) * scaling
         else:
             scores = float_product(query, tl.trans(tl.load(key_rows + offsets, held, 0)), None) * scaling
         if softcap is not None:
@@ -217,12 +248,22 @@ def _attention_kernel(
             pairs = tl.load(first_pair + (tile[:, None] * (SIZE // 2) + pair), pair < SIZE // 2)
             even = float_product(weight, _one_of_pair(pairs, DTYPE, PACKED, HIGH=False), even * rescale)
             odd = float_product(weight, _one_of_pair(pairs, DTYPE, PACKED, HIGH=True), odd * rescale)
+        elif ROPE_DIM:
+            total = float_product(weight.to(DTYPE), latents, total * rescale)
         else:
             total = float_product(weight.to(DTYPE), tl.load(value_rows + offsets, held, 0), total * rescale)
 
     if ROTATION:
         total = tl.interleave(even, odd)
     weight_sum = tl.sum(weights, 1)
+    if sinks is not None:
+        sink = tl.load(sinks + head % KV_HEADS * GROUP + group % GROUP).to(tl.float32)
+        if ROTATION and softcap is None:
+            sink -= tl.reshape(of_shift, (ROWS,))
+        sink = tl.where(split == 0, sink * _LOG2_E, float("-inf"))
+        kept = tl.exp2(largest - tl.maximum(largest, sink))
+        largest = tl.maximum(largest, sink)
+        total, weight_sum = total * kept[:, None], weight_sum * kept + tl.exp2(sink - largest)
     mean = total / (tl.where(weight_sum == 0, 1.0, weight_sum)[:, None] * (127 if ROTATION else 1))
     if partials is None:
         tl.store(out + query_heads[:, None] * SIZE + channels, mean, inside)
@@ -237,14 +278,16 @@ def _join_kernel(
     out: tl.tensor,
     splits: tl.tensor,
     SIZE: tl.constexpr,
-    PADDED: tl.constexpr,
+    SPAN: tl.constexpr,
     MAX_SPLITS: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     if OVERLAP:
         gdc_launch_dependents()
         gdc_wait()
-    head, split, channels = tl.program_id(0), tl.arange(0, MAX_SPLITS)[:, None], tl.arange(0, PADDED)
+    SPANS: tl.constexpr = (SIZE + SPAN - 1) // SPAN
+    head, split = tl.program_id(0) // SPANS, tl.arange(0, MAX_SPLITS)[:, None]
+    channels = tl.program_id(0) % SPANS * SPAN + tl.arange(0, SPAN)
     records = partials + (head * splits + split) * (SIZE + 16)
     logarithms = tl.load(records + SIZE, split < splits, float("-inf"))
     means = tl.load(records + channels[None, :], (split < splits) & (channels[None, :] < SIZE))
@@ -256,7 +299,15 @@ def _join_kernel(
 
 @functools.cache
 def attention_program(
-    gpu: Gpu, heads: Heads, group: int, is_split: bool, is_capped: bool, mask_dtype: torch.dtype, rows: int = 0
+    gpu: Gpu,
+    heads: Heads,
+    group: int,
+    is_split: bool,
+    is_capped: bool,
+    mask_dtype: torch.dtype,
+    rows: int = 0,
+    sinks: torch.dtype | None = None,
+    rope_dim: int = 0,
 ) -> Program:
     """For one token or, with the `rows` of a block, for several."""
     row_bytes = triton.next_power_of_2(heads.size) * (1 if heads.int8 else heads.dtype.itemsize)
@@ -273,6 +324,7 @@ def attention_program(
         "splits": "i32",
         "scaling": "fp32",
         "softcap": "fp32" if is_capped else None,
+        "sinks": pointer_to(sinks) if sinks else None,
         "window": "i32",
     }
     constants = heads.constants(gpu) | {
@@ -283,9 +335,11 @@ def attention_program(
         "TOKENS": tokens,
         "STAGES": stages,
         "PACKED": gpu.capability >= 90,
+        "ROPE_DIM": rope_dim,
+        "ROPE_PADDED": max(triton.next_power_of_2(rope_dim), 16),
     }
     types |= CACHE_REF_TYPES | {"mask": "i64", "mask_stride": "i64"}
-    return Program(_attention_kernel, gpu, types, constants, warps=4, stages=stages)
+    return Program(_attention_kernel, gpu, types, constants, warps=4 if heads.size <= 256 else 8, stages=stages)
 
 
 @functools.cache
@@ -295,14 +349,19 @@ def join_program(gpu: Gpu, size: int, dtype: torch.dtype, max_splits: int) -> Pr
         "out": multiple_of_16(pointer_to(dtype)),
         "splits": "i32",
     }
-    padded = triton.next_power_of_2(size)
-    constants = {"SIZE": size, "PADDED": padded, "MAX_SPLITS": max_splits, "OVERLAP": gpu.overlaps_launches}
+    span = min(triton.next_power_of_2(size), _JOINED)
+    constants = {"SIZE": size, "SPAN": span, "MAX_SPLITS": max_splits, "OVERLAP": gpu.overlaps_launches}
     return Program(_join_kernel, gpu, types, constants, warps=4)
 
 
 def join_partials(gpu: Gpu, partials: torch.Tensor, out: torch.Tensor, splits: int) -> None:
     join = join_program(gpu, partials.shape[1] - 16, out.dtype, 16 if splits <= 16 else _MAX_SPLITS)
-    join.launch(len(partials) // splits, partials.data_ptr(), out.data_ptr(), splits)
+    join.launch(
+        len(partials) // splits * triton.cdiv(partials.shape[1] - 16, _JOINED),
+        partials.data_ptr(),
+        out.data_ptr(),
+        splits,
+    )
 
 
 def count_splits(gpu: Gpu, all_heads: int) -> int:
@@ -315,13 +374,25 @@ def count_splits(gpu: Gpu, all_heads: int) -> int:
 
 @functools.lru_cache(maxsize=1024)
 def _plan(
-    gpu: Gpu, heads: Heads, batch: int, T: int, group: int, is_capped: bool, mask_dtype: torch.dtype
+    gpu: Gpu,
+    heads: Heads,
+    batch: int,
+    T: int,
+    group: int,
+    is_capped: bool,
+    mask_dtype: torch.dtype,
+    sinks: torch.dtype | None,
+    rope_dim: int,
 ) -> tuple[Program, int, int]:
     """With the blocks of one split, and the splits."""
     rows = 0 if T == 1 else choose_query_rows(T * group, heads.size, heads.dtype.itemsize, heads.int8)
     blocks = batch * heads.kv_heads * triton.cdiv(T, rows // group or 1)
     splits = count_splits(gpu, blocks)
-    return attention_program(gpu, heads, group, splits > 1, is_capped, mask_dtype, rows), blocks, splits
+    return (
+        attention_program(gpu, heads, group, splits > 1, is_capped, mask_dtype, rows, sinks, rope_dim),
+        blocks,
+        splits,
+    )
 
 
 def attend(
@@ -333,20 +404,25 @@ def attend(
     scaling: float,
     softcap: float | None,
     window: int | None,
+    sinks: torch.Tensor | None = None,
+    rope_dim: int = 0,
 ) -> torch.Tensor:
     """`queries` [batch, tokens, heads, size] are of the slots from `cache_ref`'s own on. Each attends to those up to
     its own, or to the last `window` of them.
 
-    With a table, the mask is the one in it. The result is [batch, tokens, heads * size].
+    With a table, the mask is the one in it. The result is [batch, tokens, heads * size]. `sinks` [heads] are scores
+    that take a share and add nothing. Latent attention's queries end in `rope_dim` channels, which the result lacks.
     """
     batch, T, query_heads, size = queries.shape
     queries, located = with_aligned_rows(queries if queries.stride(2) == size else queries.contiguous())
+    size -= rope_dim
     gpu, heads = describe_gpu(queries.get_device()), Heads(kv_heads, size, queries.dtype, int8)
-    program, blocks, splits = _plan(gpu, heads, batch, T, query_heads // kv_heads, softcap is not None, mask.dtype)
+    kinds = softcap is not None, mask.dtype, None if sinks is None else sinks.dtype, rope_dim
+    program, blocks, splits = _plan(gpu, heads, batch, T, query_heads // kv_heads, *kinds)
     out, records = queries.new_empty((batch, T, query_heads * size)), batch * T * query_heads * splits
     partials = queries.new_empty((records, size + 16), dtype=torch.float32) if splits > 1 else out
     tensors = *located[:3], T, out.data_ptr(), partials.data_ptr()
-    options = splits, scaling, softcap, min(window or 2**30, 2**30)
+    options = splits, scaling, softcap, address_of(sinks), min(window or 2**30, 2**30)
     program.launch(blocks * splits, *tensors, *options, *cache_ref, mask.address, mask.stride)
     if splits > 1:
         join_partials(gpu, partials, out, splits)

@@ -68,7 +68,12 @@ def buffer_at(table: tl.tensor, INDEX: tl.constexpr, passed: tl.tensor, dtype: t
 
 @triton.jit
 def locate_head(
-    cache_ref: tl.tuple, head: tl.tensor, dtype: tl.constexpr, SIZE: tl.constexpr, ROTATION: tl.constexpr
+    cache_ref: tl.tuple,
+    head: tl.tensor,
+    dtype: tl.constexpr,
+    SIZE: tl.constexpr,
+    ROTATION: tl.constexpr,
+    VALUE_SIZE: tl.constexpr = 0,
 ) -> tl.tuple:
     """Keys, values, their scales, `key_affine` and the first free slot. `head` counts through the whole batch.
 
@@ -80,7 +85,7 @@ def locate_head(
     key_scales = buffer_at(table, SCALES, scales, tl.float32) + 2 * head * capacity
     return (
         buffer_at(table, KEYS, keys, STORED) + head * capacity * SIZE,
-        buffer_at(table, VALUES, values, STORED) + head * capacity * SIZE,
+        buffer_at(table, VALUES, values, STORED) + head * capacity * (VALUE_SIZE if VALUE_SIZE else SIZE),
         key_scales,
         key_scales + capacity,
         buffer_at(table, KEY_AFFINE, key_affine, tl.float32) + 2 * head * SIZE,
@@ -240,7 +245,9 @@ def key_affine_program(gpu: Gpu, kv_heads: int, size: int, dtype: torch.dtype) -
     types: dict[str, str | None] = {"last_keys": pointer_to(dtype), "batch_stride": "i64", "head_stride": "i64"}
     constants = {"KV_HEADS": kv_heads, "HALF": size // 2, "PADDED": triton.next_power_of_2(size // 2)}
     types |= {"table": "i64", "key_affine": BUFFER}
-    return Program(_key_affine_kernel, gpu, types, constants | {"OVERLAP": gpu.overlaps_launches}, warps=4)
+    return Program(
+        _key_affine_kernel, gpu, types, constants | {"OVERLAP": gpu.overlaps_launches}, warps=4 if size <= 256 else 16
+    )
 
 
 def write_key_affine(keys: torch.Tensor, cache_ref: CacheRef) -> None:

@@ -12,7 +12,18 @@ from hf_w8a8_kernels.launch.program import Gpu, Program, describe_gpu, multiple_
 from hf_w8a8_kernels.operands import CacheRef, HeadLayout, Norm, Rope
 from hf_w8a8_kernels.quantize.norm import with_weight
 
-_TOKENS = 16
+_TILE = 2048  # values in a block
+
+
+@triton.jit
+def _is_first(channels: tl.tensor, ROPE_DIM: tl.constexpr, PAIRS: tl.constexpr) -> tl.tensor:
+    """Of its pair."""
+    if PAIRS == "quarters":
+        return (channels < ROPE_DIM // 4) | ((channels >= ROPE_DIM // 2) & (channels < ROPE_DIM // 4 * 3))
+    elif PAIRS == "halves" or PAIRS == "halves_compact":
+        return channels < ROPE_DIM // 2
+    else:
+        return channels % 2 == 0
 
 
 @triton.jit
@@ -20,11 +31,12 @@ def _partners(
     row: tl.tensor, channels: tl.tensor, is_row: tl.tensor, ROPE_DIM: tl.constexpr, PAIRS: tl.constexpr
 ) -> tl.tensor:
     """The value that each channel rotates with."""
-    if PAIRS == "halves":  # two loads keep both of them wide
-        above = tl.load(row + (channels + ROPE_DIM // 2), is_row & (channels < ROPE_DIM // 2), 0.0)
-        is_upper = (channels >= ROPE_DIM // 2) & (channels < ROPE_DIM)
-        below = tl.load(row + (channels - ROPE_DIM // 2), is_row & is_upper, 0.0)
-        return tl.where(channels < ROPE_DIM // 2, above, below).to(tl.float32)
+    if PAIRS != "neighbours" and PAIRS != "neighbours_compact":  # two loads keep both of them wide
+        APART: tl.constexpr = ROPE_DIM // (4 if PAIRS == "quarters" else 2)
+        is_first, rotates = _is_first(channels, ROPE_DIM, PAIRS), is_row & (channels < ROPE_DIM)
+        above = tl.load(row + (channels + APART), rotates & is_first, 0.0)
+        below = tl.load(row + (channels - APART), rotates & ~is_first, 0.0)
+        return tl.where(is_first, above, below).to(tl.float32)
     else:
         own = tl.load(row + channels, is_row & (channels < ROPE_DIM), 0.0).to(tl.float32)
         even, odd = tl.split(tl.reshape(own, (own.shape[0], own.shape[1] // 2, 2)))
@@ -45,6 +57,13 @@ def _angles(
         pairs = tl.arange(0, PADDED // 2)[None, :]
         once = tl.load(rows + pairs, is_row & (pairs < ROPE_DIM // 2), OTHER).to(tl.float32)
         return tl.interleave(once, once)
+    elif PAIRS == "halves_compact":
+        channels = tl.arange(0, PADDED)[None, :]
+        first = tl.load(rows + channels, is_row & (channels < ROPE_DIM // 2), OTHER)
+        second = tl.load(
+            rows + (channels - ROPE_DIM // 2), is_row & (channels >= ROPE_DIM // 2) & (channels < ROPE_DIM), OTHER
+        )
+        return tl.where(channels < ROPE_DIM // 2, first, second).to(tl.float32)
     else:
         channels = tl.arange(0, PADDED)[None, :]
         return tl.load(rows + channels, is_row & (channels < ROPE_DIM), OTHER).to(tl.float32)
@@ -89,9 +108,14 @@ def _rope_kernel(
     NORM: tl.constexpr,
     TOKENS: tl.constexpr,
     INTERLEAVED: tl.constexpr,
+    GATED: tl.constexpr,
+    KV_PARTS: tl.constexpr,
+    VALUE_EPS: tl.constexpr,
 ) -> None:
     """Each block takes one head of TOKENS tokens. `angle_rows` is T, or 0 if the batch shares its angles."""
-    ALL_HEADS: tl.constexpr = HEADS + 2 * KV_HEADS
+    ALL_HEADS: tl.constexpr = HEADS + (2 * KV_HEADS if KV_PARTS else 0)
+    COMPUTED: tl.constexpr = ALL_HEADS - (KV_HEADS if KV_PARTS and VALUE_EPS is None else 0)
+    OF_QUERIES: tl.constexpr = 2 * HEADS if GATED else HEADS
     head, block = tl.program_id(0) % ALL_HEADS, tl.program_id(0) // ALL_HEADS
     batch = (block // tl.cdiv(T, TOKENS)).to(tl.int64)
     tokens = block % tl.cdiv(T, TOKENS) * TOKENS + tl.arange(0, TOKENS)
@@ -106,16 +130,27 @@ def _rope_kernel(
     is_row = tokens[:, None] < T
     inside = is_row & (channels < SIZE)
     rows = batch * T + tokens[:, None]
-    stored = _interleaved(head, HEADS, KV_HEADS) if INTERLEAVED else head
-    source = qkv + (rows * ALL_HEADS + stored) * SIZE
+    if INTERLEAVED:
+        stored = _interleaved(head, HEADS, KV_HEADS)
+    else:
+        of_kv = (head - HEADS) % KV_HEADS if KV_PARTS == 1 else head - HEADS
+        stored = tl.where(head < HEADS, head * (OF_QUERIES // HEADS), OF_QUERIES + of_kv)
+    source = qkv + (rows * (OF_QUERIES + KV_PARTS * KV_HEADS) + stored) * SIZE
+    target = out + (rows * COMPUTED + head) * SIZE + channels
     if head >= HEADS + KV_HEADS:
-        if has_cache:
+        if VALUE_EPS is not None:
+            raw = tl.load(source + channels, inside, 0.0).to(tl.float32)
+            normed = (raw * tl.rsqrt(tl.sum(raw * raw, 1) / SIZE + VALUE_EPS)[:, None]).to(out.dtype.element_ty)
+            tl.store(target, normed, inside)
+            if has_cache:
+                store_rows(normed, located, tokens, tokens < T, False, SIZE, ROTATION)
+        elif has_cache:
             store_rows(tl.load(source + channels, inside, 0.0), located, tokens, tokens < T, False, SIZE, ROTATION)
     else:
         own = tl.load(source + channels, inside, 0.0).to(tl.float32)
         if PAIRS is not None:
             partner = _partners(source, channels, is_row, ROPE_DIM, PAIRS)
-            angles = (batch * angle_rows + tokens[:, None]) * ROPE_DIM
+            angles = (batch * angle_rows + tokens[:, None]) * (ROPE_DIM // 2 if PAIRS == "halves_compact" else ROPE_DIM)
             cosine = _angles(cos + angles, is_row, 1.0, ROPE_DIM, PADDED, PAIRS)
             sine = _angles(sin + angles, is_row, 0.0, ROPE_DIM, PADDED, PAIRS)
         if NORM is not None:
@@ -125,10 +160,9 @@ def _rope_kernel(
             if PAIRS is not None:
                 partner = with_weight(partner * factor, _partners(weight, channels, True, ROPE_DIM, PAIRS), NORM)
         if PAIRS is not None:
-            is_first = channels < ROPE_DIM // 2 if PAIRS == "halves" else channels % 2 == 0
-            own = own * cosine + tl.where(is_first, -partner, partner) * sine
+            own = own * cosine + tl.where(_is_first(channels, ROPE_DIM, PAIRS), -partner, partner) * sine
         result = own.to(out.dtype.element_ty)
-        tl.store(out + (rows * (HEADS + KV_HEADS) + head) * SIZE + channels, result, inside)
+        tl.store(target, result, inside)
         if has_cache & (head >= HEADS):
             store_rows(result, located, tokens, tokens < T, True, SIZE, ROTATION)
 
@@ -137,19 +171,19 @@ def _rope_kernel(
 def rope_program(
     gpu: Gpu,
     heads: Heads,
-    query_heads: int,
+    layout: HeadLayout,
     rope_dim: int,
     angle_dtype: torch.dtype,
     norm: str | None,
-    interleaved: bool = False,
     pairs: str | None = "halves",
 ) -> Program:
     tensor = multiple_of_16(pointer_to(heads.dtype))
     angles = multiple_of_16(pointer_to(angle_dtype)) if pairs else None
     types: dict[str, str | None] = {"qkv": tensor, "out": tensor, "cos": angles, "sin": angles, "angle_rows": "i32"}
     types |= dict.fromkeys(("query_weight", "key_weight"), tensor if norm else None) | {"eps": "fp32", "T": "i32"}
-    constants = heads.constants(gpu) | {"HEADS": query_heads, "ROPE_DIM": rope_dim, "PAIRS": pairs, "NORM": norm}
-    constants |= {"TOKENS": _TOKENS, "INTERLEAVED": interleaved}
+    constants = heads.constants(gpu) | {"HEADS": layout.heads, "ROPE_DIM": rope_dim, "PAIRS": pairs, "NORM": norm}
+    constants |= {"TOKENS": min(_TILE // triton.next_power_of_2(heads.size), 16), "INTERLEAVED": layout.interleaved}
+    constants |= {"GATED": layout.gated, "KV_PARTS": layout.kv_parts, "VALUE_EPS": layout.value_eps}
     return Program(_rope_kernel, gpu, types | CACHE_REF_TYPES, constants, warps=4)
 
 
@@ -161,24 +195,24 @@ def queries_and_keys(
     cache_ref: CacheRef | None = None,
     int8: bool = False,
 ) -> torch.Tensor:
-    """`qkv` [batch, tokens, width] to queries and keys [batch, tokens, heads + kv_heads, size].
+    """`qkv` [batch, tokens, width] to the layout's computed heads [batch, tokens, heads, size].
 
     With a `cache_ref`, keys and values also go into that cache. The two RMS norms, of each head of queries and of keys,
     differ only in their weights. All tensors are contiguous and aligned.
     """
-    (batch, T, width), (query_heads, kv_heads, interleaved) = qkv.shape, layout
-    size = width // (query_heads + 2 * kv_heads)
+    batch, T, width = qkv.shape
+    size = width // layout.stored
     kind, weights, eps = None, (0, 0), 0.0
     if norms:
         kind, weights, eps = norms[0].kind, (norms[0].weight.data_ptr(), norms[1].weight.data_ptr()), norms[0].eps
     rope_dim, angle_dtype, pairs, angles = 0, qkv.dtype, None, (0, 0, 0)
     if rope:
         cos, sin, pairs = rope
-        rope_dim, angle_dtype = cos.shape[-1], cos.dtype
+        rope_dim, angle_dtype = rope.channels, cos.dtype
         angles = cos.data_ptr(), sin.data_ptr(), T if cos.shape[0] > 1 else 0
-    gpu, heads = describe_gpu(qkv.get_device()), Heads(kv_heads, size, qkv.dtype, int8)
-    program = rope_program(gpu, heads, query_heads, rope_dim, angle_dtype, kind, interleaved, pairs)
-    out = qkv.new_empty((batch, T, query_heads + kv_heads, size))
-    blocks = batch * -(-T // _TOKENS) * (query_heads + 2 * kv_heads)
+    gpu, heads = describe_gpu(qkv.get_device()), Heads(layout.kv_heads, size, qkv.dtype, int8)
+    program = rope_program(gpu, heads, layout, rope_dim, angle_dtype, kind, pairs)
+    out = qkv.new_empty((batch, T, sum(layout.computed), size))
+    blocks = batch * -(-T // program.constants["TOKENS"]) * (layout.heads + 2 * layout.kv_heads * bool(layout.kv_parts))
     program.launch(blocks, qkv.data_ptr(), out.data_ptr(), *angles, *weights, eps, T, *(cache_ref or CacheRef()))
     return out

@@ -12,7 +12,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from hf_w8a8_kernels.attention.varlen_encoder import find_segment
 from hf_w8a8_kernels.common import float_product, with_aligned_rows
-from hf_w8a8_kernels.launch.program import Gpu, Program, describe_gpu, multiple_of_16, pointer_to
+from hf_w8a8_kernels.launch.program import Gpu, Program, address_of, describe_gpu, multiple_of_16, pointer_to
 from hf_w8a8_kernels.tiles import AttentionTile, choose_packed_attention_tile
 
 _LOG2_E = tl.constexpr(1.4426950408889634)
@@ -77,6 +77,7 @@ def _packed_attention_kernel(
     scaling: tl.tensor,
     softcap: tl.tensor,
     window: tl.tensor,
+    sinks: tl.tensor,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     SIZE: tl.constexpr,
@@ -108,6 +109,9 @@ def _packed_attention_kernel(
     past = key_count - length
     own, end = (past + tokens)[:, None], tl.minimum(past + first + TOKENS, key_count)
     state = tl.full((ROWS,), -3e38, tl.float32), tl.zeros((ROWS,), tl.float32), tl.zeros((ROWS, PADDED), tl.float32)
+    if sinks is not None:
+        sink = tl.load(sinks + head * GROUP + rows % GROUP).to(tl.float32) * _LOG2_E
+        state = tl.maximum(sink, -3e38), tl.where(sink > -3e38, 1.0, 0.0), state[2]
     if window is None:
         begin = (past + first + 1) // KEYS * KEYS
         for key in range(0, begin, KEYS):
@@ -147,11 +151,13 @@ def packed_attention_program(
     dtype: torch.dtype,
     is_capped: bool,
     has_window: bool,
+    sinks: torch.dtype | None = None,
 ) -> Program:
     types = token_types(dtype) | {"out": multiple_of_16(pointer_to(dtype))}
     types |= dict.fromkeys(("query_bounds", "key_bounds"), pointer_to(torch.int32))
     types |= dict.fromkeys(("query_total", "key_total", "count", "slots"), "i32") | {"scaling": "fp32"}
     types |= {"softcap": "fp32" if is_capped else None, "window": "i32" if has_window else None}
+    types["sinks"] = pointer_to(sinks) if sinks else None
     constants = {"KV_HEADS": kv_heads, "GROUP": group, "SIZE": size, "PADDED": triton.next_power_of_2(size)}
     constants |= {"ROWS": tile.queries, "KEYS": tile.keys, "OVERLAP": gpu.overlaps_launches}
     return Program(_packed_attention_kernel, gpu, types, constants, tile.warps, tile.stages)
@@ -165,6 +171,7 @@ def attend_packed(
     scaling: float,
     softcap: float | None,
     window: int | None,
+    sinks: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """All are [tokens, heads, size], with up to 16 query heads for each KV head. `scaling` is positive.
 
@@ -174,10 +181,12 @@ def attend_packed(
     (tokens, heads, size), kv_heads, count = queries.shape, keys.shape[1], len(bounds[0]) - 1
     gpu, group = describe_gpu(queries.get_device()), heads // kv_heads
     tile = choose_packed_attention_tile(gpu, tokens <= count, size, queries.dtype.itemsize)
-    kinds = queries.dtype, softcap is not None, window is not None
+    kinds = queries.dtype, softcap is not None, window is not None, None if sinks is None else sinks.dtype
     program = packed_attention_program(gpu, tile, kv_heads, group, size, *kinds)
     aligned = [with_aligned_rows(tensor) for tensor in (queries, keys, values)]
     out, slots = queries.new_zeros(queries.shape), tokens // (tile.queries // group) + count
     addresses = *(number for _, numbers in aligned for number in numbers), *(t.data_ptr() for t in (out, *bounds))
-    program.launch(slots * kv_heads, *addresses, tokens, len(keys), count, slots, scaling, softcap, window)
+    program.launch(
+        slots * kv_heads, *addresses, tokens, len(keys), count, slots, scaling, softcap, window, address_of(sinks)
+    )
     return out

@@ -18,52 +18,6 @@ from hf_w8a8_kernels.tiles import choose_group_height
 _INDEX = pointer_to(torch.int64)
 
 
-@triton.jit
-def _choose_kernel(
-    logits: tl.tensor,
-    index: tl.tensor,
-    weights: tl.tensor,
-    EXPERTS: tl.constexpr,
-    PADDED: tl.constexpr,
-    TOP_K: tl.constexpr,
-    PADDED_K: tl.constexpr,
-    NORMALIZE: tl.constexpr,
-    OVERLAP: tl.constexpr,
-) -> None:
-    token, experts, places = first_row(1, OVERLAP), tl.arange(0, PADDED), tl.arange(0, PADDED_K)
-    scores = tl.load(logits + token * EXPERTS + experts, experts < EXPERTS, float("-inf")).to(tl.float32)
-    shares = tl.exp(scores - tl.max(scores))
-    # As integers, so that a row of NaN still chooses experts that exist. Of equal shares the first wins.
-    left = tl.where(experts < EXPERTS, shares.to(tl.int32, bitcast=True) & 0x7FFFFFFF, -1)
-    chosen, bits = tl.zeros((PADDED_K,), tl.int32), tl.zeros((PADDED_K,), tl.int32)
-    for place in tl.static_range(TOP_K):
-        largest = tl.max(left)
-        expert = tl.min(tl.where(left == largest, experts, PADDED))
-        chosen, bits = tl.where(places == place, expert, chosen), tl.where(places == place, largest, bits)
-        left = tl.where(experts == expert, -1, left)
-    kept = bits.to(tl.float32, bitcast=True)
-    tl.store(index + token * TOP_K + places, chosen, places < TOP_K)
-    tl.store(weights + token * TOP_K + places, kept / (tl.sum(kept) if NORMALIZE else tl.sum(shares)), places < TOP_K)
-
-
-@functools.cache
-def choose_program(gpu: Gpu, experts: int, top_k: int, normalize: bool, dtype: torch.dtype) -> Program:
-    types: dict[str, str | None] = {"logits": pointer_to(dtype), "index": _INDEX, "weights": pointer_to(torch.float32)}
-    constants = {"EXPERTS": experts, "PADDED": triton.next_power_of_2(experts), "TOP_K": top_k}
-    constants |= {"PADDED_K": triton.next_power_of_2(top_k), "NORMALIZE": normalize, "OVERLAP": gpu.overlaps_launches}
-    return Program(_choose_kernel, gpu, types, constants, warps=1)
-
-
-def choose_experts(logits: torch.Tensor, top_k: int, normalize: bool) -> tuple[torch.Tensor, torch.Tensor]:
-    """[tokens, experts] to the int64 index and the float32 weights [tokens, top_k] of the largest softmax shares."""
-    tokens, experts = logits.shape
-    index = logits.new_empty((tokens, top_k), dtype=torch.int64)
-    weights = logits.new_empty((tokens, top_k), dtype=torch.float32)
-    program = choose_program(describe_gpu(logits.get_device()), experts, top_k, normalize, logits.dtype)
-    program.launch(tokens, logits.data_ptr(), index.data_ptr(), weights.data_ptr())
-    return index, weights
-
-
 class Groups(NamedTuple):
     """Pairs in slots of up to `height` that share an expert. With a height of 1 the index is all there is to know.
 
@@ -136,6 +90,8 @@ def _weighted_sum_kernel(
     index: tl.tensor,
     weights: tl.tensor,
     addend: tl.tensor,
+    shared: tl.tensor,
+    shared_gate: tl.tensor,
     out: tl.tensor,
     experts: tl.tensor,
     N: tl.constexpr,
@@ -152,6 +108,9 @@ def _weighted_sum_kernel(
         expert, weight = tl.load(index + pair), tl.load(weights + pair).to(tl.float32)
         values = tl.load(outputs + pair * N + columns, columns < N).to(tl.float32)
         total += tl.where((expert >= 0) & (expert < experts), values * weight, 0.0)
+    if shared is not None:
+        more = tl.load(shared + token * N + columns, columns < N).to(tl.float32)
+        total += more if shared_gate is None else more * tl.sigmoid(tl.load(shared_gate + token).to(tl.float32))
     if addend is not None:
         added = tl.load(addend + token * N + columns, columns < N)
         total = total.to(out.dtype.element_ty).to(tl.float32) + added.to(tl.float32)
@@ -160,23 +119,44 @@ def _weighted_sum_kernel(
 
 @functools.cache
 def weighted_sum_program(
-    gpu: Gpu, N: int, top_k: int, dtype: torch.dtype, weights_dtype: torch.dtype, has_addend: bool
+    gpu: Gpu,
+    N: int,
+    top_k: int,
+    dtype: torch.dtype,
+    weights_dtype: torch.dtype,
+    has_addend: bool,
+    has_shared: bool = False,
+    has_gate: bool = False,
 ) -> Program:
     rows = multiple_of_16(pointer_to(dtype))
     types = {"outputs": rows, "index": _INDEX, "weights": pointer_to(weights_dtype)}
     constants = {"N": N, "TOP_K": top_k, "SPAN": 512, "OVERLAP": gpu.overlaps_launches}
-    rest = {"addend": rows if has_addend else None, "out": rows, "experts": "i32"}
+    rest = {
+        "addend": rows if has_addend else None,
+        "shared": rows if has_shared else None,
+        "shared_gate": pointer_to(dtype) if has_gate else None,
+        "out": rows,
+        "experts": "i32",
+    }
     return Program(_weighted_sum_kernel, gpu, types | rest, constants, warps=2)
 
 
 def weighted_sum(
-    outputs: torch.Tensor, index: torch.Tensor, weights: torch.Tensor, experts: int, addend: torch.Tensor | None = None
+    outputs: torch.Tensor,
+    index: torch.Tensor,
+    weights: torch.Tensor,
+    experts: int,
+    addend: torch.Tensor | None = None,
+    shared: torch.Tensor | None = None,
+    shared_gate: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """[tokens, top_k, N] to [tokens, N], summed in float32 in the order of the index."""
     tokens, top_k, N = outputs.shape
     gpu = describe_gpu(outputs.get_device())
-    program = weighted_sum_program(gpu, N, top_k, outputs.dtype, weights.dtype, addend is not None)
+    program = weighted_sum_program(
+        gpu, N, top_k, outputs.dtype, weights.dtype, addend is not None, shared is not None, shared_gate is not None
+    )
     out = outputs.new_empty((tokens, N))
-    inputs = outputs.data_ptr(), index.data_ptr(), weights.data_ptr(), address_of(addend)
+    inputs = map(address_of, (outputs, index, weights, addend, shared, shared_gate))
     program.launch(tokens * -(-N // program.constants["SPAN"]), *inputs, out.data_ptr(), experts)
     return out

@@ -154,6 +154,7 @@ def _norm_add_kernel(
     bias: tl.tensor,
     eps: tl.tensor,
     residual: tl.tensor,
+    scalar: tl.tensor,
     out: tl.tensor,
     K: tl.constexpr,
     SPAN: tl.constexpr,
@@ -166,9 +167,10 @@ def _norm_add_kernel(
     for start in range(0, K, SPAN):
         at = start + column
         normed = _normed((x + first, weight, mean, factor, bias, KIND), row, at, at < K, K)
-        tl.store(
-            out + first + at, normed.to(tl.float32) + tl.load(residual + first + at, at < K).to(tl.float32), at < K
-        )
+        total = normed.to(tl.float32) + tl.load(residual + first + at, at < K).to(tl.float32)
+        if scalar is not None:
+            total = total.to(normed.dtype).to(tl.float32) * tl.load(scalar).to(tl.float32)
+        tl.store(out + first + at, total, at < K)
 
 
 def _input_types(dtype: torch.dtype, has_bias: bool) -> dict[str, str | None]:
@@ -195,8 +197,15 @@ def norm_quantize_program(
 
 
 @functools.cache
-def norm_add_program(gpu: Gpu, K: int, dtype: torch.dtype, kind: str, has_bias: bool) -> Program:
-    types = _input_types(dtype, has_bias) | dict.fromkeys(("residual", "out"), multiple_of_16(pointer_to(dtype)))
+def norm_add_program(
+    gpu: Gpu, K: int, dtype: torch.dtype, kind: str, has_bias: bool, is_scaled: bool = False
+) -> Program:
+    rows = multiple_of_16(pointer_to(dtype))
+    types = _input_types(dtype, has_bias) | {
+        "residual": rows,
+        "scalar": pointer_to(dtype) if is_scaled else None,
+        "out": rows,
+    }
     span = min(max(triton.next_power_of_2(K), 64), 8192)
     constants = {"K": K, "SPAN": span, "OVERLAP": gpu.overlaps_launches, "KIND": kind}
     return Program(_norm_add_kernel, gpu, types, constants, warps=8)
@@ -218,10 +227,12 @@ def norm_quantize(
     return launch_quantizing(program, x, divisor, static_scale, weight.data_ptr(), address_of(bias), eps)
 
 
-def norm_add(x: torch.Tensor, norm: Norm, residual: torch.Tensor) -> torch.Tensor:
+def norm_add(x: torch.Tensor, norm: Norm, residual: torch.Tensor, scalar: torch.Tensor | None = None) -> torch.Tensor:
     kind, weight, bias, eps = norm
-    program = norm_add_program(describe_gpu(x.get_device()), x.shape[-1], x.dtype, kind, bias is not None)
+    program = norm_add_program(
+        describe_gpu(x.get_device()), x.shape[-1], x.dtype, kind, bias is not None, scalar is not None
+    )
     out = torch.empty_like(x)
-    inputs = x.data_ptr(), weight.data_ptr(), address_of(bias), eps, residual.data_ptr()
+    inputs = x.data_ptr(), weight.data_ptr(), address_of(bias), eps, residual.data_ptr(), address_of(scalar)
     program.launch(x.shape[:-1].numel(), *inputs, out.data_ptr())
     return out
