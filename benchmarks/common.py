@@ -44,10 +44,10 @@ def qwen_2_5_small():
     return qwen_2_5(896, 4864, 24, 14, 2, vocab_size=151936, tie_word_embeddings=True)
 
 
-def random_model(config):
+def random_model(config, auto=transformers.AutoModelForCausalLM):
     with torch.device("cuda"):
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
-    model.generation_config.update(eos_token_id=128001, pad_token_id=0)
+        model = auto.from_config(config, dtype=torch.bfloat16).eval()
+    model.generation_config.update(eos_token_id=min(128001, config.get_text_config().vocab_size - 1), pad_token_id=0)
     return model
 
 
@@ -55,16 +55,16 @@ def random_llama():
     return random_model(llama_3_8b())
 
 
-def generator(model, batch, length):
+def generator(model, batch, length, vocabulary=128000):
     """`generate` on one random prompt, which does not stop early."""
-    prompt = torch.randint(1, 128000, (batch, length), device="cuda")
+    prompt = torch.randint(1, vocabulary, (batch, length), device="cuda")
     return lambda max_new_tokens, **options: model.generate(
         input_ids=prompt, min_new_tokens=max_new_tokens, max_new_tokens=max_new_tokens, **options
     )
 
 
-def call_of(model, batch, length, tokens, **options):
-    return functools.partial(generator(model, batch, length), tokens, **options)
+def call_of(model, batch, length, tokens, vocabulary=128000, **options):
+    return functools.partial(generator(model, batch, length, vocabulary), tokens, **options)
 
 
 def loading_bound(model):
@@ -189,7 +189,7 @@ def wall_timer(call, device):
     return measure
 
 
-def print_profile(call):
+def print_profile(call, kernels=9):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         call()
         torch.cuda.synchronize()
@@ -199,4 +199,4 @@ def print_profile(call):
         if event.device_type == torch.autograd.DeviceType.CUDA:
             times[event.name[:40]] += event.time_range.end - max(event.time_range.start, end)
             end = event.time_range.end
-    print("   ", ", ".join(f"{name} {time / 1000:.2f}" for name, time in times.most_common(9)))
+    print("   ", ", ".join(f"{name} {time / 1000:.2f}" for name, time in times.most_common(kernels)))

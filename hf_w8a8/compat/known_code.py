@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import torch.nn.functional as F
 from torch import nn
-from transformers import AttentionMaskInterface
+from transformers import AttentionMaskInterface, activations
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 _LIBRARIES = {"torch", "transformers", "kernels", "timm", "hf_w8a8", *sys.stdlib_module_names} - {"unittest"}
@@ -73,7 +73,11 @@ class _Survey:
                 self.visit_method(kind, name)
 
     def _visit_global(self, home: ModuleType | None, name: str) -> None:
-        if home is not None and self._watch(home, name):
+        if home is None or not self._watch(home, name):
+            return
+        if isinstance(value := getattr(home, name), nn.Module) and vars(activations).get(name) is value:
+            self.visit_method(type(value), "forward")  # transformers keeps some activations ready-made
+        else:
             self.visit_function(self._own_function(getattr(home, name), home.__name__, None, name))
 
     def _watch(self, owner: Any, name: str) -> bool:

@@ -97,7 +97,8 @@ prefill = _find("transformers", "GenerationMixin._prefill")
 update_model_kwargs = _find("transformers", "GenerationMixin._update_model_kwargs_for_generation")
 wants_compiled_call = _find("transformers", "GenerationMixin._valid_auto_compile_criteria")
 
-# The layout of Qwen2.5-VL's patches.
+# The layout of the patches in Qwen's towers.
+get_vision_interpolation = _find("transformers.vision_utils", "get_vision_interpolation_indices_and_weights")
 get_vision_cu_seqlens = _find("transformers.vision_utils", "get_vision_cu_seqlens")
 get_vision_position_ids = _find("transformers.vision_utils", "get_vision_position_ids")
 get_vision_window_index = _find("transformers.vision_utils", "get_vision_window_index")

@@ -29,7 +29,7 @@ class GraphedTower(OwnsGraphs):
         if tensors and all(map(is_on_the_kernels, tensors.values())):
             first = next(iter(tensors.values()))
             tokens = _count_tokens(self.config, first)
-            if 0 < tokens * self.config.hidden_size**2 <= MAX_WORK:
+            if 0 < tokens * _width(self.config) ** 2 <= MAX_WORK:
                 with attempt(self, "the image tower"):
                     check_mode(first.device)
                     graphs, key = graphs_of(self), _key_of(self, tokens, first.device, arguments)
@@ -39,6 +39,11 @@ class GraphedTower(OwnsGraphs):
                         with graphs.replay_at_once(self, key, capture, *tensors.values()) as outputs:
                             return tree_map_only(torch.Tensor, torch.clone, outputs)
         return plain(*args, **kwargs)
+
+
+def _width(config: Any) -> int:
+    """Qwen2-VL's `hidden_size` is that of its language model."""
+    return vars(config).get("embed_dim") or config.hidden_size
 
 
 def _count_tokens(config: Any, first: torch.Tensor) -> int:
@@ -61,7 +66,7 @@ def _key_of(tower: Any, tokens: int, device: torch.device, arguments: dict[Any, 
     if arguments.get("output_hidden_states", config.output_hidden_states):
         kept = getattr(config, "depth", None) or config.num_hidden_layers
     itemsize = next(parameter.itemsize for parameter in tower.parameters() if parameter.is_floating_point())
-    return Key("encoder", forms, device, bytes_of_pass(tokens * config.hidden_size * itemsize, kept))
+    return Key("encoder", forms, device, bytes_of_pass(tokens * _width(config) * itemsize, kept))
 
 
 def _form_of(name: int | str, value: Any) -> Hashable:

@@ -1,17 +1,29 @@
-"""Qwen2.5-VL's tower, which takes the patches of all images and frames in one sequence."""
+"""The towers of Qwen2-VL and its successors, which take the patches of all images and frames in one sequence."""
 
 import functools
 from typing import Any
 
 import torch
 
-from hf_w8a8.compat.private import get_vision_cu_seqlens, get_vision_position_ids, get_vision_window_index, why_missing
+from hf_w8a8.compat.private import (
+    get_vision_cu_seqlens,
+    get_vision_interpolation,
+    get_vision_position_ids,
+    get_vision_window_index,
+    why_missing,
+)
 from hf_w8a8.fallback import log_once
 from hf_w8a8.fusion.family import EncoderFamily, in_transformers
 from hf_w8a8.graphs import GraphedTower
 from hf_w8a8.graphs.call import is_on_the_kernels
 
 Grid = tuple[tuple[int, int, int], ...]
+_OF_THE_LAYOUT = get_vision_cu_seqlens, get_vision_position_ids, get_vision_window_index, get_vision_interpolation
+# The attributes of a tower that attends within windows, and of one that interpolates a table of positions.
+_OF_WINDOWS, _OF_A_TABLE = (
+    ("window_size", "patch_size"),
+    ("num_grid_per_side", "interpolation_mode", "interpolation_align_corners"),
+)
 
 
 def checked_grid(grid_thw: Any, patches: int, merge_size: int) -> Grid:
@@ -41,7 +53,7 @@ class GraphedGridTower(GraphedTower):
     def forward(self: Any, hidden_states: torch.Tensor, grid_thw: Any, **kwargs: Any) -> Any:
         given = {name: value for name, value in kwargs.items() if value is not None}
         is_fast = is_on_the_kernels(hidden_states)
-        if is_fast and (reason := why_missing(get_vision_cu_seqlens, get_vision_position_ids, get_vision_window_index)):
+        if is_fast and (reason := why_missing(*_OF_THE_LAYOUT)):
             log_once(f"the image tower lays out its patches on the GPU, which rules out a CUDA graph: {reason}")
             is_fast = False
         if is_fast:
@@ -49,8 +61,14 @@ class GraphedGridTower(GraphedTower):
             _check_bounds(given, patches)
             if grid_thw is not None or "cu_seqlens" not in given:  # a caller who brings it all needs no grid
                 grid = checked_grid(grid_thw, patches, self.spatial_merge_size)
-                sizes = self.spatial_merge_size, self.window_size, self.patch_size
-                grid_thw, kwargs = None, _layout(grid, *sizes, hidden_states.device) | given
+                windows, table = (
+                    tuple(vars(self)[name] for name in names) if names[0] in vars(self) else None
+                    for names in (_OF_WINDOWS, _OF_A_TABLE)
+                )
+                grid_thw, kwargs = (
+                    None,
+                    _layout(grid, self.spatial_merge_size, windows, table, hidden_states.device) | given,
+                )
         elif not (torch.compiler.is_compiling() or torch.jit.is_tracing() or "cu_seqlens" in given):
             checked_grid(grid_thw, hidden_states.shape[:-1].numel(), self.spatial_merge_size)
         return super().forward(hidden_states, grid_thw, **kwargs)
@@ -65,20 +83,23 @@ def _check_bounds(given: dict[str, Any], patches: int) -> None:
 
 
 @functools.lru_cache(maxsize=32)
-def _layout(grid: Grid, merge_size: int, window_size: int, patch_size: int, device: torch.device) -> dict[str, Any]:
+def _layout(grid: Grid, merge_size: int, windows: Any, table: Any, device: torch.device) -> dict[str, Any]:
     # Tensors made in inference mode could not serve a later call with gradients.
     with torch.inference_mode(False), torch.device("cpu"):
         grid_thw = torch.tensor(grid)
-        order, windows = get_vision_window_index(grid_thw, merge_size, window_size, patch_size)
-        frames = get_vision_cu_seqlens(grid_thw)
-        return {
-            "position_ids": get_vision_position_ids(grid_thw, merge_size).to(device),
-            "window_index": order.to(device),
-            "cu_seqlens": frames.to(device),
-            "cu_window_seqlens": windows.to(device),
-            "max_seqlen": int(frames.diff().max()),
-            "max_window_seqlen": int(windows.diff().max()),
+        layout = {
+            "position_ids": get_vision_position_ids(grid_thw, merge_size),
+            "cu_seqlens": get_vision_cu_seqlens(grid_thw),
         }
+        longest = {"max_seqlen": int(layout["cu_seqlens"].diff().max())}
+        if windows:
+            layout["window_index"], layout["cu_window_seqlens"] = get_vision_window_index(
+                grid_thw, merge_size, *windows
+            )
+            longest["max_window_seqlen"] = int(layout["cu_window_seqlens"].diff().max())
+        if table:
+            layout["interp_indices"], layout["interp_weights"] = get_vision_interpolation(grid_thw, *table, merge_size)
+        return {name: tensor.to(device) for name, tensor in layout.items()} | longest
 
 
 ENCODERS = [
@@ -99,4 +120,12 @@ ENCODERS = [
         down="mlp.down_proj",
     )
 ]
-GRAPHED = {in_transformers("qwen2_5_vl", "Qwen2_5_VisionTransformerPretrainedModel"): GraphedGridTower}
+_TOWERS = {
+    "qwen2_vl": "Qwen2VisionTransformerPretrainedModel",
+    "qwen2_5_vl": "Qwen2_5_VisionTransformerPretrainedModel",
+    "qwen3_vl": "Qwen3VLVisionModel",
+    "qwen3_vl_moe": "Qwen3VLMoeVisionModel",
+    "qwen3_5": "Qwen3_5VisionModel",
+    "qwen3_5_moe": "Qwen3_5MoeVisionModel",
+}
+GRAPHED = {in_transformers(*tower): GraphedGridTower for tower in _TOWERS.items()}

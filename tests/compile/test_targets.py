@@ -19,11 +19,13 @@ from hf_w8a8_kernels.attention.int8_operands import pack_program, transpose_prog
 from hf_w8a8_kernels.attention.paged import paged_attention_program
 from hf_w8a8_kernels.attention.varlen_causal import packed_attention_program
 from hf_w8a8_kernels.attention.varlen_encoder import segment_attention_program
+from hf_w8a8_kernels.delta.chunks import chunk_programs
 from hf_w8a8_kernels.gemm import low_rank
 from hf_w8a8_kernels.gemm.plan import plan_gemm
 from hf_w8a8_kernels.launch.program import Gpu, Program
-from hf_w8a8_kernels.moe import routing
+from hf_w8a8_kernels.moe import router, routing
 from hf_w8a8_kernels.moe.grouped_gemm import grouped_program
+from hf_w8a8_kernels.operands import HeadLayout, Routing
 from hf_w8a8_kernels.quantize import activation, norm
 from hf_w8a8_kernels.quantize.rows import Calibrated, quantize_program
 from hf_w8a8_kernels.tiles import (
@@ -31,9 +33,10 @@ from hf_w8a8_kernels.tiles import (
     choose_grouped_tile,
     choose_int8_attention_tile,
     choose_packed_attention_tile,
+    choose_query_rows,
     has_nvrtc,
 )
-from tests.support.programs import PROGRAMS
+from tests.support.programs import DELTA, PROGRAMS
 
 SHARED_MEMORY = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024, 120: 99 * 1024}
 each_target = pytest.mark.parametrize("sm", SHARED_MEMORY)
@@ -223,8 +226,8 @@ def test_the_fused_quantizing_kernels_compile(sm):
     programs = [
         norm.norm_quantize_program(gpu, 8192, dtype, "layer", True, True, False),
         activation.activation_program(gpu, 28672, dtype, "gelu_tanh", True, True, False),
-        rope.rope_program(gpu, kv_cache.Heads(8, 256, dtype, True), 16, 256, dtype, "rms"),
-        rope.rope_program(gpu, kv_cache.Heads(8, 128, dtype, True), 32, 128, dtype, None, interleaved=True),
+        rope.rope_program(gpu, kv_cache.Heads(8, 256, dtype, True), HeadLayout(16, 8), 256, dtype, "rms"),
+        rope.rope_program(gpu, kv_cache.Heads(8, 128, dtype, True), HeadLayout(32, 8, True), 128, dtype, None),
     ]
     assert all("mma" in assembly(program) for program in programs)
 
@@ -303,7 +306,7 @@ def test_the_kernels_of_a_mixture_fit_and_multiply_as_int8(sm):
         tile = choose_grouped_tile(gpu, height, 2048, True)
         ptx = assembly(grouped_program(gpu, tile, 1536, 2048, 8, dtype, dtype, height > 1, True))
         assert multiplies_int8(ptx)
-    assert "ex2." in assembly(routing.choose_program(gpu, 128, 8, True, dtype))
+    assert "ex2." in assembly(router.choose_program(gpu, 128, Routing(8), dtype))
     assert "atom." not in assembly(routing.group_program(gpu, 128, 128))  # so the order of pairs is fixed
     assert accesses(routing.weighted_sum_program(gpu, 2048, 8, dtype, torch.float32, True))[16] >= 8
 
@@ -320,4 +323,17 @@ def test_the_attention_of_continuous_batching_fits(sm, size, dtype):
         packed_attention_program(gpu, steps, 8, 4, size, dtype, True, True),
         paged_attention_program(gpu, steps, torch.Size((256, 8, size)), 4, dtype, True, False),
     ]
+    assert all("mma" in assembly(program) for program in programs)
+
+
+@pytest.mark.parametrize("sm", [89, 90])
+def test_wide_heads_and_the_delta_rule_fit(sm):
+    gpu, wide = Gpu(0, sm, 132), kv_cache.Heads(1, 512, torch.bfloat16, True)
+    programs = [
+        PROGRAMS[name](gpu) for name in ("step on latents", "packed attention of wide heads", "scan of the delta rule")
+    ]
+    programs += chunk_programs(gpu, DELTA._replace(dtype=torch.float32))[1:3]
+    programs.append(
+        decode.attention_program(gpu, wide, 8, False, False, torch.bool, choose_query_rows(64, 512, 2, True))
+    )
     assert all("mma" in assembly(program) for program in programs)

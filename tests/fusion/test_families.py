@@ -8,7 +8,6 @@ import transformers
 
 import hf_w8a8
 from hf_w8a8 import models
-from hf_w8a8.generation.decoder import unsupported_model
 from hf_w8a8.graphs.cache import graphs_of
 from hf_w8a8.kv_cache.cache import GrowingCache
 from tests.support import decoders, interpreter, oracle
@@ -87,7 +86,7 @@ def test_an_inferred_layer_on_the_kernels(family, kernel_device, fused_only, mon
     ours, plain = decoders.pair(family, kernel_device)
     decoders.assert_same(decoders.generate(ours, tokens=3), decoders.generate(plain, tokens=3))
     result = hf_w8a8.summary(ours)
-    assert result.fusion == "2 of 2" and (result.graphs == "1 captured" or unsupported_model(ours))
+    assert result.fusion == "2 of 2" and result.graphs == "1 captured"
 
 
 def test_an_unknown_attention_is_called_inside_the_graph(kernel_device, fused_only):

@@ -8,7 +8,7 @@ import torch
 
 from hf_w8a8.ops import dispatch, reference
 from hf_w8a8.ops.blocks import values_of
-from hf_w8a8_kernels.operands import HeadLayout, LowRank, Rope
+from hf_w8a8_kernels.operands import ClampedGate, HeadLayout, LowRank, Rope
 from tests.support import oracle
 from tests.support.backends import each_dtype
 from tests.support.blocks import assert_close, exact_norm, random_norm, random_part
@@ -191,7 +191,7 @@ def test_interleaved_heads_rotate_as_those_in_blocks_do(ops, any_device, heads, 
 
 
 @each_dtype
-@pytest.mark.parametrize("pairs", [None, "halves", "neighbours", "neighbours_compact"])
+@pytest.mark.parametrize("pairs", [None, "halves", "neighbours", "neighbours_compact", "halves_compact"])
 @pytest.mark.parametrize(
     ("size", "rope_dim", "kind", "angle_batch"),
     [(128, 128, None, 1), (96, 72, None, 2), (256, 256, "rms_plus_one", 2), (12, 6, "rms", 1)],
@@ -201,7 +201,9 @@ def test_rope_is_a_complex_product(ops, any_device, size, rope_dim, kind, angle_
     angles = torch.rand(angle_batch, 19, half) * 7
     cos, sin = (1.2 * angles.cos()).to(dtype), (1.2 * angles.sin()).to(dtype)
     spread = (each.repeat_interleave(2, -1) if pairs == "neighbours" else each.repeat(1, 1, 2) for each in (cos, sin))
-    rope = pairs and Rope(*(each.to(any_device) for each in spread), pairs)
+    rope = pairs and Rope(
+        *(each.to(any_device) for each in ((cos, sin) if pairs == "halves_compact" else spread)), pairs
+    )
     norms = kind and tuple(random_norm(kind, size, dtype, any_device) for _ in "qk")
     out = ops.queries_and_keys(qkv, HeadLayout(3, 1), rope, norms)
 
@@ -210,7 +212,7 @@ def test_rope_is_a_complex_product(ops, any_device, size, rope_dim, kind, angle_
         heads = torch.cat([exact_norm(heads[:, :, :3], norms[0]), exact_norm(heads[:, :, 3:], norms[1])], 2)
     if pairs:
         channels = torch.arange(rope_dim)
-        real, imaginary = channels.view(2, half) if pairs == "halves" else channels.view(half, 2).T
+        real, imaginary = channels.view(2, half) if pairs.startswith("halves") else channels.view(half, 2).T
         rotated = (
             torch.complex(heads[..., real], heads[..., imaginary])
             * torch.complex(cos.double(), sin.double())[:, :, None]
@@ -232,3 +234,64 @@ def test_float32_adapters_on_some_of_three_merged_layers(ops, any_device, M, K):
         for down, up, scaling, first in branches:
             expected[:, first : first + len(up)] += scaling * x.double() @ down.double().T @ up.double().T
         assert oracle.relative_error(ops.add_low_rank(base.clone(), x, branches, slice(0, M), None), expected) < 1e-3
+
+
+@pytest.mark.parametrize("size", [64, 72])
+def test_rope_on_two_axes_rotates_each_half_by_itself(ops, any_device, size):
+    qkv, (cos, sin) = torch.randn(1, 5, 3, size), torch.randn(2, 1, 5, size)
+    out = ops.queries_and_keys(
+        qkv.flatten(2).to(any_device),
+        HeadLayout(1, 1),
+        Rope(cos.to(any_device), sin.clone().to(any_device), "quarters"),
+        None,
+    )
+    a, b, c, d = qkv[:, :, :2].double().chunk(4, -1)
+    assert_close(out, qkv[:, :, :2].double() * cos[:, :, None] + torch.cat([-b, a, -d, c], -1) * sin[:, :, None])
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        HeadLayout(4, 2, gated=True),
+        HeadLayout(4, 2, value_eps=0.03),
+        HeadLayout(2, 1, kv_parts=1, value_eps=0.03),
+        HeadLayout(3, 1, kv_parts=0),
+    ],
+    ids=["gated", "normed values", "keys as values", "queries alone"],
+)
+def test_heads_are_found_in_each_layout(ops, any_device, layout):
+    (queries, gates), kv = (
+        torch.randn(2, 2, 7, layout.heads, 32),
+        torch.randn(2, 7, layout.kv_parts, layout.kv_heads, 32),
+    )
+    qkv = torch.cat([(torch.cat([queries, gates], -1) if layout.gated else queries).flatten(2), kv.flatten(2)], 2)
+    norms = tuple(random_norm("rms", 32, torch.float32, any_device) for _ in "qk")
+    expected = [
+        exact_norm(queries, norms[0]),
+        *(exact_norm(kv[:, :, 0], norms[1]) for _ in range(min(layout.kv_parts, 1))),
+    ]
+    expected += [exact_norm(kv[:, :, -1], norms[0]._replace(weight=torch.ones(32)))] if layout.value_eps else []
+    assert_close(ops.queries_and_keys(qkv.to(any_device), layout, None, norms), torch.cat(expected, 2))
+
+
+@each_dtype
+def test_a_clamped_gate_cuts_off_both_inputs_and_keeps_a_nan(ops, any_device, dtype):
+    x = (4 * torch.randn(4, 200)).to(dtype)
+    x[3, 6] = torch.nan
+    rows = ops.activate_quantize(x.to(any_device), ClampedGate(1.702, 3.0), True, True, True)
+    gate, up = x.double()[:3, ::2].clamp(max=3), x.double()[:3, 1::2].clamp(-3, 3)
+    assert_close(rows.floats[:3], (up + 1) * gate / (1 + (-1.702 * gate).exp()))
+    assert rows.scales.isnan().flatten().tolist() == [False, False, False, True]
+
+
+@each_dtype
+@pytest.mark.parametrize("function", ["sigmoid", "gelu_tanh"])
+def test_values_and_their_gates_may_lie_among_others(ops, any_device, function, dtype):
+    x, gates = (
+        torch.randn(2, 3, 5, 96).to(any_device, dtype)[:, :, 2],
+        torch.randn(2, 3, 7, 32).to(any_device, dtype)[:, :, 1::2],
+    )
+    rows, exact = ops.gate_quantize(x, gates, function, True, True), gates.cpu().double().flatten(2)
+    activated = exact.sigmoid() if function == "sigmoid" else torch.nn.functional.gelu(exact, approximate="tanh")
+    assert_close(rows.floats, x.cpu().double() * activated)
+    assert torch.equal(rows.codes, ops.quantize_rows(rows.floats, True)[0])

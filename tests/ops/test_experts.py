@@ -1,10 +1,13 @@
 """The operations of a mixture of experts, on every backend, against float64."""
 
+import math
+
 import numpy as np
 import pytest
 import torch
 
 from hf_w8a8.ops import dispatch
+from hf_w8a8_kernels.operands import Routing
 from tests.support import oracle
 from tests.support.backends import each_dtype
 from tests.support.blocks import assert_close, random_part
@@ -79,10 +82,68 @@ def test_the_router_takes_the_largest_shares(kernel_device, experts, top_k, norm
     logits = 3 * torch.randn(6, experts)
     logits[0], logits[1] = torch.nan, 0
     index, weights = (
-        part.cpu() for part in ops_on(kernel_device).choose_experts(logits.to(kernel_device), top_k, normalize)
+        part.cpu()
+        for part in ops_on(kernel_device).choose_experts(logits.to(kernel_device), Routing(top_k, normalize=normalize))
     )
     shares, expected = logits.double().softmax(1).topk(top_k)
     assert index[2:].tolist() == expected[2:].tolist()
     assert index[1].tolist() == list(range(top_k))
     assert set(index[0].tolist()) <= set(range(experts)) and weights[0].isnan().all()
     torch.testing.assert_close(weights[1:], (shares / shares.sum(1, keepdim=True) if normalize else shares)[1:].float())
+
+
+@pytest.mark.parametrize(
+    ("experts", "routing"),
+    [
+        (64, Routing(4, "sigmoid", True, 1.8)),
+        (256, Routing(8, "sigmoid", True, 2.5, 8, 4)),
+        (15, Routing(4, "sigmoid", False, 1.0, 3, 2, 2, 0.0)),
+        (160, Routing(6, "softmax", False, 16.0, 8, 3, 1)),
+    ],
+)
+def test_a_correction_and_the_groups_decide_the_choice_but_not_the_weights(any_device, experts, routing):
+    logits, correction = torch.randn(5, experts), 0.1 * torch.randn(experts)
+    index, weights = ops_on(any_device).choose_experts(logits.to(any_device), routing, correction.to(any_device))
+    scores, members = (
+        logits.double().sigmoid() if routing.scores == "sigmoid" else logits.double().softmax(1),
+        experts // routing.groups,
+    )
+    for row, chosen, weight in zip(scores, index.tolist(), weights.cpu(), strict=True):
+        merits = (row + correction).tolist()
+        of_groups = [
+            sum(sorted(merits[start : start + members])[-routing.group_best :]) for start in range(0, experts, members)
+        ]
+        least = sorted(of_groups)[-routing.top_groups]
+        merits = [
+            merit if of_groups[expert // members] >= least else routing.floor for expert, merit in enumerate(merits)
+        ]
+        assert chosen == sorted(range(experts), key=merits.__getitem__, reverse=True)[: routing.top_k]
+        assert_close(weight, row[chosen] * routing.factor / (math.fsum(row[chosen]) if routing.normalize else 1), 8)
+
+
+@each_dtype
+@pytest.mark.parametrize(("tokens", "in_float32"), [(1, False), (3, True), (20, True)])
+def test_the_logits_of_a_router_and_of_a_shared_experts_gate(any_device, tokens, in_float32, dtype):
+    x, gate, of_logits = (
+        torch.randn(tokens, 200).to(dtype),
+        torch.randn(1, 200).to(dtype),
+        torch.float32 if in_float32 else dtype,
+    )
+    weight, bias = torch.randn(9, 200).to(of_logits), torch.randn(9).to(of_logits)
+    logits, gates = ops_on(any_device).router_logits(
+        *(each.to(any_device) for each in (x, weight, bias, gate)), of_logits
+    )
+    assert (logits.dtype, gates.dtype) == (of_logits, dtype)
+    assert_close(logits, x.double() @ weight.double().T + bias.double())
+    assert oracle.relative_error(gates, x.double() @ gate.double().T) < max(torch.finfo(dtype).eps, 1e-5)
+
+
+@pytest.mark.parametrize("is_gated", [False, True])
+def test_the_weighted_sum_adds_a_shared_expert(any_device, is_gated):
+    index, weights, outputs = random_index(4, 2, 3, "even"), torch.rand(4, 2), torch.randn(4, 2, 600)
+    (addend, shared), gate = torch.randn(2, 4, 600), torch.randn(4, 1)
+    placed = [each.to(any_device) for each in (outputs, index, weights, addend, shared, gate)]
+    actual = ops_on(any_device).weighted_sum(*placed[:3], 3, *placed[3:5], placed[5] if is_gated else None)
+    assert_close(
+        actual, (outputs.double() * weights[..., None]).sum(1) + addend + shared * (gate.sigmoid() if is_gated else 1)
+    )

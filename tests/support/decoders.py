@@ -129,7 +129,12 @@ UNFUSED = {
         **without(GEMMA4, "global_head_dim") | BORROWING, laurel_rank=8, activation_sparsity_pattern=[0.0] * 4
     ),
     "deepseek_v2": lambda: t.DeepseekV2Config(**SMALL | LATENT | GROUPED),
-    "gptj": lambda: t.GPTJConfig(**GPT2, rotary_dim=8),
+    "gpt_neo": lambda: t.GPTNeoConfig(
+        **without(MULTI_HEAD, "num_hidden_layers"),
+        num_layers=2,
+        attention_types=[[["global", "local"], 1]],
+        window_size=5,
+    ),
     "bloom": models.FAMILIES["bloom"].config,
     "llama4": lambda: t.Llama4TextConfig(
         **SMALL,

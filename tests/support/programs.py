@@ -3,21 +3,27 @@
 import torch
 
 from hf_w8a8_kernels import sampling, tiles
-from hf_w8a8_kernels.attention import decode, encoder_qk, kv_cache, reorder, rope
+from hf_w8a8_kernels.attention import decode, encoder_qk, kv_cache, latent, reorder, rope, through_table
 from hf_w8a8_kernels.attention.int8 import int8_attention_program
 from hf_w8a8_kernels.attention.int8_operands import pack_program, transpose_program
 from hf_w8a8_kernels.attention.paged import paged_attention_program
 from hf_w8a8_kernels.attention.varlen_causal import packed_attention_program
 from hf_w8a8_kernels.attention.varlen_encoder import segment_attention_program
+from hf_w8a8_kernels.delta.chunks import chunk_programs
+from hf_w8a8_kernels.delta.common import Shape
+from hf_w8a8_kernels.delta.step import step_program
 from hf_w8a8_kernels.gemm import low_rank
 from hf_w8a8_kernels.gemm.plan import plan_gemm
-from hf_w8a8_kernels.moe import routing
+from hf_w8a8_kernels.moe import router, routing
 from hf_w8a8_kernels.moe.grouped_gemm import grouped_program
+from hf_w8a8_kernels.operands import ClampedGate, Column, HeadLayout, Routing
 from hf_w8a8_kernels.quantize import activation, norm
 from hf_w8a8_kernels.quantize.rows import quantize_program
 
 BF16 = torch.bfloat16
 FLOAT_CACHE, INT8_CACHE = kv_cache.Heads(8, 128, BF16, False), kv_cache.Heads(8, 128, BF16, True)
+WIDE_CACHE, GQA = kv_cache.Heads(4, 512, BF16, False), HeadLayout(32, 8)
+DELTA = Shape(16, 32, 128, 128, 4, (12320,) * 5 + (32,), (128, 128, 256, 256, 2, 2), BF16, True, (BF16,) * 3)
 
 
 def gemm(gpu, M, widths, has_addend=False):
@@ -59,17 +65,51 @@ PROGRAMS = {
     "GEMM of three weights": lambda gpu: gemm(gpu, 64, (4096, 1024, 1024)),
     "experts of a step": lambda gpu: grouped(gpu, 1),
     "experts of a prompt": lambda gpu: grouped(gpu, 128),
-    "choice of experts": lambda gpu: routing.choose_program(gpu, 128, 8, True, BF16),
+    "choice of experts": lambda gpu: router.choose_program(gpu, 128, Routing(8), BF16),
+    "choice of experts in groups": lambda gpu: router.choose_program(
+        gpu, 256, Routing(8, "sigmoid", True, 2.5, 8, 4), torch.float32, torch.float32
+    ),
+    "logits of a router": lambda gpu: router.logits_program(gpu, 256, 2048, BF16, BF16, BF16, False, True),
+    "clamped gate": lambda gpu: activation.activation_program(
+        gpu, 2880, BF16, ClampedGate(1.702, 7.0), True, True, False
+    ),
+    "gate of attention": lambda gpu: activation.gate_program(
+        gpu, 4096, BF16, "sigmoid", (4096, 10240, 512, 256), True, True, False
+    ),
+    "RoPE of wide heads": lambda gpu: rope.rope_program(
+        gpu, WIDE_CACHE, HeadLayout(8, 4, kv_parts=1, value_eps=1e-6), 512, BF16, "rms"
+    ),
+    "RoPE by compact halves": lambda gpu: rope.rope_program(
+        gpu, kv_cache.Heads(8, 64, BF16, False), HeadLayout(64, 8), 64, BF16, None, "halves_compact"
+    ),
+    "step on wide heads": lambda gpu: decode.attention_program(gpu, WIDE_CACHE, 2, True, False, torch.bool),
+    "step with sinks": lambda gpu: decode.attention_program(gpu, INT8_CACHE, 8, True, False, torch.bool, 0, BF16),
+    "step on latents": lambda gpu: decode.attention_program(
+        gpu, WIDE_CACHE._replace(kv_heads=2), 10, True, False, torch.bool, 0, None, 64
+    ),
+    "packed attention of wide heads": lambda gpu: packed_attention_program(
+        gpu, tiles.choose_packed_attention_tile(gpu, False, 512, 2), 4, 2, 512, BF16, False, False, BF16
+    ),
+    "RoPE of latents": lambda gpu: latent.latent_rope_program(
+        gpu, 20, 192, 512, 64, (5120, 1344), BF16, BF16, "neighbours_compact", True
+    ),
+    "absorbed queries": lambda gpu: latent.expansion_program(gpu, 20, (8960, 512), 192, 512, True, True, BF16, 64),
+    "expanded means": lambda gpu: latent.expansion_program(gpu, 20, (8960, 512), 192, 512, True, True, BF16, 0),
+    "copy of a state": lambda gpu: through_table.copy_program(gpu, int(Column.VALUES), "new state", 2**21),
+    "padded keys": lambda gpu: through_table.append_program(gpu, int(Column.KEYS), 128, BF16),
+    "step of the delta rule": lambda gpu: step_program(gpu, DELTA),
+    "convolution of a prompt": lambda gpu: chunk_programs(gpu, DELTA)[0],
+    "terms of the delta rule": lambda gpu: chunk_programs(gpu, DELTA)[1],
+    "scan of the delta rule": lambda gpu: chunk_programs(gpu, DELTA)[2],
+    "norm of the delta rule": lambda gpu: chunk_programs(gpu, DELTA)[3],
     "groups of experts": lambda gpu: routing.group_program(gpu, 128, 128),
     "sum of experts": lambda gpu: routing.weighted_sum_program(gpu, 2048, 8, BF16, torch.float32, True),
     "low rank, in": lambda gpu: low_rank_half(gpu, 0),
     "low rank, out": lambda gpu: low_rank_half(gpu, 1),
-    "RoPE into a float cache": lambda gpu: rope.rope_program(gpu, FLOAT_CACHE, 32, 128, BF16, None),
-    "RoPE into an INT8 cache": lambda gpu: rope.rope_program(gpu, INT8_CACHE, 32, 128, BF16, "rms"),
-    "RoPE by neighbours": lambda gpu: rope.rope_program(
-        gpu, FLOAT_CACHE, 32, 64, BF16, None, False, "neighbours_compact"
-    ),
-    "no RoPE": lambda gpu: rope.rope_program(gpu, FLOAT_CACHE, 32, 0, BF16, None, False, None),
+    "RoPE into a float cache": lambda gpu: rope.rope_program(gpu, FLOAT_CACHE, GQA, 128, BF16, None),
+    "RoPE into an INT8 cache": lambda gpu: rope.rope_program(gpu, INT8_CACHE, GQA, 128, BF16, "rms"),
+    "RoPE by neighbours": lambda gpu: rope.rope_program(gpu, FLOAT_CACHE, GQA, 64, BF16, None, "neighbours_compact"),
+    "no RoPE": lambda gpu: rope.rope_program(gpu, FLOAT_CACHE, GQA, 0, BF16, None, None),
     "cache write": lambda gpu: kv_cache.write_program(gpu, INT8_CACHE),
     "cache center": lambda gpu: kv_cache.key_affine_program(gpu, 8, 128, BF16),
     "step on a float cache": lambda gpu: decode.attention_program(gpu, FLOAT_CACHE, 4, True, False, torch.bool),

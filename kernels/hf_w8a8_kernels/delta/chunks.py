@@ -33,7 +33,9 @@ def _is_unmasked(mask_ref: tl.tuple, batch: tl.tensor, tokens: tl.tensor, T: tl.
     address = from_table(table, MASK_ADDRESS, mask)
     row = address.to(tl.pointer_type(tl.uint8)) + batch * from_table(table, MASK_STRIDE, stride)
     inside = (tokens >= 0) & (tokens < T)
-    return inside & (tl.load(row + tokens, inside & (address != 0), 1) != 0)
+    if address != 0:
+        inside &= tl.load(row + tokens, inside, 0) != 0
+    return inside
 
 
 @triton.jit

@@ -51,7 +51,7 @@ class Shape(NamedTuple):
         known |= {f"PADDED_{name}": max(triton.next_power_of_2(known[name]), 16) for name in ("KEY", "VALUE")}
         for name, row, group in zip(DeltaInputs._fields, self.rows, self.groups, strict=True):
             known |= {f"{name.upper()}_ROW": row, f"{name.upper()}_GROUP": group}
-        return {name: (known | more)[name] for name in kernel.arg_names if name.isupper()}
+        return {name: (known | more)[name] for name in kernel.arg_names if name.isupper() and name != "T"}
 
 
 @triton.jit
