@@ -98,7 +98,9 @@ update_model_kwargs = _find("transformers", "GenerationMixin._update_model_kwarg
 wants_compiled_call = _find("transformers", "GenerationMixin._valid_auto_compile_criteria")
 
 # The layout of the patches in Qwen's towers.
-get_vision_interpolation = _find("transformers.vision_utils", "get_vision_interpolation_indices_and_weights")
+get_vision_interpolation_indices_and_weights = _find(
+    "transformers.vision_utils", "get_vision_interpolation_indices_and_weights"
+)
 get_vision_cu_seqlens = _find("transformers.vision_utils", "get_vision_cu_seqlens")
 get_vision_position_ids = _find("transformers.vision_utils", "get_vision_position_ids")
 get_vision_window_index = _find("transformers.vision_utils", "get_vision_window_index")

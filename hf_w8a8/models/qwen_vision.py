@@ -7,7 +7,7 @@ import torch
 
 from hf_w8a8.compat.private import (
     get_vision_cu_seqlens,
-    get_vision_interpolation,
+    get_vision_interpolation_indices_and_weights,
     get_vision_position_ids,
     get_vision_window_index,
     why_missing,
@@ -18,7 +18,12 @@ from hf_w8a8.graphs import GraphedTower
 from hf_w8a8.graphs.call import is_on_the_kernels
 
 Grid = tuple[tuple[int, int, int], ...]
-_OF_THE_LAYOUT = get_vision_cu_seqlens, get_vision_position_ids, get_vision_window_index, get_vision_interpolation
+_OF_THE_LAYOUT = (
+    get_vision_cu_seqlens,
+    get_vision_position_ids,
+    get_vision_window_index,
+    get_vision_interpolation_indices_and_weights,
+)
 # The attributes of a tower that attends within windows, and of one that interpolates a table of positions.
 _OF_WINDOWS, _OF_A_TABLE = (
     ("window_size", "patch_size"),
@@ -98,7 +103,9 @@ def _layout(grid: Grid, merge_size: int, windows: Any, table: Any, device: torch
             )
             longest["max_window_seqlen"] = int(layout["cu_window_seqlens"].diff().max())
         if table:
-            layout["interp_indices"], layout["interp_weights"] = get_vision_interpolation(grid_thw, *table, merge_size)
+            layout["interp_indices"], layout["interp_weights"] = get_vision_interpolation_indices_and_weights(
+                grid_thw, *table, merge_size
+            )
         return {name: tensor.to(device) for name, tensor in layout.items()} | longest
 
 

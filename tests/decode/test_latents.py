@@ -89,7 +89,7 @@ def check_absorbed(device, dtype, heads, rank, rope_dim, key_size, size, count, 
 
 @each_dtype
 @pytest.mark.parametrize(
-    ("heads", "rank", "count", "rotate"), [(2, 80, 1, True), (18, 32, 1, False), (3, 48, 11, True)]
+    ("heads", "rank", "count", "rotate"), [(2, 80, 1, True), (18, 32, 1, False), (3, 48, 11, True), (9, 272, 3, True)]
 )
 def test_absorbed_queries_give_what_the_expanded_cache_would(kernel_device, heads, rank, count, rotate, dtype):
     check_absorbed(kernel_device, dtype, heads, rank, 16, 24, 40, count, rotate, 40)

@@ -124,14 +124,14 @@ def _attention_kernel(
     ROPE_DIM: tl.constexpr,
     ROPE_PADDED: tl.constexpr,
 ) -> None:
-    """A block has QUERIES of the T new tokens, each with a row for every query head. With 1, T is 1.
+    """A block has QUERIES of the T new tokens, each with a row for every query head. For one, T is None.
 
     ROPE_DIM is 0 unless the attention is latent.
     """
     QUERY: tl.constexpr = SIZE + ROPE_DIM
     DTYPE: tl.constexpr = queries.dtype.element_ty
     split, head = tl.program_id(0) % splits, (tl.program_id(0) // splits).to(tl.int64)
-    if QUERIES > 1:  # the last tokens have the most keys, so they start first
+    if T is not None:  # the last tokens have the most keys, so they start first
         all_heads = tl.num_programs(0) // splits // tl.cdiv(T, QUERIES)
         first = (tl.cdiv(T, QUERIES) - 1 - tl.program_id(0) // splits // all_heads) * QUERIES
         head %= all_heads
@@ -142,7 +142,7 @@ def _attention_kernel(
     mask_address = from_table(table, MASK_ADDRESS, mask)
     mask_row = mask_address.to(tl.pointer_type(MASK)) + batch * from_table(table, MASK_STRIDE, mask_stride)
 
-    if QUERIES > 1:
+    if T is not None:
         own = newest + first + tl.arange(0, ROWS)[:, None] // GROUP
         oldest, newest = tl.maximum(newest + first - window + 1, 0), newest + tl.minimum(first + QUERIES, T) - 1
     else:
@@ -167,7 +167,7 @@ def _attention_kernel(
 
     loaded = tl.arange(0, 2 * ROWS if ROTATION else ROWS)[:, None] % ROWS
     queries += batch * query_stride + head % KV_HEADS * (GROUP * QUERY)
-    if QUERIES > 1:
+    if T is not None:
         rows = tl.minimum(T - first, QUERIES) * GROUP
         query_heads = ((batch * T + first + group // GROUP) * KV_HEADS + head % KV_HEADS) * GROUP + group % GROUP
         queries += (first + loaded // GROUP) * token_stride + loaded % GROUP * QUERY
@@ -232,7 +232,7 @@ def _attention_kernel(
         else:
             scores += this_mask.to(tl.float32)[None, :]
         is_seen = visible[None, :]
-        if QUERIES > 1:
+        if T is not None:
             is_seen &= (slots[None, :] <= own) & (slots[None, :] > own - window)
         scores = tl.where(is_seen, scores * _LOG2_E, float("-inf"))
 
