@@ -219,6 +219,11 @@ def _loops_agree(model: PreTrainedModel, prompt: Inputs) -> bool:
     return torch.equal(*results)
 
 
+def _with_cache(model: PreTrainedModel) -> dict[str, bool]:
+    """MPT's default config turns it off."""
+    return {"use_cache": True} if model.config.model_type == "mpt" else {}
+
+
 def _generate(model: PreTrainedModel, prompt: Inputs) -> list[torch.Tensor]:
     """The logits of all steps. Every model is led through the same tokens."""
     script = iter(tokens(STEPS, BATCH, 1).to(model.device))
@@ -232,6 +237,7 @@ def _generate(model: PreTrainedModel, prompt: Inputs) -> list[torch.Tensor]:
         max_new_tokens=STEPS,
         do_sample=False,
         num_beams=1,
+        **_with_cache(model),
         logits_processor=LogitsProcessorList([lead]),
         output_logits=True,
         return_dict_in_generate=True,

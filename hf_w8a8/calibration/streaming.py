@@ -181,6 +181,8 @@ class _Streamed(torch.Tensor):
             return args[1].source.rows(args[0])
         if name == "__getitem__" and args[0].ndim == 3 and _is_one_index(args[1]):
             return args[0].source.load(int(args[1]))
+        if func is torch.bmm and isinstance(args[1], _Streamed) and not kwargs:  # a stack, expert by expert
+            return torch.stack([F.linear(x, args[1][index].T) for index, x in enumerate(args[0])])
         args, kwargs = _loaded(args), {key: _loaded(value) for key, value in kwargs.items()}
         if func is F.linear and args[0].is_cpu and not _cpu_multiplies(args[0].dtype):
             widened: Any = (None if each is None else each.float() for each in args)

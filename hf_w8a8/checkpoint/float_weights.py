@@ -3,13 +3,13 @@
 import copy
 import functools
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from transformers import PreTrainedModel, WeightConverter
 
-from hf_w8a8.checkpoint import experts, headers
+from hf_w8a8.checkpoint import block_floats, experts, headers
 from hf_w8a8.compat.private import WeightRenaming, dot_natural_key, get_model_conversion_mapping, rename_source_key
 
 
@@ -35,9 +35,12 @@ def pieces_of(model: PreTrainedModel, keys: Iterable[str], conversions: Iterable
     return pieces
 
 
-class InFiles(Mapping[str, torch.Tensor]):
+def in_files(files: Sequence[str]) -> Mapping[str, Any]:
     """By their keys. Each is mapped anew, so that its pages leave memory with it."""
+    return block_floats.as_floats(_InFiles(files), block_floats.entry_beside(files))
 
+
+class _InFiles(Mapping[str, torch.Tensor]):
     def __init__(self, files: Iterable[str]) -> None:
         self._files = files
 
@@ -90,15 +93,14 @@ class FloatWeights:
         first, name = self._made_by[name]
         patterns, converter = self._pieces[first]
         if converter is None:
-            tensor = self._stored[list(patterns)[-1]][...]
-        elif index is not None and experts.only_stacks(converter):  # a stack can be larger than several shards
+            return self._stored[list(patterns)[-1]][... if index is None else index]
+        if index is not None and experts.only_stacks(converter):  # a stack can be larger than several shards
             roles = ([key for key in patterns if patterns[key] == role] for role in converter.source_patterns)
             return torch.cat([self._stored[keys[index]][...] for keys in roles])
-        else:
-            tensor = self._latest[name] if name in self._latest else self._converted(first, name)
-            # A module's two stacks are asked for expert by expert.
-            kept = {} if index is None else self._latest | {name: tensor}
-            self._latest = dict(list(kept.items())[-2:])
+        tensor = self._latest[name] if name in self._latest else self._converted(first, name)
+        # A module's two stacks are asked for expert by expert.
+        kept = {} if index is None else self._latest | {name: tensor}
+        self._latest = dict(list(kept.items())[-2:])
         return tensor if index is None else tensor[index]
 
     def _converted(self, first: str, name: str) -> torch.Tensor:

@@ -4,20 +4,21 @@ import contextlib
 import json
 import pickle
 import zipfile
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import torch
 from safetensors import SafetensorError, safe_open
 from transformers import PreTrainedModel
 
+from hf_w8a8.checkpoint import block_floats
 from hf_w8a8.checkpoint.key_mapping import Stored, match_to_model
 from hf_w8a8.compat.private import revert_weight_conversion
 
 
-def read_contents(model: PreTrainedModel, files: Iterable[str]) -> dict[str, Stored]:
-    """Shapes and dtypes of the stored tensors, by their names in the model."""
-    return match_to_model(model, read_headers(files))
+def read_contents(model: PreTrainedModel, files: Sequence[str]) -> dict[str, Stored]:
+    """Shapes and dtypes of the stored tensors, by their names in the model. FP8 and MXFP4 show as floats."""
+    return match_to_model(model, block_floats.float_headers(read_headers(files), block_floats.entry_beside(files)))
 
 
 def read_headers(files: Iterable[str]) -> dict[str, torch.Tensor]:
@@ -82,7 +83,8 @@ def naming_damage(file: str) -> Iterator[None]:
 def refuse_other_method(method: object) -> None:
     raise ValueError(
         f"This checkpoint is already quantized by another method ({method}). "
-        "W8A8Config needs the float checkpoint, one saved by hf_w8a8, or INT8 W8A8 in compressed-tensors' format."
+        "W8A8Config needs the folder of a float, FP8 or MXFP4 checkpoint, one saved by hf_w8a8, or INT8 W8A8 in "
+        "compressed-tensors' format."
     )
 
 
@@ -90,11 +92,12 @@ def check_float_checkpoint(files: list[str], contents: Mapping[str, Stored], lay
     """Codes must never be quantized again as if they were weights."""
     # transformers drops the entry of a method that it does not know, so look at the file itself.
     config_file = Path(files[0]).with_name("config.json")
-    if config_file.exists() and (entry := json.loads(config_file.read_bytes()).get("quantization_config")):
+    entry = json.loads(config_file.read_bytes()).get("quantization_config") if config_file.exists() else None
+    if entry and not block_floats.is_entry(entry):
         refuse_other_method(entry.get("quant_method"))
-    for name in layers:
-        stored = contents.get(f"{name}.weight")
-        if stored and (not stored.tensor.is_floating_point() or stored.tensor.element_size() == 1):
+    weights = {f"{name}.weight" for name in layers}
+    for name, stored in contents.items():
+        if stored.tensor.element_size() == 1 if stored.tensor.is_floating_point() else name in weights:
             refuse_other_method(f"{stored.key} is {stored.tensor.dtype}")
 
 

@@ -62,6 +62,10 @@ get_dtype_plan = _find("transformers", "PreTrainedModel._get_dtype_plan")
 load_tensors = _find("transformers.modeling_utils", "convert_and_load_state_dict_in_model")
 get_hf_quantizer = _find("transformers.modeling_utils", "get_hf_quantizer")
 
+# The decoders of checkpoints in FP8 and MXFP4.
+Fp8Dequantize = _find("transformers.integrations.finegrained_fp8", "Fp8Dequantize")
+convert_moe_packed_tensors = _find("transformers.integrations.mxfp4", "convert_moe_packed_tensors")
+
 # Offload, tensor parallelism and experts.
 get_device = _find("transformers.integrations.accelerate", "get_device")
 DtensorShardOperation = _find("transformers.distributed.sharding_utils", "DtensorShardOperation")

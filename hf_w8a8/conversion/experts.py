@@ -35,7 +35,7 @@ def take_apart(model: PreTrainedModel, stack: str, keys: list[str], recipe: Reci
     owner, _, kind = stack.rpartition(".")
     module, placeholder = model.get_submodule(owner), model.get_parameter(stack)
     saved = {_number_and_role(name): name for name in revert_weight_conversion(model, {stack: placeholder})}
-    if len(keys) == 1 or module.is_transposed or sorted(saved) != sorted(map(_number_and_role, keys)):
+    if len(keys) == 1 or experts.is_transposed(module) or sorted(saved) != sorted(map(_number_and_role, keys)):
         return {}
     converted = recipe.convert_stack(owner, module, kind, placeholder)
     factors = None if kind == "down_proj" else recipe._get(owner, "input_divisor", torch.device("cpu"))

@@ -11,7 +11,7 @@ from hf_w8a8.calibration.calibrate import calibrate_with
 from hf_w8a8.calibration.observer import Observer
 from hf_w8a8.calibration.streaming import blank_copy, stream_into
 from hf_w8a8.checkpoint.calibration_file import Calibration
-from hf_w8a8.checkpoint.float_weights import FloatWeights, InFiles
+from hf_w8a8.checkpoint.float_weights import FloatWeights, in_files
 from hf_w8a8.conversion.source import Source
 
 
@@ -25,7 +25,7 @@ def calibrate_from_files(
     folded_only: bool,
 ) -> Calibration:
     """`skeleton` is the float model on the meta device, and stays so. Sampled rows wait in `folder`, and then go."""
-    model, weights = blank_copy(skeleton), FloatWeights(skeleton, InFiles(source.files))
+    model, weights = blank_copy(skeleton), FloatWeights(skeleton, in_files(source.files))
     vars(model)["name_or_path"] = str(source.folder)
     stream_into(model, weights, torch.device(device))
 

@@ -8,7 +8,8 @@ from pathlib import Path
 from transformers import CONFIG_NAME, GenerationConfig, PreTrainedConfig, PreTrainedModel
 from transformers.utils import GENERATION_CONFIG_NAME
 
-from hf_w8a8.checkpoint.float_weights import InFiles
+from hf_w8a8.checkpoint import block_floats
+from hf_w8a8.checkpoint.float_weights import in_files
 from hf_w8a8.checkpoint.staging import staged_folder
 from hf_w8a8.config import W8A8Config
 from hf_w8a8.conversion import pushing
@@ -47,6 +48,7 @@ def convert(
     with staged_folder(output, source.folder) as folder:
         if repository is not None and source.repository:  # the checks begin with a long download
             repository = pushing.reserve(repository, private)
+        block_floats.forget_entry(model_config := copy.deepcopy(model_config))
         model, unused = empty_model(source, model_class, model_config, dtype)
         if unused:
             kind = type(model).__name__
@@ -74,7 +76,7 @@ def convert(
         )
         if export:
             to_compressed_tensors.check_plan(model, quantizer)
-        quantizer.smooth(model, InFiles(source.files), [device])
+        quantizer.smooth(model, in_files(source.files), [device])
         quantizer.recipe.mark_folds(model)
         like_the_source = min(max(map(os.path.getsize, source.files)), LARGEST_DEFAULT_SHARD)
         writer = ShardWriter(
@@ -94,12 +96,13 @@ def convert(
             settings=quantizer.quantization_config._options(),
             int8_layers=sum(layer.quantized for layer in layers),
             float_layers={layer.name: layer.reason for layer in layers if layer.reason},
-            bytes_before=sum(tensor.nbytes for tensor in source.headers.values()),
+            bytes_before=source.nbytes,
             bytes_after=writer.total_bytes,
             shards=shards,
             copied_files=copied,
             unused_tensors=unused,
         )
+        block_floats.warn_if_larger(source.entry, result.bytes_before, result.bytes_after)
         write_card(folder, source, model, result, location=repository or output.name)
         result.copied_files += [BASE_CARD_NAME] * (folder / BASE_CARD_NAME).exists()
         _write_configs(folder, source, model, export)

@@ -34,8 +34,8 @@ def empty_model(
     headers, kind = source.headers, model_class.__name__
     with torch.device("meta"):
         bare = model_class(copy.deepcopy(config))
-    check_float_checkpoint(source.files, read_contents(bare, source.files), linear_layers(bare))
     _check_experts_are_float(bare, source)
+    check_float_checkpoint(source.files, read_contents(bare, source.files), linear_layers(bare))
     options = {"device_map": "meta", "use_kernels": False, "ignore_mismatched_sizes": True, "output_loading_info": True}
     try:
         with _without_bars():

@@ -1,4 +1,4 @@
-"""The float checkpoint that is being converted. It is only ever read, a few tensors at a time."""
+"""The float, FP8 or MXFP4 checkpoint that is being converted. It is only ever read, a few tensors at a time."""
 
 import functools
 import os
@@ -11,6 +11,7 @@ from huggingface_hub import snapshot_download
 from transformers import CONFIG_NAME
 from transformers.utils import ADAPTER_CONFIG_NAME
 
+from hf_w8a8.checkpoint import block_floats
 from hf_w8a8.checkpoint.format import is_ours
 from hf_w8a8.checkpoint.headers import read_headers, read_tensors
 from hf_w8a8.checkpoint.hub import Checkpoint
@@ -45,7 +46,7 @@ class Source:
         methods = [
             "hf_w8a8" if is_ours(entry) else entry.get("quant_method", "bitsandbytes")
             for part in parts
-            if (entry := part.get("quantization_config"))
+            if (entry := part.get("quantization_config")) and not block_floats.is_entry(entry)
         ]
         methods += ["SmoothQuant"] * (PUBLISHED_OPT in (config.get("architectures") or ()))
         if methods:
@@ -66,8 +67,26 @@ class Source:
         return sorted(set(self.file_of.values()))
 
     @functools.cached_property
+    def entry(self) -> block_floats.Entry:
+        return block_floats.entry_beside(self.files)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self._stored.values())
+
+    @functools.cached_property
     def headers(self) -> dict[str, torch.Tensor]:
-        """Each tensor on the meta device."""
+        """Each float tensor on the meta device."""
+        headers = block_floats.float_headers(self._stored, self.entry)
+        self.file_of.update({key: self.file_of[codes] for key, (codes, _) in self._coded.items()})
+        return headers
+
+    @functools.cached_property
+    def _coded(self) -> dict[str, tuple[str, str]]:
+        return block_floats.coded_keys(self._stored) if self.entry else {}
+
+    @functools.cached_property
+    def _stored(self) -> dict[str, torch.Tensor]:
         headers = {}
         for file in self.files:
             stored = read_headers([file])
@@ -80,9 +99,9 @@ class Source:
     def read(self, keys: Iterable[str]) -> dict[str, torch.Tensor]:
         """The tensors are mapped from their files, whose pages leave memory with the last of them."""
         by_file = defaultdict(set)
-        for key in keys:
-            by_file[self.file_of[key]].add(key)
+        for part in (part for key in keys for part in self._coded.get(key, [key])):
+            by_file[self.file_of[part]].add(part)
         tensors: dict[str, torch.Tensor] = {}
         for file in sorted(by_file):
             tensors |= read_tensors(file, by_file[file])
-        return tensors
+        return {key: each[...] for key, each in block_floats.as_floats(tensors, self.entry).items()}

@@ -61,7 +61,7 @@ def with_span(model: PreTrainedModel, call: Pass) -> Pass:
     if not is_padded:
         return call
     length, config = layers[0].cumulative_length + 1, model.config.get_text_config(decoder=True)
-    span = max(1 << (length - 1).bit_length(), MIN_SPAN)
+    span = max(1 << length.bit_length(), MIN_SPAN)  # some padding is left, so code that asks of it gets one answer
     if length <= (most := getattr(config, "max_position_embeddings", None) or span):  # some tables end there
         span = min(span, most)
     if span * call.kv_shapes[0].batch > MAX_TOKENS:

@@ -37,7 +37,7 @@ class Stepper:
         self._snapshot: Outline | None = None
         self._keys: set[Hashable] = set()
         self._held: list[torch.Tensor] = []  # a step may run before it is known that its weights were replaced
-        self._room = self._changes = 0
+        self._room = self._changes = self._prompts = 0
 
     def __call__(self, inputs: dict[str, Any]) -> Any:
         while (outputs := self.replay(inputs)) is not None:
@@ -50,6 +50,9 @@ class Stepper:
         """None where no graph serves. The outputs count only if `keeps_step` says so."""
         tokens, self._room = inputs.get("input_ids"), 0
         is_prompt = tokens is None or tokens.shape[1] != 1 or not inputs[CACHE].get_seq_length()
+        self._prompts = self._prompts + 1 if is_prompt else 0
+        if self._prompts > 2:  # Phi-3 reads its prompt again once, which may be tried ahead too
+            report(self._model, "decoding", "each step reads the whole sequence")
         if not (is_prompt or self._gave_up):
             try:
                 return self._replay(dict(inputs))
@@ -124,5 +127,5 @@ class Stepper:
             )
         if self._ahead:
             self._room = min(self._ahead, *(layer.room for layer in call.layers))
-            self._room = min(self._room, call.span - cache.get_seq_length()) if call.span else self._room
+            self._room = min(self._room, max(call.span - 1 - cache.get_seq_length(), 0)) if call.span else self._room
         return outputs

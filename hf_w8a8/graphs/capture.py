@@ -5,6 +5,7 @@ import functools
 import gc
 import weakref
 from collections.abc import Callable, Iterable
+from contextvars import ContextVar
 from typing import Any, TypeVar
 
 import torch
@@ -16,6 +17,13 @@ from hf_w8a8.fallback import Uncapturable
 Result = TypeVar("Result")
 aten = torch.ops.aten
 _dropped: set[torch.device] = set()  # where graphs have ended since the last capture
+
+# While a call is recorded: ends the graph, and begins another. A replay runs the given function between the two.
+breaker: ContextVar[Callable[[Callable[[], None]], None]] = ContextVar("breaker")
+
+
+class HostWork(Uncapturable):
+    """What only Python can repeat."""
 
 
 class DryRun(TorchDispatchMode):
@@ -31,7 +39,7 @@ class DryRun(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         inputs = [leaf for leaf in tree_leaves((args, kwargs)) if torch.is_tensor(leaf) and leaf.numel()]
         if _reads_values(func, inputs):
-            raise Uncapturable(f"the step reads values on the host ({func.overloadpacket})")
+            raise HostWork(f"the step reads values on the host ({func.overloadpacket})")
         if torch.Tag.nondeterministic_seeded in func.tags and "attention" not in str(func):
             raise Uncapturable(f"the step draws random numbers ({func.overloadpacket})")
         if func is not aten.lift_fresh.default and not self._known.issuperset(map(_storage, inputs)):
@@ -44,7 +52,7 @@ class DryRun(TorchDispatchMode):
         if len(on_host) < len(inputs + outputs) and self._device.type != "cpu":
             is_copy = func.overloadpacket in (aten._to_copy, aten.copy_)
             if func is aten.lift_fresh.default or any(is_copy or tensor.ndim for tensor in on_host):
-                raise Uncapturable("the step copies between the host and the GPU")
+                raise HostWork("the step copies between the host and the GPU")
         self.admit(outputs)
         return result
 
@@ -95,15 +103,13 @@ def _capture_stream(device: torch.device) -> torch.cuda.Stream:
 
 def capture(
     run_dry: Callable[[], object], call: Callable[[], Result], device: torch.device, memory: MemoryPool
-) -> tuple[Callable[[], None], Result]:
+) -> tuple[Callable[[], object], Result]:
     """Runs `run_dry`, and records `call`. Gives the replay, and the result that each replay overwrites."""
     if _dropped:
         # torch never reuses a dropped graph's memory, and would keep it until the GPU is full.
         _dropped.clear()
         torch.cuda.empty_cache()
-    graph, stream, outer = torch.cuda.CUDAGraph(), _capture_stream(device), torch.cuda.current_stream(device)
-    weakref.finalize(graph, _dropped.add, device)
-    generator = torch.cuda.default_generators[device.index]
+    stream, outer = _capture_stream(device), torch.cuda.current_stream(device)
     stream.wait_stream(outer)
     collects = gc.isenabled()
     try:
@@ -112,34 +118,62 @@ def capture(
             gc.disable()  # freeing an old graph would break the capture
             # The graph must get a cuBLAS workspace in its own pool. torch frees the shared ones when it compiles.
             torch._C._cuda_clearCublasWorkspaces()
-            # A capture bars all threads from the random state that it finds, so it gets a spare one.
-            state = generator.graphsafe_get_state()
-            generator.graphsafe_set_state(generator.clone_state())
-            other = next(iter(memory.graphs), None)  # a pool ends with its last graph
-            pool = torch.cuda.graph_pool_handle() if other is None else other.pool()
-            try:
-                graph.capture_begin(pool, capture_error_mode="thread_local")
-            finally:
-                generator.graphsafe_set_state(state)
-            try:
+            with _Recording(device, memory) as steps:
                 result = call()
-            finally:
-                _end(graph, pool, device)
-            memory.graphs.add(graph)
     finally:
         if collects:
             gc.enable()
         outer.wait_stream(stream)
         torch._C._cuda_clearCublasWorkspaces()
-    return graph.replay, result
+    return steps[0] if len(steps) == 1 else lambda: [step() for step in steps], result
 
 
-def _end(graph: torch.cuda.CUDAGraph, pool: Any, device: torch.device) -> None:
-    try:
-        graph.capture_end()
-    except RuntimeError:
-        # torch may leave its allocator believing in the broken capture, and then never frees cached memory again.
-        with contextlib.suppress(RuntimeError):
-            torch._C._cuda_endAllocateToPool(device.index, pool)
-            torch._C._cuda_releasePool(device.index, pool)
-        raise
+class _Recording:
+    """Gives the steps of a replay: graphs, and what runs between them."""
+
+    def __init__(self, device: torch.device, memory: MemoryPool) -> None:
+        self._device, self._memory, self._steps = device, memory, list[Callable[[], object]]()
+        self._open: torch.cuda.CUDAGraph | None = None
+        self._other = next(iter(memory.graphs), None)  # a pool ends with its last graph
+        self._pool = torch.cuda.graph_pool_handle() if self._other is None else self._other.pool()
+
+    def __enter__(self) -> list[Callable[[], object]]:
+        self._begin()
+        self._token = breaker.set(self._break_for)
+        return self._steps
+
+    def __exit__(self, *failure: object) -> None:
+        breaker.reset(self._token)
+        self._end()
+
+    def _break_for(self, step: Callable[[], None]) -> None:
+        self._end()
+        self._steps.append(step)
+        self._begin()
+
+    def _begin(self) -> None:
+        graph, generator = torch.cuda.CUDAGraph(), torch.cuda.default_generators[self._device.index]
+        weakref.finalize(graph, _dropped.add, self._device)
+        # A capture bars all threads from the random state that it finds, so it gets a spare one.
+        state = generator.graphsafe_get_state()
+        generator.graphsafe_set_state(generator.clone_state())
+        try:
+            graph.capture_begin(self._pool, capture_error_mode="thread_local")
+        finally:
+            generator.graphsafe_set_state(state)
+        self._open = graph
+
+    def _end(self) -> None:
+        graph, self._open = self._open, None
+        if graph is None:
+            return
+        try:
+            graph.capture_end()
+        except RuntimeError:
+            # torch may leave its allocator believing in the broken capture, and then never frees cached memory again.
+            with contextlib.suppress(RuntimeError):
+                torch._C._cuda_endAllocateToPool(self._device.index, self._pool)
+                torch._C._cuda_releasePool(self._device.index, self._pool)
+            raise
+        self._memory.graphs.add(graph)
+        self._steps.append(graph.replay)

@@ -19,6 +19,7 @@ from hf_w8a8.compat.cache import CACHE
 from hf_w8a8.compat.private import disable_current_modes, tree_map_only
 from hf_w8a8.fallback import Uncapturable
 from hf_w8a8.graphs import capture, dynamic_rope
+from hf_w8a8.graphs.breaks import Breaks
 from hf_w8a8.graphs.cache import bucket
 from hf_w8a8.graphs.handles import serving_handles
 from hf_w8a8.kv_cache.cache import GrowingCache, LayerKind, kinds_of
@@ -173,6 +174,8 @@ class FixedPass:
     def _call(self, forward: Callable[..., Any]) -> Any:
         for layer in self._written:
             layer.writes = 0
+        while self._opened:  # by an attempt that failed
+            self._opened.pop().discard()
         outputs = forward(**self._arguments)
         while self._opened:
             self._opened.pop().close()
@@ -277,7 +280,11 @@ class CapturedPass(FixedPass):
             return None
         self._memory.wait_for_replays(self._device)
         self._inputs["input_ids"].copy_(tokens)
-        self._run(layers, states, 1)
+        try:
+            self._run(layers, states, 1)
+        except Uncapturable:  # from a break. The call with all inputs meets it again, and reports it.
+            self._ticket = None
+            return None
         return last_logits(self._outputs)
 
     def _run(self, layers: list[GrowingLayer], states: Iterable[StateLayer], count: int) -> None:
@@ -297,6 +304,7 @@ class CapturedPass(FixedPass):
         lasting += [hadamard_matrix(self._device)] if call.span else []
         lasting += [self._mixed.index] if self._mixed else []
         dry_run = capture.DryRun(chain(lasting, model.parameters(), model.buffers()), self._device)
+        breaks = Breaks(model)
 
         def run(lift: Callable[..., Any]) -> Any:
             token = dynamic_rope.lifter.set(lift)
@@ -318,16 +326,23 @@ class CapturedPass(FixedPass):
             dry_run.admit(self._ropes[-1][1])
             return self._ropes[-1][1]
 
+        def attempt() -> None:
+            self._ropes.clear()
+            run(lift)
+
         def run_dry() -> None:
+            if call.padded == 1:
+                return breaks.run_dry(dry_run, attempt)
             with dry_run:
-                run(lift)
+                return attempt()
 
         def record() -> Any:
             angles, is_small = (
                 (angles for _, angles in self._ropes),
                 call.padded * call.kv_shapes[0].batch <= _STEADY_ROWS,
             )
-            with kernels_for(self._device).steady_weights(is_small or call.padded == 1):
+            breaking = breaks.recording() if call.padded == 1 else contextlib.nullcontext()
+            with kernels_for(self._device).steady_weights(is_small or call.padded == 1), breaking:
                 outputs = run(lambda *args, **kwargs: next(angles))
             if call.padded == 1:  # a replay leaves the next step ready but for its tokens
                 self._table.add_(self._stride)
@@ -339,3 +354,4 @@ class CapturedPass(FixedPass):
 
         with serving_handles(model.config.get_text_config(decoder=True)._attn_implementation):
             self._replay, self._outputs = capture.capture(run_dry, record, self._device, self._memory)
+        self.breaks = [kind.__name__ for kind in breaks.kinds]

@@ -141,7 +141,7 @@ def _fit_experts(path: str, module: Any) -> None:
     shapes = {name: list(shape) for name, shape in module.stack_shapes.items()}
     for name, split in vars(module)[shard.SPLITS].items():
         size = shapes[name][split.axis]
-        if not split.of_experts and (module.is_transposed or module.has_bias):
+        if not split.of_experts and (experts.is_transposed(module) or module.has_bias):
             _refuse(path, "its experts are transposed or have a bias", remedy)
         if size % (split.packs * split.parts) or (split.of_inputs and shard.cuts_a_block(size, split, module.rotate)):
             _refuse(path, f"{split.parts} parts of {size} would be unequal, or cut a block of the rotation", remedy)

@@ -129,6 +129,9 @@ class TableState(LinearAttentionLayer):
     def lazy_initialization(self, *args: Any, **kwargs: Any) -> None:
         raise Uncapturable("the step begins a new state")
 
+    def discard(self) -> None:
+        self._copies = []
+
     def close(self) -> None:
         copies, self._copies = self._copies, []
         for index, (forms, table) in enumerate(zip(self._forms, self._tables, strict=True)):

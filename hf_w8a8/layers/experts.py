@@ -22,6 +22,7 @@ from hf_w8a8.ops.experts import weighted_sum
 from hf_w8a8.ops.linear import FLOAT_TYPES, checked_vector
 from hf_w8a8_kernels.operands import ClampedGate, Quantized, Weights
 
+_LLAMA_4 = "transformers.models.llama4.modeling_llama4"
 _ROUTER_NAMES = ("gate", "router", "shared_expert_gate")
 # By a stack's name, what an adapter adds to its outputs: a function of the stack's inputs and the index.
 Branches = Mapping[str, Callable[[torch.Tensor, torch.Tensor], torch.Tensor]]
@@ -41,7 +42,8 @@ class W8A8Experts(KeepsScales):
 
     def forward(self: Any, hidden_states: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
         branches = kwargs.pop("branches", {})
-        index, weights = *args, *kwargs.values()  # their names differ between the families
+        # Their names differ between the families.
+        index, weights = (*args, *kwargs.values()) or _pairs_of_all(self, hidden_states)
         if index.is_floating_point():
             index, weights = weights, index
         device = hidden_states.device.type
@@ -59,6 +61,13 @@ class W8A8Experts(KeepsScales):
         (up, down), activation = stacks_of(self, device), self.gate_function()
         divisor, is_gated = divisor_of(self, device), "gate_up_proj" in self.stack_shapes
         return mixture.Experts(up, activation, down, self.rotate, divisor, is_gated) if activation else None
+
+
+def _pairs_of_all(module: Any, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Llama 4 hands each expert all tokens, times their scores. Most are zero, and so are their results."""
+    count = module.stack_shapes["down_proj"][0]
+    index = torch.arange(count, device=x.device).repeat_interleave(len(x) // count, output_size=len(x))[:, None]
+    return index.where(x.any(1, keepdim=True), -1), x.new_ones((len(x), 1))
 
 
 def _run(module: Any, x: torch.Tensor, index: torch.Tensor, weights: torch.Tensor, branches: Branches) -> torch.Tensor:
@@ -81,7 +90,7 @@ def _run(module: Any, x: torch.Tensor, index: torch.Tensor, weights: torch.Tenso
     if activation and not tracks and not is_traced and not branches:
         backend, experts = (
             backend_for(x.device),
-            mixture.Experts(up, activation, down, module.rotate, divisor, module.has_gate),
+            mixture.Experts(up, activation, down, module.rotate, divisor, has_gate(module)),
         )
         return mixture.mix(
             backend,
@@ -98,7 +107,7 @@ def _run(module: Any, x: torch.Tensor, index: torch.Tensor, weights: torch.Tenso
 
     up_name, down_name = module.stack_shapes
     h = project(up_name, up, x, divisor).flatten(0, 1)
-    h = module._apply_gate(h) if module.has_gate else module.act_fn(h)
+    h = _gate_of(module)(module, h) if has_gate(module) else module.act_fn(h)
     h = project(down_name, down, h.to(x.dtype).unflatten(0, index.shape))
     return weighted_sum(h, index, weights, count)
 
@@ -133,15 +142,23 @@ def activation_of(module: Any) -> str | ClampedGate | None:
     if reason := why_missing(default_apply_gate, disable_current_modes):
         log_once(f"experts run their gate in torch: {reason}")
         return None
-    if module.has_gate and (gate := getattr(module._apply_gate, "__func__", None)) is not default_apply_gate:
+    if has_gate(module) and (gate := _gate_of(module)) is not default_apply_gate:
         constants = vars(module).get("alpha"), vars(module).get("limit")
-        return (
-            _as_clamped(gate, *constants) if gate and all(isinstance(each, float | int) for each in constants) else None
-        )
+        return _as_clamped(gate, *constants) if all(isinstance(each, float | int) for each in constants) else None
     function = module._modules.get("act_fn")
     if function is None or intercepted(function) or why_patched(type(function)):
         return None
     return ACTIVATION_OF_CLASS.get(type(function).__name__)
+
+
+def _gate_of(module: Any) -> Callable[[Any, torch.Tensor], torch.Tensor]:
+    if (method := getattr(module, "_apply_gate", None)) is None:
+        return default_apply_gate
+    return getattr(method, "__func__", _own_gate)
+
+
+def _own_gate(module: Any, h: torch.Tensor) -> torch.Tensor:
+    return module._apply_gate(h)
 
 
 @functools.cache
@@ -161,12 +178,23 @@ def _as_clamped(gate: Any, alpha: float, limit: float) -> ClampedGate | None:
 
 
 def is_experts(module: nn.Module) -> bool:
-    """Whether it follows transformers' interface for experts, which says all that `forward` computes."""
-    return isinstance(module, W8A8Experts) or (
-        getattr(getattr(type(module).forward, "__code__", None), "co_filename", None) == EXPERTS_FILE
-        and hasattr(module, "has_gate")
-        and all(getattr(module._parameters.get(name), "ndim", 0) == 3 for name in stack_names(module))
-    )
+    """Whether we know all that `forward` computes: it follows transformers' interface for experts, or is Llama 4's."""
+    if isinstance(module, W8A8Experts):
+        return True
+    forward = type(module).forward
+    is_known = getattr(getattr(forward, "__code__", None), "co_filename", None) == EXPERTS_FILE
+    is_known = is_known and hasattr(module, "has_gate")
+    is_known = is_known or (type(module).__name__ == "Llama4TextExperts" and is_written_in(forward, _LLAMA_4))
+    return is_known and all(getattr(module._parameters.get(name), "ndim", 0) == 3 for name in stack_names(module))
+
+
+def has_gate(module: Any) -> bool:
+    return getattr(module, "has_gate", True)
+
+
+def is_transposed(module: Any) -> bool:
+    """Llama 4's do not say."""
+    return getattr(module, "is_transposed", True)
 
 
 def routers_in(model: nn.Module) -> Iterator[tuple[str, str]]:
@@ -176,7 +204,7 @@ def routers_in(model: nn.Module) -> Iterator[tuple[str, str]]:
 
 
 def stack_names(module: Any) -> tuple[str, str]:
-    return "gate_up_proj" if module.has_gate else "up_proj", "down_proj"
+    return "gate_up_proj" if has_gate(module) else "up_proj", "down_proj"
 
 
 def stack_shapes(module: Any) -> dict[str, tuple[int, int, int]]:
@@ -188,7 +216,7 @@ def stack_shapes(module: Any) -> dict[str, tuple[int, int, int]]:
 
 def as_rows(module: Any, stack: torch.Tensor) -> torch.Tensor:
     """A view [experts, outputs, inputs] of a float stack that is laid out as the module's own."""
-    return stack.mT if module.is_transposed else stack
+    return stack.mT if is_transposed(module) else stack
 
 
 def quantize_stack(

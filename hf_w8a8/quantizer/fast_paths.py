@@ -144,6 +144,9 @@ def _describe_graphs(model: PreTrainedModel, obstacle: str | None, kind: str, in
         return f"none ({obstacle})"
     count, use = graphs_of(model).count(kind), "first" if kind == "decode" else "second"
     state = f"{count} captured" if count else f"captured on {use} use"
+    graphs = (graph for key, graph in list(graphs_of(model).captured.items()) if key.kind == kind)
+    if breaks := sorted({name for graph in graphs for name in getattr(graph, "breaks", ())}):
+        state += f", with {' and '.join(breaks)} run from Python"
     return f"none in the last call ({in_last_call})" if in_last_call else state
 
 

@@ -17,7 +17,7 @@ from hf_w8a8.checkpoint.compressed_tensors import Scheme, refuse
 from hf_w8a8.checkpoint.key_mapping import Stored, match_to_model
 from hf_w8a8.config import W8A8Config
 from hf_w8a8.layers import lm_head
-from hf_w8a8.layers.experts import W8A8Experts, stack_names
+from hf_w8a8.layers.experts import W8A8Experts, is_transposed, stack_names
 from hf_w8a8.layers.linear import FULL_RANGE_SCALE, W8A8Linear
 from hf_w8a8.layers.rotated import set_rotation
 from hf_w8a8.ops.reference import ROTATION_BLOCK
@@ -180,7 +180,7 @@ def _check_codes(model: PreTrainedModel, stored: Mapping[str, Stored], headers: 
         owner, (key, _, as_is) = name.rpartition(".")[0], stored[name]
         module, scale = model.get_submodule(owner), headers.get(f"{key}_scale")
         if name in stacks:
-            if module.is_transposed and key.endswith(".weight"):
+            if is_transposed(module) and key.endswith(".weight"):
                 refuse(f"INT8 experts that {type(module).__name__} keeps transposed ({key})")
         elif owner not in plain or isinstance(module, Conv1D):
             refuse(f"INT8 weights in a module of the class {type(module).__name__} ({key})")

@@ -1,6 +1,7 @@
 """The `HfQuantizer` that transformers calls while it loads, saves and dequantizes a model."""
 
 import functools
+import os
 from collections.abc import Iterable, Mapping
 from typing import Any, cast
 
@@ -13,9 +14,9 @@ from hf_w8a8.calibration import fold_metadata, folding
 from hf_w8a8.calibration.recipe import Recipe, first_accelerator, recipe_for, smoothed, smoother_for
 from hf_w8a8.calibration.smoothing import NO_TOKENS, Smoother, reads_tokens
 from hf_w8a8.calibration.streaming import Reader
-from hf_w8a8.checkpoint import headers, identity
+from hf_w8a8.checkpoint import block_floats, headers, identity
 from hf_w8a8.checkpoint.experts import stored_as_int8
-from hf_w8a8.checkpoint.float_weights import FloatWeights, InFiles
+from hf_w8a8.checkpoint.float_weights import FloatWeights, in_files
 from hf_w8a8.checkpoint.format import is_folded, is_imported, is_ours
 from hf_w8a8.checkpoint.key_mapping import Stored, with_rules_for_scales
 from hf_w8a8.compat import hub_kernels
@@ -49,6 +50,7 @@ class W8A8Quantizer(HfQuantizer):
         self._placeholders: dict[str, torch.Tensor] = {}
         self._smoother: Smoother | None = None
         self._is_folded = False
+        self._coded_files: list[str] = []  # those in FP8 or MXFP4
         self._flaws: list[str] = []
         self._map_with_disk: dict[str, Any] | None = None
         self._wants_hub_kernels = hub_kernels.were_asked_for()
@@ -109,6 +111,9 @@ class W8A8Quantizer(HfQuantizer):
             if checkpoint_files:
                 stored = headers.read_contents(model, checkpoint_files)
                 headers.check_float_checkpoint(checkpoint_files, stored, rules.linear_layers(model))
+                self._coded_files = checkpoint_files if block_floats.entry_beside(checkpoint_files) else []
+            if self._coded_files and self._map_with_disk:  # offloaded layers would read the codes from the files
+                raise ValueError("An FP8 or MXFP4 checkpoint cannot be offloaded to disk. Run hf-w8a8 quantize first.")
             # A tied head has no weight until transformers has loaded the embedding.
             self._tied_heads = {name for name in self.plan(model) if lm_head.is_tied(model, name)}
             read = _reading_ahead(model, checkpoint_files or [])
@@ -118,6 +123,14 @@ class W8A8Quantizer(HfQuantizer):
             self._planned -= self._tied_heads
         tensor_parallel.prepare(model, checkpoint_files)
         self._placeholders = model.state_dict()
+
+    def as_floats(self, stored: Mapping[str, Any]) -> Mapping[str, Any]:
+        """The tensors that transformers is about to load."""
+        if self._coded_files:
+            return dict(block_floats.as_floats(stored, block_floats.entry_beside(self._coded_files)))
+        if not self.pre_quantized and (coded := block_floats.coded_keys(stored)):
+            headers.refuse_other_method(f"{min(coded)} has scales")
+        return stored
 
     def smooth(
         self,
@@ -248,6 +261,9 @@ class W8A8Quantizer(HfQuantizer):
         loading.check_static_scales(model)
         loading.copy_out_of_file(model, only_unaligned=self.pre_quantized)
         self.finish(model)
+        if files := self._coded_files:
+            before, after = sum(map(os.path.getsize, files)), model.get_memory_footprint()
+            block_floats.warn_if_larger(block_floats.entry_beside(files), before, after)
         return model
 
     def finish(self, model: nn.Module) -> None:
@@ -328,7 +344,7 @@ class W8A8Quantizer(HfQuantizer):
 
 
 def _reading_ahead(model: PreTrainedModel, files: list[str]) -> Reader:
-    weights = FloatWeights(model, InFiles(files))
+    weights = FloatWeights(model, in_files(files))
 
     def read(name: str, index: int | None = None) -> torch.Tensor:
         try:

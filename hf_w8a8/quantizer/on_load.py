@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from hf_w8a8.checkpoint import compressed_tensors
+from hf_w8a8.checkpoint import block_floats, compressed_tensors
 from hf_w8a8.checkpoint.format import NEEDS_US, is_imported, is_ours
 from hf_w8a8.checkpoint.headers import refuse_other_method
 from hf_w8a8.checkpoint.identity import entry_beside
@@ -29,6 +29,8 @@ def choosing_the_quantizer(stock: Function) -> Function:
 
     @functools.wraps(stock)
     def choose(config: Any, quantization_config: Any, *args: Any, **kwargs: Any) -> Any:
+        if _as_ours(quantization_config) is not None:
+            block_floats.forget_entry(config)
         if not getattr(config, "quantization_config", None):
             old = getattr(config, "compression_config", None)
             entry = old.get("quantization_config", old) if isinstance(old, Mapping) else {}
@@ -122,6 +124,7 @@ def looking_ahead(stock: Function) -> Function:
                         "with its own config, or pass quantization_config=W8A8Config()."
                     )
         if isinstance(quantizer, W8A8Quantizer):
+            state_dict = quantizer.as_floats(state_dict)
             places = (load_config.device_map or {}).values()
             quantizer.smooth(model, state_dict, places, load_config.weight_mapping, load_config.dtype_plan or ())
         return stock(model, state_dict, load_config, *args, **kwargs)

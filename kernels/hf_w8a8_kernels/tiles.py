@@ -212,6 +212,6 @@ def choose_query_rows(rows: int, size: int, itemsize: int, int8: bool) -> int:
     return 64 if rows > 32 and size <= 128 and itemsize == 2 and not int8 else 32
 
 
-def choose_delta_chunk(gpu: Gpu, itemsize: int) -> int:
-    """The tokens that the delta rule takes at once."""
-    return 16 if itemsize == 4 else 64 if gpu.capability == 90 else 32
+def choose_delta_chunk(gpu: Gpu, itemsize: int, narrowest_head: int) -> int:
+    """The tokens that the delta rule takes at once. 64 bring in wgmma, which Triton 3.6 gets wrong on narrow heads."""
+    return 16 if itemsize == 4 else 64 if gpu.capability == 90 and narrowest_head >= 64 else 32

@@ -120,6 +120,15 @@ NARROW_ACCESSES = {
     "guesses on an INT8 cache": 32,
     "turn on a float cache": 64,
     "LoRA of a step, in": 2,
+    "logits of a router": 2,
+    "step on wide heads": 4,
+    "step with sinks": 3,
+    "step on latents": 4,
+    "packed attention of wide heads": 2,
+    "RoPE of latents": 14,
+    "step of the delta rule": 19,
+    "terms of the delta rule": 40,
+    "norm of the delta rule": 33,
 }
 # These gather single words, such as each token's scales.
 WORD_ACCESSES = {"groups of experts": 64, "guesses on an INT8 cache": 48, "order of beams": 160, "sampling, out": 128}

@@ -170,3 +170,14 @@ def test_a_name_that_does_not_reach_our_function_is_found_out(kernel_device, mon
     ours, plain = decoders.pair(device=kernel_device)
     assert_follows(run(ours), plain)
     assert "not all layers call" in hf_w8a8.summary(ours).batching
+
+
+@pytest.mark.parametrize("family", decoders.RECENT)
+def test_recent_families_are_right_wherever_transformers_is(any_device, family):
+    """Its engine does not take every family. Where it follows the plain pass without us, it must with us."""
+    ours, plain = decoders.pair(family, any_device)
+    try:
+        assert_follows(run(plain), plain)
+    except Exception as error:
+        pytest.skip(f"transformers' engine fails on its own layers: {error!r:.80}")
+    assert_follows(run(ours), plain)

@@ -141,14 +141,14 @@ def test_gradients_pass_through_the_float_cache():
 
 
 def test_misuse_is_refused_with_its_cause():
-    with pytest.raises(ValueError, match="more than keys and values"):
-        Int8Cache(decoders.OTHERS["hybrid"]())
+    with pytest.raises(ValueError, match="holds no keys and values"):
+        Int8Cache(t.Mamba2Config())
     with pytest.raises(ValueError, match="encoder-decoder"):
         Int8Cache(t.T5Config())
     with pytest.raises(TypeError, match="takes a model's config"):
         Int8Cache(decoders.build())
     with pytest.raises(ValueError, match="more than keys and values"):
-        decoders.generate(decoders.build("hybrid"), cache=Int8Cache())
+        decoders.generate(decoders.build("lfm2"), cache=Int8Cache())
     cache = Int8Cache()
     filled(cache)
     with pytest.raises(ValueError, match="holds 3 sequences"):

@@ -13,7 +13,7 @@ import hf_w8a8
 from hf_w8a8.compat.cache import CACHE
 from hf_w8a8.generation import stepper
 from hf_w8a8.graphs import capture
-from tests.decode.test_graphs import assert_identical, prompt, small_pair
+from tests.decode.test_graphs import assert_identical, prompt, small_pair, uncapturable_pair
 from tests.support import decoders
 from tests.support.decoders import generate
 from tests.support.oracle import relative_error
@@ -232,8 +232,8 @@ def test_a_prompt_avoids_cudnn_without_its_switch(padded, size, dtype, monkeypat
 
 
 @pytest.mark.parametrize("options", [{}, {"num_beams": 2}, {"disable_compile": True}], ids=str)
-def test_the_summary_promises_no_graph_that_has_failed(options, kernel_device):
-    ours, _ = small_pair(kernel_device, "gpt_oss")
+def test_the_summary_promises_no_graph_that_has_failed(options, kernel_device, monkeypatch):
+    ours, _ = uncapturable_pair(kernel_device, monkeypatch)
     for tokens in (2, 1):
         generate(ours, prompt(ours, 2), tokens, **options)
         assert hf_w8a8.summary(ours).graphs.startswith("none")

@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 import transformers as t
+from transformers import MambaConfig, MambaForCausalLM
 
 import hf_w8a8
 from hf_w8a8.compat.cache import CACHE
@@ -228,11 +229,11 @@ def test_continuous_batching():
     )
 
 
-@pytest.mark.parametrize("family", ["hybrid", "bloom"])
-def test_models_that_our_kernel_cannot_serve_still_generate(family, device, recwarn):
-    ours, plain = decoders.pair(family, device, kv_cache="int8")
+def test_a_model_that_our_cache_cannot_serve_still_generates(device, recwarn):
+    torch.manual_seed(0)
+    model = MambaForCausalLM(MambaConfig(vocab_size=96, hidden_size=64, num_hidden_layers=1)).eval()
+    ours, plain = decoders.pair(model=model, device=device, kv_cache="int8")
     assert_same(generate(ours, tokens=3), generate(plain, tokens=3), tolerance=0.03)
     result = hf_w8a8.summary(ours)
-    assert result.graphs.startswith("none (")
-    assert result.kv_cache.startswith("float (its cache holds more" if family == "hybrid" else "INT8")
-    assert any("has no effect" in str(warning.message) for warning in recwarn) == (family == "hybrid")
+    assert result.graphs.startswith("none (") and result.kv_cache.startswith("float (its cache holds no keys")
+    assert any("has no effect" in str(warning.message) for warning in recwarn)

@@ -98,10 +98,21 @@ def test_a_call_after_a_failed_one(kernel_device, monkeypatch, error):
     assert graphs_of(ours).count("decode") == 1
 
 
-def test_a_step_that_cannot_be_replayed_runs_without_a_graph(kernel_device):
-    ours, plain = small_pair(kernel_device, "gpt_oss")  # its attention has sinks
+def uncapturable_pair(device, monkeypatch):
+    """It reads its position on the host."""
+
+    def without_breaks(self, dry_run, step):
+        with dry_run:
+            step()
+
+    monkeypatch.setattr("hf_w8a8.graphs.breaks.Breaks.run_dry", without_breaks)
+    return decoders.pair("xglm", device)
+
+
+def test_a_step_that_cannot_be_replayed_runs_without_a_graph(kernel_device, monkeypatch):
+    ours, plain = uncapturable_pair(kernel_device, monkeypatch)
     assert_same(generate(ours, prompt(ours, 3), 3), generate(plain, prompt(ours, 3), 3))
-    assert hf_w8a8.summary(ours).graphs.startswith("none in the last call (its attention")
+    assert hf_w8a8.summary(ours).graphs.startswith("none in the last call (the step reads values")
 
 
 @pytest.mark.parametrize(

@@ -1,16 +1,19 @@
 """Hybrids, latent attention, shared caches and sinks through `generate`, against transformers' own layers and cache."""
 
 import copy
+import itertools
+from unittest import mock
 
 import pytest
 import torch
-from transformers import DynamicCache, LogitsProcessorList
+from transformers import DynamicCache, LogitsProcessorList, OpenAIGPTConfig, OpenAIGPTLMHeadModel
 
 import hf_w8a8
 from hf_w8a8 import Int8Cache
 from hf_w8a8.compat.cache import CACHE
 from hf_w8a8.fusion.description import Delta, Latent, Mixture
 from hf_w8a8.fusion.switch import fusion_of
+from hf_w8a8.graphs import breaks
 from hf_w8a8.graphs.cache import graphs_of
 from tests.support import decoders, models, oracle
 from tests.support.interpreter import INTERPRETED
@@ -155,7 +158,53 @@ def test_a_padded_step_goes_on_in_a_wider_graph(kernel_device, monkeypatch):
     ours, plain = decoders.pair("gpt_neo", kernel_device)
     inputs = {"input_ids": models.ids(1, 3).to(kernel_device)}
     assert_close(forced(ours, inputs, 8), forced(plain, inputs, 8))
-    assert [key.form[-1] for key in graphs_of(ours).captured] == [4, 8, 16]
+    assert [key.form[-1] for key in graphs_of(ours).captured] == [8, 16]
+
+
+@pytest.mark.parametrize(("family", "remark"), [("xglm", "PositionalEmbedding run from Python"), ("mpt", "1 captured")])
+def test_a_graph_breaks_around_work_on_the_host(family, remark, kernel_device):
+    ours, plain = decoders.pair(family, kernel_device)
+    assert_close(forced(ours), forced(plain), 1e-3)
+    assert hf_w8a8.summary(ours).graphs.endswith(remark)
+    assert not any("forward" in vars(module) for module in ours.modules())
+
+
+def test_a_loop_over_experts_follows_each_steps_choice(kernel_device):
+    ours, plain = decoders.pair("aria", kernel_device)
+    decoders.assert_same(decoders.generate(ours), decoders.generate(plain), 0.04)
+    assert graphs_of(ours).count("decode") == 1
+
+
+def test_a_step_that_would_take_another_branch_is_run_plainly(kernel_device):
+    """MPT asks whether its sequence is longer than its table of biases."""
+    (ours, plain), calls = decoders.pair("mpt", kernel_device), itertools.count()
+    check = breaks._check
+    with mock.patch.object(breaks, "_check", lambda question, was: check(question, was != (next(calls) >= 4))):
+        assert_close(forced(ours, tokens=6), forced(plain, tokens=6), 1e-3)
+    assert "takes another branch" in hf_w8a8.summary(ours).graphs
+
+
+def test_a_model_without_a_cache_says_that_it_has_no_graph(kernel_device):
+    config = OpenAIGPTConfig(vocab_size=96, n_embd=32, n_layer=1, n_head=2)
+    model = hf_w8a8.quantize(OpenAIGPTLMHeadModel(config).eval().to(kernel_device))
+    model.generate(models.ids(1, 3).to(kernel_device), max_new_tokens=5)
+    assert hf_w8a8.summary(model).graphs.startswith("none")
+
+
+@pytest.mark.parametrize("smooth", [False, True])
+def test_the_experts_of_llama_4_are_int8(smooth, any_device, tmp_path):
+    original, ids = decoders.build("llama4").to(any_device), models.ids(2, 9).to(any_device)
+    original.save_pretrained(tmp_path / "float")
+    load, config = type(original).from_pretrained, hf_w8a8.W8A8Config(smooth=smooth)
+    ours = load(tmp_path / "float", quantization_config=config, device_map=any_device)
+    block, own = (model.model.layers[0].feed_forward for model in (ours, original))
+    assert block.experts.gate_up_proj.dtype == block.experts.down_proj.dtype == torch.int8
+    assert ("input_divisor" in block.experts._buffers) == smooth
+    x = torch.randn(4 * 5, original.config.hidden_size).to(ids.device) * (torch.arange(20).to(ids) % 3 > 0)[:, None]
+    assert oracle.relative_error(block.experts(x), own.experts(x)) < 0.03
+    ours.save_pretrained(tmp_path / "int8")
+    assert torch.equal(load(tmp_path / "int8", device_map=any_device)(ids).logits, ours(ids).logits)
+    assert oracle.relative_error(ours.dequantize().model.layers[0].feed_forward.experts(x), own.experts(x)) < 0.03
 
 
 def test_a_model_that_padding_would_change_gets_no_graph(kernel_device, monkeypatch):

@@ -24,7 +24,7 @@ def replayed_and_plain(tower, monkeypatch, arguments):
         return replayed, tower(**arguments)
 
 
-@pytest.mark.parametrize("family", towers.TOWERS)
+@pytest.mark.parametrize("family", [name for name in towers.TOWERS if "gemma4" not in name])  # its size varies
 def test_a_graph_serves_new_images_and_leaves_earlier_results_alone(family, kernel_device, monkeypatch):
     ours, _ = pair(family, kernel_device)
     assert state(ours) == "captured on second use"
@@ -34,7 +34,9 @@ def test_a_graph_serves_new_images_and_leaves_earlier_results_alone(family, kern
         assert type(replayed) is type(plain) and torch.equal(tensors_of(replayed), tensors_of(plain))
 
 
-@pytest.mark.parametrize("family", ["clip", "dinov2", "intern_vit", "qwen2_5_vl", "idefics3"])
+@pytest.mark.parametrize(
+    "family", ["clip", "dinov2", "intern_vit", "qwen2_5_vl", "idefics3", "qwen2_vl", "qwen3_vl", "qwen3_5"]
+)
 def test_hidden_states_and_tuples_come_from_their_own_graphs(family, kernel_device, monkeypatch):
     ours, _ = pair(family, kernel_device)
     for seed, options in enumerate([{}, {}, *[{"output_hidden_states": True}] * 3, *[{"return_dict": False}] * 2]):

@@ -92,5 +92,6 @@ def test_a_run_of_one_token_leaves_the_system_solvable(ops, any_device):
 @pytest.mark.gpu
 @each_dtype
 @pytest.mark.parametrize("tokens", [1, 300])
-def test_at_full_size(tokens, dtype):
-    check(dispatch.backend_for(torch.device("cuda", 0)).blocks, *operands(2, tokens, 4, 2, 128, 128, dtype, "cuda"))
+@pytest.mark.parametrize("sizes", [(32, 32), (64, 64), (96, 72), (128, 128)], ids=str)
+def test_at_larger_sizes(sizes, tokens, dtype):
+    check(dispatch.backend_for(torch.device("cuda", 0)).blocks, *operands(2, tokens, 4, 2, *sizes, dtype, "cuda"))

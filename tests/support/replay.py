@@ -32,7 +32,9 @@ def install(monkeypatch):
     def record(run_dry, call, device, memory):
         run_dry()
         with Recorder() as recorder:
+            token = capture.breaker.set(recorder.steps.append)
             result = call()
+            capture.breaker.reset(token)
         return lambda: [step() for step in recorder.steps], result
 
     # The torch definitions, which stand in for some kernels here, keep their matrix between calls.

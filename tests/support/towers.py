@@ -3,9 +3,13 @@
 import functools
 
 import torch
+import torch.nn.functional as F
 import transformers as t
 from transformers.models.idefics3.modeling_idefics3 import Idefics3VisionTransformer
 from transformers.models.qwen2_5_vl.modeling_qwen2_5_vl import Qwen2_5_VisionTransformerPretrainedModel
+from transformers.models.qwen2_vl.modeling_qwen2_vl import Qwen2VisionTransformerPretrainedModel, Qwen2VLVisionConfig
+from transformers.models.qwen3_5.configuration_qwen3_5 import Qwen3_5VisionConfig
+from transformers.models.qwen3_vl.configuration_qwen3_vl import Qwen3VLVisionConfig
 from transformers.models.smolvlm.modeling_smolvlm import SmolVLMVisionTransformer
 
 from tests.support import decoders, models
@@ -13,6 +17,9 @@ from tests.support import decoders, models
 IMAGES = models.IMAGES
 DINO = {name: value for name, value in IMAGES.items() if name != "intermediate_size"}
 QWEN = {"depth": 2, "hidden_size": 160, "num_heads": 2, "intermediate_size": 100, "out_hidden_size": 64}
+QWEN3 = QWEN | {"patch_size": 2, "num_position_embeddings": 16}
+GEMMA4 = {"hidden_size": 64, "intermediate_size": 100, "num_hidden_layers": 2, "num_attention_heads": 2, "head_dim": 32}
+GEMMA4 |= {"num_key_value_heads": 2, "patch_size": 2, "pooling_kernel_size": 2, "position_embedding_size": 8}
 QWEN |= {"patch_size": 2, "window_size": 8, "fullatt_block_indexes": [1]}
 # Two images that end in partial windows, and a video.
 GRID = ((1, 6, 10), (1, 2, 4), (2, 4, 6))
@@ -37,6 +44,13 @@ TOWERS = {
     "intern_vit": functools.partial(stand_in, norm_type="layer_norm", qkv_bias=True, qk_normalization=False),
     "intern_vit_rms": functools.partial(stand_in, norm_type="rms_norm", qkv_bias=False, qk_normalization=True),
     "qwen2_5_vl": lambda: Qwen2_5_VisionTransformerPretrainedModel(t.Qwen2_5_VLVisionConfig(**QWEN)),
+    "qwen2_vl": lambda: Qwen2VisionTransformerPretrainedModel(
+        Qwen2VLVisionConfig(depth=2, embed_dim=160, hidden_size=64, num_heads=2, mlp_ratio=1, patch_size=2)
+    ),
+    "qwen3_vl": lambda: t.Qwen3VLVisionModel(Qwen3VLVisionConfig(**QWEN3, deepstack_visual_indexes=[0])),
+    "qwen3_5": lambda: t.Qwen3_5VisionModel(Qwen3_5VisionConfig(**QWEN3)),
+    "gemma4": lambda: t.Gemma4VisionModel(t.Gemma4VisionConfig(**GEMMA4)),
+    "gemma4_clipped": lambda: t.Gemma4VisionModel(t.Gemma4VisionConfig(**GEMMA4, use_clipped_linears=True)),
 }
 
 
@@ -50,6 +64,11 @@ def build(family):
                 parameter += 0.2 * torch.randn_like(parameter)
             else:
                 parameter.normal_(std=parameter[0].numel() ** -0.5)
+        for name, tensor in tower.state_dict().items():
+            if family.startswith("gemma4") and name.endswith("q_norm.weight"):  # its scores have no other factor
+                tensor *= 0.2
+            elif name.endswith(("put_min", "put_max")):
+                tensor.fill_(1.5 if name.endswith("max") else -1.5)
     return tower
 
 
@@ -59,7 +78,11 @@ def pair(family, device="cpu", **options):
 
 def inputs(tower, count=2, grid=GRID, seed=0):
     generator, like = torch.Generator().manual_seed(seed), (tower.device, tower.dtype)
-    if not isinstance(tower, Qwen2_5_VisionTransformerPretrainedModel):
+    if isinstance(tower, t.Gemma4VisionModel):  # its last patches are padding
+        places = F.pad(torch.cartesian_prod(torch.arange(4), torch.arange(4)), (0, 0, 0, 4), value=-1)
+        pixels = torch.rand(count, 20, 12, generator=generator).to(*like)
+        return {"pixel_values": pixels, "pixel_position_ids": places.repeat(count, 1, 1).to(tower.device)}
+    if not hasattr(tower, "merger"):
         return {"pixel_values": torch.randn(count, 3, 32, 32, generator=generator).to(*like)}
     patches = torch.randn(sum(frames * h * w for frames, h, w in grid), 24, generator=generator)
     return {"hidden_states": patches.to(*like), "grid_thw": torch.tensor(grid, device=tower.device)}

@@ -18,13 +18,13 @@ from hf_w8a8_kernels.delta.common import (
     activated,
     decay_exponent,
     exists,
-    gated_norm,
     locate_states,
 )
 from hf_w8a8_kernels.launch.program import Gpu, Program, multiple_of_16, pointer_to
 from hf_w8a8_kernels.tiles import choose_delta_chunk
 
-TOKENS, SCANNED = 32, 32  # in a block of the convolution or the norm; the value channels in a block of the scan
+TOKENS = 32  # in a block of the convolution or the norm
+_MASK_TYPES = {"T": "i32", "mask": "i64", "mask_stride": "i64", "table": "i64"}
 
 
 @triton.jit
@@ -326,18 +326,24 @@ def _delta_norm_kernel(
     gate = tl.load(gates, inside & _is_unmasked((table, mask, mask_stride), batch, tokens, T), 0.0)
     out += (rows * HEADS + head) * VALUE + columns
     gains = tl.load(weight + columns, columns < VALUE, 0.0)
-    tl.store(out, gated_norm(tl.load(out, inside, 0.0).to(tl.float32), gate, gains, eps, VALUE), inside)
+    x, gate = tl.load(out, inside, 0.0).to(tl.float32), gate.to(tl.float32)
+    x *= tl.rsqrt(tl.sum(x * x, 1) / VALUE + eps)[:, None] * gains.to(tl.float32)
+    tl.store(out, x * gate * tl.sigmoid(gate), inside)
+
+
+@functools.cache
+def norm_program(gpu: Gpu, shape: Shape, tokens: int) -> Program:
+    types = shape.types("out", "gates", "weight") | {"eps": "fp32"} | _MASK_TYPES
+    constants = shape.constants(_delta_norm_kernel, gpu, TOKENS=tokens)
+    return Program(_delta_norm_kernel, gpu, types, constants, 4 if tokens > 1 else 1, 1)
 
 
 @functools.cache
 def chunk_programs(gpu: Gpu, shape: Shape) -> tuple[Program, Program, Program, Program]:
     """In their order."""
-    scanned = min(max(triton.next_power_of_2(shape.value_size), 16), SCANNED)
-    sizes = {"CHUNK": choose_delta_chunk(gpu, shape.dtype.itemsize), "TOKENS": TOKENS, "SCANNED": scanned}
-    exponents, masked = (
-        {"exponents": multiple_of_16(pointer_to(torch.float32))},
-        {"T": "i32", "mask": "i64", "mask_stride": "i64", "table": "i64"},
-    )
+    chunk = choose_delta_chunk(gpu, shape.dtype.itemsize, min(shape.key_size, shape.value_size))
+    sizes = {"CHUNK": chunk, "TOKENS": TOKENS}
+    exponents, masked = {"exponents": multiple_of_16(pointer_to(torch.float32))}, _MASK_TYPES
 
     def program(kernel: triton.JITFunction, types: dict[str, str | None], stages: int = 1) -> Program:
         return Program(kernel, gpu, types, shape.constants(kernel, gpu, **sizes), 4, stages)
@@ -353,5 +359,5 @@ def chunk_programs(gpu: Gpu, shape: Shape) -> tuple[Program, Program, Program, P
             shape.types("convolved", "terms") | exponents | shape.types("out") | {"T": "i32"} | STATE_TYPES,
             3 if gpu.capability == 90 else 2,
         ),
-        program(_delta_norm_kernel, shape.types("out", "gates", "weight") | {"eps": "fp32"} | masked),
+        norm_program(gpu, shape, TOKENS),
     )

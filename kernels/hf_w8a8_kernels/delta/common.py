@@ -11,6 +11,7 @@ from hf_w8a8_kernels.attention.through_table import state_rows
 from hf_w8a8_kernels.launch.program import Gpu, multiple_of_16, pointer_to
 from hf_w8a8_kernels.operands import DeltaInputs, DeltaRule
 
+_SCANNED = 32  # the columns of a memory that one block carries on
 STATE_TYPES = {"table": "i64"} | dict.fromkeys(("conv", "recurrent", "new_recurrent", "null"), BUFFER)
 
 
@@ -49,6 +50,7 @@ class Shape(NamedTuple):
         known = {"KEY_HEADS": self.key_heads, "HEADS": self.heads, "KEY": self.key_size, "VALUE": self.value_size}
         known |= {"TAPS": self.taps, "OVERLAP": gpu.overlaps_launches, "PADDED_TAPS": triton.next_power_of_2(self.taps)}
         known |= {f"PADDED_{name}": max(triton.next_power_of_2(known[name]), 16) for name in ("KEY", "VALUE")}
+        known["SCANNED"] = min(known["PADDED_VALUE"], _SCANNED)
         for name, row, group in zip(DeltaInputs._fields, self.rows, self.groups, strict=True):
             known |= {f"{name.upper()}_ROW": row, f"{name.upper()}_GROUP": group}
         return {name: (known | more)[name] for name in kernel.arg_names if name.isupper() and name != "T"}
@@ -85,10 +87,3 @@ def decay_exponent(decays: tl.tensor, log_decay: tl.tensor, decay_bias: tl.tenso
     # Slow heads live on the small values, which 1 + tail would round away.
     softplus = tl.maximum(x, 0.0) + tl.where(tail < 0.01, tail * (1 - tail * (0.5 - tail / 3)), tl.log(1 + tail))
     return -tl.exp(log_decay.to(tl.float32)) * softplus
-
-
-@triton.jit
-def gated_norm(x: tl.tensor, gates: tl.tensor, weight: tl.tensor, eps: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
-    """Of rows with zeros in their padding."""
-    gates = gates.to(tl.float32)
-    return x * tl.rsqrt(tl.sum(x * x, 1) / SIZE + eps)[:, None] * weight.to(tl.float32) * gates * tl.sigmoid(gates)

@@ -2,7 +2,7 @@
 
 import torch
 
-from hf_w8a8_kernels.delta.chunks import TOKENS, chunk_programs
+from hf_w8a8_kernels.delta.chunks import TOKENS, chunk_programs, norm_program
 from hf_w8a8_kernels.delta.common import Shape
 from hf_w8a8_kernels.delta.step import step_program
 from hf_w8a8_kernels.launch.program import address_of, describe_gpu, weights_are_steady
@@ -24,10 +24,10 @@ def delta_rule(
     queries, keys, values, gates, rates, decays = map(address_of, inputs)
     taps, log_decay, decay_bias, weight, result = map(address_of, (*rule[:3], rule.norm.weight, out))
     if T == 1:
-        tensors = queries, keys, values, gates, rates, decays, taps, log_decay, decay_bias, weight, result
-        step_program(gpu, shape).launch(
-            batch * shape.heads, *tensors, rule.norm.eps, weights_are_steady.get(), *of_states
-        )
+        step, tensors = step_program(gpu, shape), (queries, keys, values, rates, decays, taps, log_decay, decay_bias)
+        parts = step.constants["PADDED_VALUE"] // step.constants["SCANNED"]
+        step.launch(batch * shape.heads * parts, *tensors, result, weights_are_steady.get(), *of_states)
+        norm_program(gpu, shape, 1).launch(batch * shape.heads, result, gates, weight, rule.norm.eps, 1, 0, 0, 0)
         return out, memory
 
     convolve, solve, scan, norm = chunk_programs(gpu, shape)
