@@ -210,6 +210,7 @@ def _differing(model: PreTrainedModel, other: PreTrainedModel, rtol: float = 0) 
 def _loops_agree(model: PreTrainedModel, prompt: Inputs) -> bool:
     """A user's logits processor keeps a call in transformers' loop."""
     options = {"min_new_tokens": STEPS, "max_new_tokens": STEPS, "do_sample": False, "num_beams": 1}
+    options |= _with_cache(model)
     results = []
     for processors in ([], [lambda ids, scores: scores]):
         torch.manual_seed(0)

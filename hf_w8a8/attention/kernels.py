@@ -49,11 +49,11 @@ def decode_latents(problem: Problem[Absorbed]) -> torch.Tensor:
 def causal_at_one_size(
     attend: Callable[[Problem[Causal]], torch.Tensor], problem: Problem[Causal]
 ) -> torch.Tensor | None:
-    """The kernels need keys and values of one size, so the narrower are padded."""
+    """The kernels need keys and values of one size, a multiple of 16, so they are padded."""
     queries, (keys, values, layer) = problem.queries, problem.context
-    if keys.shape[3] == (size := values.shape[3]):
+    size, options = values.shape[3], problem.options | {"scaling": problem.scaling}
+    if keys.shape[3] == size == (widest := -(-max(keys.shape[3], size) // 16) * 16):
         return None
-    widest, options = max(keys.shape[3], size), problem.options | {"scaling": problem.scaling}
     queries, keys, values = (
         each if each.shape[3] == widest else F.pad(each, (0, widest - each.shape[3]))
         for each in (queries, keys, values)

@@ -67,7 +67,7 @@ class Decoder(NamedTuple):
             if reason := unsupported_model(model):
                 raise Uncapturable(reason)
             kinds = kinds_of(DynamicCache(config=model.config))
-            layers = sum(kind.has_keys for kind in kinds[: config.num_hidden_layers])
+            layers = sum(kind.has_keys + kind.is_indexed for kind in kinds[: config.num_hidden_layers])
             cached = {
                 place: (first, second)
                 for fusion, layer in fusions_of(model)

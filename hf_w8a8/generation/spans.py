@@ -18,7 +18,7 @@ from hf_w8a8.generation.trial import TOLERANCE, leaving_no_state
 from hf_w8a8.graphs.cache import graph_lock, graphs_of
 from hf_w8a8.graphs.handles import serving_handles
 from hf_w8a8.graphs.passes import FixedPass, Pass
-from hf_w8a8.kv_cache.cache import GrowingCache, kinds_of
+from hf_w8a8.kv_cache.cache import GrowingCache
 from hf_w8a8.kv_cache.layer import GrowingLayer
 
 MIN_SPAN = 128
@@ -102,17 +102,18 @@ def _findings(outputs: Any, cache: GrowingCache) -> tuple[torch.Tensor, torch.Te
 
 
 def _shortened(call: Pass) -> GrowingCache:
-    """The values of its first token are so large that they show if the mask does not hide them."""
-    cache, states, layers = GrowingCache(), copy.deepcopy(call.cache.state_layers), iter(call.cache.key_layers)
-    for place, kind in enumerate(kinds_of(call.cache)):
-        short = None
-        if kind.has_keys:
-            short = GrowingLayer((layer := next(layers)).int8, layer.sliding_window)
-            if layer.cumulative_length:
-                keys, values = layer.visible_to(0)
-                tokens = (torch.arange(_TOKENS, device=keys.device) + keys.shape[2] - _TOKENS).clamp_min(0)
-                keys, values = keys.index_select(2, tokens), values.index_select(2, tokens)
-                values[:, :, 0] = 100
-                short.update(keys, values)
-        cache.layers.append(kind.made_of(short, states.get(place)))
+    cache, states = GrowingCache(), copy.deepcopy(call.cache.state_layers)
+    cache.layers = call.cache.layers_made_of(map(_last_tokens, call.cache.key_layers), states)
     return cache
+
+
+def _last_tokens(layer: GrowingLayer) -> GrowingLayer:
+    """The values of the first are so large that they show if the mask does not hide them."""
+    short = GrowingLayer(layer.int8, layer.sliding_window)
+    if layer.cumulative_length:
+        keys, values = layer.visible_to(0)
+        tokens = (torch.arange(_TOKENS, device=keys.device) + keys.shape[2] - _TOKENS).clamp_min(0)
+        keys, values = keys.index_select(2, tokens), values.index_select(2, tokens)
+        values[:, :, 0] = 100
+        short.update(keys, values)
+    return short

@@ -13,7 +13,7 @@ from hf_w8a8.generation import forward
 from hf_w8a8.generation.decoder import is_plain_call
 from hf_w8a8.graphs.cache import OwnsGraphs, bucket
 from hf_w8a8.graphs.call import is_on_the_kernels
-from hf_w8a8.graphs.passes import DEEPSTACK
+from hf_w8a8.graphs.passes import DEEPSTACK, KEPT
 
 _IMAGE_ROWS = "visual_pos_masks"
 
@@ -65,6 +65,7 @@ def _is_a_short_prompt(model: PreTrainedModel, kwargs: dict[str, Any]) -> bool:
 
 def _by_token(model: PreTrainedModel, kwargs: dict[str, Any]) -> dict[str, Any] | None:
     """Qwen3-VL adds features to the rows of its image tokens. Picking those out is nothing that a graph can do."""
+    kwargs = {name: value for name, value in kwargs.items() if name != KEPT}  # some hand it on, and it is the head's
     if (features := kwargs.get(DEEPSTACK)) is None or len(features) == 0:
         return kwargs | dict.fromkeys(kwargs.keys() & {DEEPSTACK, _IMAGE_ROWS})
     if not _adds_features(getattr(original_class(model), "_deepstack_process", None)):

@@ -26,7 +26,7 @@ class Breaks:
 
     def __init__(self, model: nn.Module) -> None:
         self.kinds: list[type] = []
-        self._model, self._results = model, list[Any]()
+        self._model, self._results, self._answers = model, list[Any](), list[bool]()
         self._questions = self._asked = 0
 
     def run_dry(self, dry_run: capture.DryRun, step: Callable[[], object]) -> None:
@@ -42,11 +42,11 @@ class Breaks:
 
         def answer(question: torch.Tensor) -> bool:
             with disable_current_modes():
-                self._results.append(bool(question))
-            return self._results[-1]
+                self._answers.append(bool(question))
+            return self._answers[-1]
 
         while True:
-            self._results.clear()
+            self._results, self._answers = [], []
             try:
                 with self._calling(call, answer), dry_run:
                     step()
@@ -66,7 +66,7 @@ class Breaks:
             return fixed
 
         def answer(question: torch.Tensor) -> bool:
-            recorded, kept = self._results.pop(0), question.clone()  # no piece of a graph may be empty
+            recorded, kept = self._answers.pop(0), question.clone()  # no piece of a graph may be empty
             capture.breaker.get()(functools.partial(_check, kept, recorded))
             return recorded
 

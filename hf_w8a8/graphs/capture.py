@@ -3,15 +3,16 @@
 import contextlib
 import functools
 import gc
+import threading
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
 import torch
 from torch.overrides import TorchFunctionMode
 
-from hf_w8a8.compat.private import TorchDispatchMode, tree_leaves
+from hf_w8a8.compat.private import TorchDispatchMode, is_cuda_stream_capturing, tree_leaves, why_missing
 from hf_w8a8.fallback import Uncapturable
 
 Result = TypeVar("Result")
@@ -57,13 +58,37 @@ class DryRun(TorchDispatchMode):
         return result
 
 
+@contextlib.contextmanager
+def as_if_capturing() -> Iterator[None]:
+    """transformers takes other branches in a capture, and a trial or a dry run must take the same. Hold the lock."""
+    if why_missing(stock := is_cuda_stream_capturing):
+        yield
+        return
+    names, thread = stock.__globals__, threading.get_ident()
+    outer, names[stock.__name__] = names[stock.__name__], lambda: threading.get_ident() == thread or stock()
+    try:
+        yield
+    finally:
+        names[stock.__name__] = outer
+
+
 class ScalarsOnDevice(TorchFunctionMode):
-    """`torch.tensor(0.0, device=...)` copies from the host, which a graph cannot. Eager attention's mask is made so."""
+    """`torch.tensor(0.0)` reaches a device by a copy from the host, which a graph cannot make. A fill does the same."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._made: dict[int, tuple[torch.Tensor, float]] = {}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func is torch.tensor and len(args) == 1 and isinstance(args[0], int | float) and kwargs.get("device"):
-            return torch.full((), args[0], **kwargs)
+        if func is torch.tensor and len(args) == 1 and isinstance(args[0], int | float):
+            scalar = torch.full((), args[0], **kwargs)
+            self._made[id(scalar)] = scalar, args[0]
+            return scalar
+        if func is torch.Tensor.to and len(args) == 2 and isinstance(args[1], torch.device) and not kwargs:
+            scalar, value = self._made.get(id(args[0]), (args[0], None))
+            if value is not None and not (scalar.is_inference() or scalar._version):
+                return torch.full((), value, dtype=scalar.dtype, device=args[1])
         return func(*args, **kwargs)
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -37,8 +38,15 @@ class GraphedTower(OwnsGraphs):
                         call = functools.partial(_call, plain, arguments, list(tensors))
                         capture = functools.partial(CapturedCall, self, call, list(tensors.values()))
                         with graphs.replay_at_once(self, key, capture, *tensors.values()) as outputs:
-                            return tree_map_only(torch.Tensor, torch.clone, outputs)
+                            return _cloned(outputs)
         return plain(*args, **kwargs)
+
+
+def _cloned(outputs: Any) -> Any:
+    clone = tree_map_only(torch.Tensor, torch.clone, outputs)
+    for name in outputs if isinstance(outputs, OrderedDict) else ():  # a rebuilt output has its class's order
+        clone.move_to_end(name)
+    return clone
 
 
 def _width(config: Any) -> int:

@@ -22,7 +22,7 @@ from hf_w8a8.graphs import capture, dynamic_rope
 from hf_w8a8.graphs.breaks import Breaks
 from hf_w8a8.graphs.cache import bucket
 from hf_w8a8.graphs.handles import serving_handles
-from hf_w8a8.kv_cache.cache import GrowingCache, LayerKind, kinds_of
+from hf_w8a8.kv_cache.cache import GrowingCache
 from hf_w8a8.kv_cache.layer import GrowingLayer, KVShape
 from hf_w8a8.kv_cache.state import Forms, StateLayer, TableState
 from hf_w8a8.kv_cache.table import (
@@ -117,16 +117,6 @@ def _width(kv_shape: KVShape) -> int:
     return kv_shape.kv_heads * kv_shape.head_dim
 
 
-def _arranged(kinds: list[LayerKind], of_keys: list[TableLayer], states: dict[int, TableState]) -> list[Any]:
-    """The stand-ins in the order of the cache's layers, as far as the pass goes."""
-    left, layers = iter(of_keys), []
-    for place, kind in enumerate(kinds):
-        if kind.has_keys and (keys := next(left, None)) is None:
-            break
-        layers.append(kind.made_of(keys if kind.has_keys else None, states.get(place)))
-    return layers
-
-
 class FixedPass:
     """The tensors that a pass reads. Run from Python, it gives the very bits of its graph."""
 
@@ -154,13 +144,14 @@ class FixedPass:
                 like = GrowingLayer(window=layer.sliding_window)
                 layer.in_float = TableLayer(like, self._table[count], layer.kv_shape, padded, blank)
         self._opened: list[TableState] = []
+        self._is_step = padded == 1
         rows = self._table[count + needs_floats :].split(list(map(len, forms.values()))) if forms else ()
         states = {
             place: TableState(like, forms[place], own, padded, self._opened)
             for (place, like), own in zip(call.cache.state_layers.items(), rows, strict=True)
         }
         self._written: list[Any] = [*self._layers, *(state for state in states.values() if state.is_used)]
-        self._table_cache = StandInCache(_arranged(kinds_of(call.cache), self._layers, states), call.span)
+        self._table_cache = StandInCache(call.cache.layers_made_of(self._layers, states), call.span)
         self._arguments = call.inputs | self._inputs | {CACHE: self._table_cache, "attention_mask": self._mask}
         if padded > 1 and KEPT in call.inputs:
             self._arguments[KEPT] = of_logits if kept else 0
@@ -176,7 +167,8 @@ class FixedPass:
             layer.writes = 0
         while self._opened:  # by an attempt that failed
             self._opened.pop().discard()
-        outputs = forward(**self._arguments)
+        with capture.as_if_capturing() if self._is_step else contextlib.nullcontext():
+            outputs = forward(**self._arguments)
         while self._opened:
             self._opened.pop().close()
         check_writes(self._written)

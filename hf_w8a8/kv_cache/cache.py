@@ -1,17 +1,20 @@
 """The KV caches that `generate` uses on a quantized model."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from transformers import Cache, CacheLayerMixin, DynamicCache, DynamicLayer, PreTrainedConfig
 
-from hf_w8a8.compat.private import HYBRID_LAYERS, DynamicSlidingWindowLayer, LinearAttentionLayer
+from hf_w8a8.compat.private import DynamicSlidingWindowLayer, HybridFullLayer, HybridSlidingLayer, LinearAttentionLayer
 from hf_w8a8.kv_cache.beams import reordered_in_place
+from hf_w8a8.kv_cache.indexed import CHOOSES_TOKENS, IndexedLayer
 from hf_w8a8.kv_cache.layer import GrowingLayer
 from hf_w8a8.kv_cache.state import HybridLayer, StateLayer
 from hf_w8a8.kv_cache.table import CountsByItsKeys
+
+_HYBRID = HybridLayer, HybridFullLayer, HybridSlidingLayer
 
 
 class LayerKind(NamedTuple):
@@ -24,13 +27,16 @@ class LayerKind(NamedTuple):
     window: int | None = None
     states: int = 0
     own_class: Any = None
+    is_indexed: bool = False
 
     @classmethod
     def of(cls, layer: Any) -> "LayerKind | None":
         """None for a layer of transformers that holds anything else."""
         kind = type(layer)
-        has_keys = kind in (GrowingLayer, DynamicLayer, DynamicSlidingWindowLayer, HybridLayer, *HYBRID_LAYERS)
-        has_states = kind in (StateLayer, LinearAttentionLayer, HybridLayer, *HYBRID_LAYERS)
+        if kind is IndexedLayer or (kind.__module__, kind.__name__) == (Cache.__module__, "DynamicIndexedLayer"):
+            return cls(is_indexed=True)
+        has_keys = kind in (GrowingLayer, DynamicLayer, DynamicSlidingWindowLayer, *_HYBRID)
+        has_states = kind in (StateLayer, LinearAttentionLayer, *_HYBRID)
         if has_keys or has_states:
             window = layer.sliding_window if getattr(layer, "is_sliding", False) else None
             return cls(has_keys, window, layer.number_of_states if has_states else 0)
@@ -38,15 +44,16 @@ class LayerKind(NamedTuple):
             cls(False, own_class=kind) if (kind.__module__, kind.__name__) == (Cache.__module__, "DummyLayer") else None
         )
 
-    def made_of(self, keys: Any, state: Any) -> Any:
+    def made_of(self, keys: Any, state: Any, index: Any) -> Any:
+        if self.is_indexed:
+            return IndexedLayer(keys, index)
         if self.has_keys:
             return HybridLayer(keys, state) if self.states else keys
         return state if self.states else self.own_class()
 
     def empty(self, int8: bool) -> Any:
-        return self.made_of(
-            GrowingLayer(int8, self.window), StateLayer(number_of_states=self.states) if self.states else None
-        )
+        state = StateLayer(number_of_states=self.states) if self.states else None
+        return self.made_of(GrowingLayer(int8, self.window), state, GrowingLayer() if self.is_indexed else None)
 
 
 class GrowingCache(CountsByItsKeys, DynamicCache):
@@ -72,9 +79,23 @@ class GrowingCache(CountsByItsKeys, DynamicCache):
     @property
     def key_layers(self) -> list[Any]:
         """What holds keys and values."""
-        return [
-            each.kv if type(each) is HybridLayer else each for each in self.layers if isinstance(each, CacheLayerMixin)
-        ]
+        found = []
+        for layer in self.layers:
+            if isinstance(layer, CacheLayerMixin):
+                found.append(layer.kv if type(layer) in (HybridLayer, IndexedLayer) else layer)
+            if type(layer) is IndexedLayer and layer.index.cumulative_length:
+                found.append(layer.index)
+        return found
+
+    def layers_made_of(self, key_layers: Iterable[Any], states: Mapping[int, Any]) -> list[Any]:
+        """Like its own, from others in the place of its `key_layers` and `state_layers`, while those last."""
+        left, layers = iter(key_layers), []
+        for place, (layer, kind) in enumerate(zip(self.layers, kinds_of(self), strict=True)):
+            if (keys := next(left, None) if kind.has_keys else False) is None:
+                break
+            index = next(left, None) if kind.is_indexed and layer.index.cumulative_length else GrowingLayer()
+            layers.append(kind.made_of(keys, states.get(place), index))
+        return layers
 
     @property
     def state_layers(self) -> dict[int, StateLayer]:
@@ -138,7 +159,12 @@ def of_kinds(kinds: Sequence[LayerKind], kind: type[GrowingCache] = GrowingCache
 
 def adopt(cache: Any, kinds: Sequence[LayerKind]) -> None:
     """Makes transformers' default cache one of ours in place, where that changes nothing else."""
-    if type(cache) is not DynamicCache or cache.offloading or "update" in vars(cache):
+    if (
+        type(cache) is not DynamicCache
+        or cache.offloading
+        or "update" in vars(cache)
+        or any(kind.is_indexed for kind in kinds)
+    ):
         return
     stock = cache.layers or [DynamicLayer() for _ in kinds]
     if list(map(LayerKind.of, stock)) != list(kinds) or any(getattr(layer, "record_past", False) for layer in stock):
@@ -162,7 +188,9 @@ def why_unsupported(config: PreTrainedConfig, stock: DynamicCache | None = None)
     if not hasattr(config.get_text_config(decoder=True), "num_hidden_layers"):  # CTC models `generate` too
         return "its config describes no decoder layers"
     layers = (DynamicCache(config=config) if stock is None else stock).layers
-    if unknown := {type(layer).__name__ for layer in layers if LayerKind.of(layer) is None}:
+    kinds, takes_index = map(LayerKind.of, layers), config.model_type in CHOOSES_TOKENS
+    pairs = zip(layers, kinds, strict=True)
+    if unknown := {type(layer).__name__ for layer, kind in pairs if not kind or kind.is_indexed > takes_index}:
         return f"its cache holds more than keys, values and recurrent states ({', '.join(sorted(unknown))})"
     if layers and not any(isinstance(layer, CacheLayerMixin) for layer in layers):
         return "its cache holds no keys and values"

@@ -190,7 +190,7 @@ def test_a_spoiled_capture_is_tried_again_ever_more_seldom(kernel_device, monkey
 
 @pytest.mark.gpu
 def test_a_capture_that_another_thread_spoils(monkeypatch):
-    (ours, plain), end = decoders.pair(device="cuda"), capture._end
+    (ours, plain), end = decoders.pair(device="cuda"), capture._Recording._end
 
     def synchronize():
         with pytest.raises(RuntimeError):
@@ -202,7 +202,7 @@ def test_a_capture_that_another_thread_spoils(monkeypatch):
         end(*arguments)
 
     with monkeypatch.context() as patch:
-        patch.setattr(capture, "_end", end_spoiled)
+        patch.setattr(capture._Recording, "_end", end_spoiled)
         decoders.assert_same(generate(ours), generate(plain))
     assert hf_w8a8.summary(ours).graphs.startswith("none in the last call")
     decoders.assert_same(generate(ours), generate(plain))

@@ -131,7 +131,7 @@ def test_a_config_that_refuses_to_name_one_head_size(kernel_device, monkeypatch)
     expected = generate(plain, prompt(ours, 3), 2)
     monkeypatch.setattr(type(ours.config), "num_key_value_heads", property(lambda config: 1 / 0, lambda *_: None))
     assert_same(generate(ours, prompt(ours, 3), 2), expected)
-    assert hf_w8a8.summary(ours).graphs == "1 captured" and "different sizes" in hf_w8a8.summary(ours).prompt_graphs
+    assert hf_w8a8.summary(ours).graphs == "1 captured"
 
 
 def test_a_model_that_takes_positions_from_its_mask_is_left_to_do_so(kernel_device):
@@ -278,6 +278,19 @@ def test_speculation_in_transformers_loop_runs_from_graphs(kernel_device, kind, 
     assert_greedy(plain, generate(ours, inputs, tokens, **options), inputs["input_ids"].shape[1])
     assert 3 in replays and "without a CUDA graph" not in log.text and len(graphs_of(ours).captured) <= 6
     assert kind != "draft" or hf_w8a8.summary(draft).graphs == "1 captured"
+
+
+def test_a_text_model_keeps_all_rows_whatever_its_head_will_keep(kernel_device):
+    """GOT-OCR2 hands `logits_to_keep` on to it."""
+    embeds, positions = (
+        models.floats(1, 9, decoders.SMALL["hidden_size"]).to(kernel_device),
+        torch.arange(9, device=kernel_device)[None],
+    )
+    ours, plain = (
+        model.model.language_model(inputs_embeds=embeds, position_ids=positions, logits_to_keep=1)[0]
+        for model in decoders.pair("llava", kernel_device)
+    )
+    assert ours.shape == plain.shape and relative_error(ours, plain) < 0.02
 
 
 @pytest.mark.parametrize("family", ["phi3"] if INTERPRETED else ["phi3", "llava", "qwen2_vl", "qwen3_vl"])

@@ -75,7 +75,9 @@ def test_a_saved_model_follows_its_float_original(family, device, tmp_path):
 )
 def test_a_padded_batch_decodes_from_a_graph(family, kernel_device):
     ours, plain = decoders.pair(family, kernel_device)
-    assert_close(forced(ours, tokens=3), forced(plain, tokens=3))
+    # The plain layers of this one send two tokens to other experts than its float model does.
+    reference = decoders.build(family).to(kernel_device) if family == "mistral4" else plain
+    assert_close(forced(ours, tokens=3), forced(reference, tokens=3), 0.06 if family == "mistral4" else 0.04)
     assert hf_w8a8.summary(ours).graphs == "1 captured"
     (key,) = graphs_of(ours).captured
     assert bool(key.form[-1]) == (family in ("deepseek_v2", "gpt_neo", "bloom", "llama4"))
@@ -167,6 +169,13 @@ def test_a_graph_breaks_around_work_on_the_host(family, remark, kernel_device):
     assert_close(forced(ours), forced(plain), 1e-3)
     assert hf_w8a8.summary(ours).graphs.endswith(remark)
     assert not any("forward" in vars(module) for module in ours.modules())
+
+
+@pytest.mark.parametrize("options", [{}, {"num_beams": 2}], ids=str)
+def test_sparse_attention_chooses_the_same_tokens_in_a_padded_step(options, kernel_device):
+    ours, plain = decoders.pair("sparse", kernel_device)
+    assert_close(forced(ours, **options), forced(plain, **options), 0.02)
+    assert graphs_of(ours).count("decode") == hasattr(DynamicCache, "update_indexer")  # newer releases compress them
 
 
 def test_a_loop_over_experts_follows_each_steps_choice(kernel_device):

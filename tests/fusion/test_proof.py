@@ -116,7 +116,7 @@ PLANTED = {
         mixtral.MixtralTopKRouter.forward,
         "/= router_top_value.sum",
         "*= router_top_value.sum",
-        ".*mlp is called",
+        "2 of 2",  # the router itself is called
     ),
 }
 

@@ -147,6 +147,9 @@ UNFUSED = {
     ),
 }
 OTHERS = {
+    "sparse": lambda: t.GlmMoeDsaConfig(
+        **SMALL | LATENT | GROUPED, index_topk=4, index_head_dim=32, index_n_heads=4, indexer_types=["full", "shared"]
+    ),
     "xglm": lambda: t.XGLMConfig(vocab_size=96, d_model=64, ffn_dim=96, num_layers=2, attention_heads=2, init_std=0.12),
     "mpt": lambda: t.MptConfig(vocab_size=96, d_model=64, n_layers=2, n_heads=2, initializer_range=0.1, use_cache=True),
     "aria": lambda: t.AriaTextConfig(**SMALL, moe_num_experts=4, moe_num_shared_experts=1, head_dim=32),

@@ -311,7 +311,9 @@ def attention_program(
 ) -> Program:
     """For one token or, with the `rows` of a block, for several."""
     row_bytes = triton.next_power_of_2(heads.size) * (1 if heads.int8 else heads.dtype.itemsize)
-    tokens = min(16384 // row_bytes, 32 if heads.dtype.itemsize == 4 else 64 if rows else 128)
+    tokens = min(
+        max(16384 // row_bytes, 16 if rope_dim else 1), 32 if heads.dtype.itemsize == 4 else 64 if rows else 128
+    )
     stages = 3 if gpu.capability in (90, 100) else 2  # the others have less shared memory
     tensor = multiple_of_16(pointer_to(heads.dtype))
     types = {
