@@ -62,9 +62,11 @@ def page(sweeps: list[list[Result]]) -> str:
     rows = [["Run", *map(str.capitalize, OUTCOMES)], ["---"] * (1 + len(OUTCOMES))]
     for results in sweeps:
         counts, runs = Counter(result.outcome for result in results), {result.run for result in results}
-        scope = ["causal models alone"] if all(result.name.startswith("causal/") for result in results) else []
+        kinds = sorted({result.name.partition("/")[0] for result in results})
+        scope = [f"{' and '.join(kinds)} models alone"] if len(kinds) <= 2 else []
         rows.append(["; ".join(sorted(runs) + scope), *(str(counts[outcome]) for outcome in OUTCOMES)])
     parts = [INTRODUCTION, _table(rows)]
+    parts += filter(None, map(_graph_share, sweeps))
     parts.append("The lists below come from the first run.\n")
 
     by_outcome = _grouped(sweeps[0], lambda result: result.outcome)
@@ -76,6 +78,17 @@ def page(sweeps: list[list[Result]]) -> str:
             items = (f"- {cause}: {_model_types(results)}" for cause, results in sorted(groups.items()))
             parts += f"## {title}\n", "".join(_wrapped(item, "  ") for item in items)
     return "\n".join(parts)
+
+
+def _graph_share(results: list[Result]) -> str | None:
+    """Of a sweep on a GPU."""
+    decoders = [each for each in results if each.name.startswith("causal/") and each.generation == MATCHES]
+    without = [each for each in decoders if not re.match(r"\d+ captured", each.graphs or "")]
+    if not (graphed := len(decoders) - len(without)):
+        return None
+    share = f"{graphed} of the {len(decoders)} causal models that generate ({graphed / len(decoders):.0%})"
+    release = decoders[0].run.partition(",")[0]
+    return _wrapped(f"On {release}, {share} decode from a CUDA graph. These do not: {_model_types(without)}.")
 
 
 def _grouped(results: Iterable[Result], key: Callable[[Result], str]) -> dict[str, list[Result]]:

@@ -52,7 +52,8 @@ def causal_at_one_size(
     """The kernels need keys and values of one size, a multiple of 16, so they are padded."""
     queries, (keys, values, layer) = problem.queries, problem.context
     size, options = values.shape[3], problem.options | {"scaling": problem.scaling}
-    if keys.shape[3] == size == (widest := -(-max(keys.shape[3], size) // 16) * 16):
+    widest = -(-max(keys.shape[3], size) // 16) * 16
+    if keys.shape[3] == size == widest:
         return None
     queries, keys, values = (
         each if each.shape[3] == widest else F.pad(each, (0, widest - each.shape[3]))

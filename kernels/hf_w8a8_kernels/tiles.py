@@ -180,6 +180,8 @@ def choose_attention_tile(gpu: Gpu, length: int, size: int, itemsize: int) -> Fl
     """Queries, keys, and keys past the last whole block. `length` is the mean segment's."""
     if itemsize == 4:
         return FloatTile(32, 32, 32, 1, 4)
+    if gpu.capability == 90 and length >= 2048 and 64 < size <= 80:
+        return FloatTile(128, 64, 16, 3, 4)
     # Never one stage: the assembler of Triton 3.6 then miscompiles the product with a split head's values.
     return FloatTile(64, 64, 16, 2 if length <= 128 or gpu.capability != 90 else 3, 4)
 

@@ -25,6 +25,7 @@ DOCUMENTED = {
     *(
         "torch",
         "torch.nn.functional",
+        "torch.func",
         "torch.overrides",
         "transformers",
         "transformers.generation",

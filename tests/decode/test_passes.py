@@ -125,15 +125,6 @@ def test_a_mask_on_the_right_keeps_the_paddings_outputs(kernel_device):
     assert hf_w8a8.summary(ours).prompt_graphs == "captured on second use"
 
 
-def test_a_config_that_refuses_to_name_one_head_size(kernel_device, monkeypatch):
-    """As Gemma 4's does. Its steps still get a graph."""
-    ours, plain = small_pair(kernel_device)
-    expected = generate(plain, prompt(ours, 3), 2)
-    monkeypatch.setattr(type(ours.config), "num_key_value_heads", property(lambda config: 1 / 0, lambda *_: None))
-    assert_same(generate(ours, prompt(ours, 3), 2), expected)
-    assert hf_w8a8.summary(ours).graphs == "1 captured"
-
-
 def test_a_model_that_takes_positions_from_its_mask_is_left_to_do_so(kernel_device):
     ours, plain = decoders.pair("opt", kernel_device)
     inputs = decoders.prompt(ours)

@@ -50,7 +50,12 @@ def test_generating_on_the_kernels(family, kernel_device, fused_only, monkeypatc
     if INTERPRETED and family in ("llama", "qwen2", "qwen3_moe", "phi3", "gemma3", "starcoder2"):
         interpreter.install(monkeypatch, everything=True)
     ours, plain = decoders.pair(family, kernel_device)
-    decoders.assert_same(decoders.generate(ours, tokens=3), decoders.generate(plain, tokens=3))
+    results = [decoders.generate(model, tokens=3) for model in (ours, plain)]
+    if family.endswith("_vl"):  # a tower's roundings near a tie add to the decoder's, so the float model judges
+        results.append(decoders.generate(decoders.build(family).to(kernel_device), tokens=3))
+        fused, unfused, exact = (each.logits[0] for each in results)
+        assert (fused - exact).norm() < 1.25 * (unfused - exact).norm()
+    decoders.assert_same(*results[:2], 0.03 if family.endswith("_vl") else 0.015)
     assert hf_w8a8.summary(ours).graphs == "1 captured"
 
 

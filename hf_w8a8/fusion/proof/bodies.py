@@ -99,7 +99,8 @@ def split(observed: Observed) -> tuple[list[Body], list[Event]]:
             inside = []
         else:
             inside.append(event)
-    if inside or not any(body.description for body in bodies):
+    is_one_mixer = len(bodies) == len(leaves) == 1  # as Nemotron-H's, whose norm is worth a kernel
+    if inside or not (is_one_mixer or any(body.description for body in bodies)):
         raise Unfusable("it has no attention or MLP that we know")
     return bodies, leaves
 
