@@ -69,11 +69,12 @@ def why_stock_attention(model: PreTrainedModel, options: Any) -> str | None:
         return obstacle
     if not backend_for(model.device).kernels:
         return f"the kernels do not run on {model.device}"
+    if getattr(config, "is_heterogeneous", False):  # as Gemma 4's, which then refuses to name one size
+        return "its layers differ in their settings"
     heads = config.num_attention_heads
     size = getattr(config, "head_dim", None) or config.hidden_size // heads
-    if not KVShape(1, getattr(config, "num_key_value_heads", heads), size, model.dtype, model.device).has_kernels(
-        heads
-    ):
+    kv_shape = KVShape(1, getattr(config, "num_key_value_heads", heads), size, model.dtype, model.device)
+    if not kv_shape.has_kernels(heads):
         return f"there is no kernel for {heads} heads of size {size} on {model.device}"
     return None
 

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
-from transformers import Cache
+from transformers import Cache, CacheLayerMixin
 
 from hf_w8a8.compat.private import disable_current_modes, tree_leaves, tree_map_only
 from hf_w8a8.fallback import Uncapturable
@@ -131,7 +131,7 @@ def _check(question: torch.Tensor, recorded: bool) -> None:
 
 
 def _has_cache(args: Any, kwargs: Any) -> bool:
-    return any(isinstance(leaf, Cache) for leaf in tree_leaves((args, kwargs)))
+    return any(isinstance(leaf, Cache | CacheLayerMixin) for leaf in tree_leaves((args, kwargs)))
 
 
 def _refill(fixed: Any, forward: Callable[[], Any]) -> None:

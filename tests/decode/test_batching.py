@@ -9,6 +9,7 @@ from hf_w8a8.fallback import log_once
 from hf_w8a8.generation import batch_attention
 from hf_w8a8.ops import dispatch
 from tests.support import decoders, models
+from tests.support.interpreter import INTERPRETED
 
 pytestmark = pytest.mark.usefixtures("without_gradients")
 
@@ -172,7 +173,7 @@ def test_a_name_that_does_not_reach_our_function_is_found_out(kernel_device, mon
     assert "not all layers call" in hf_w8a8.summary(ours).batching
 
 
-@pytest.mark.parametrize("family", decoders.RECENT)
+@pytest.mark.parametrize("family", ["gemma4_moe", "deepseek_v3"] if INTERPRETED else decoders.RECENT)
 def test_recent_families_are_right_wherever_transformers_is(any_device, family):
     """Its engine does not take every family. Where it follows the plain pass without us, it must with us."""
     ours, plain = decoders.pair(family, any_device)
