@@ -75,7 +75,7 @@ class _Trial:
 
     def load(self, name: str, config: W8A8Config | None = None) -> PreTrainedModel:
         torch.manual_seed(0)
-        options = self.options | ({"quantization_config": config} if config else {})
+        options = self.options | ({"quantization_config": config} if config else {"use_kernels": False})
         return type(self.tiny.model).from_pretrained(self.folder / name, **options)
 
     def check(self) -> None:
