@@ -87,8 +87,9 @@ def _graph_share(results: list[Result]) -> str | None:
     if not (graphed := len(decoders) - len(without)):
         return None
     share = f"{graphed} of the {len(decoders)} causal models that generate ({graphed / len(decoders):.0%})"
+    names = ", ".join(sorted(each.name.partition("/")[2] for each in without))
     release = decoders[0].run.partition(",")[0]
-    return _wrapped(f"On {release}, {share} decode from a CUDA graph. These do not: {_model_types(without)}.")
+    return _wrapped(f"On {release}, {share} decode from a CUDA graph. These do not: {names}.")
 
 
 def _grouped(results: Iterable[Result], key: Callable[[Result], str]) -> dict[str, list[Result]]:

@@ -23,7 +23,7 @@ from hf_w8a8.kv_cache.layer import GrowingLayer
 
 MIN_SPAN = 128
 MAX_TOKENS = 2**14  # in a padded batch. Beyond it, attention sets the pace and its padding would cost time.
-_TOKENS = 4
+_TOKENS, _LOUD = 4, 100
 _OF_OUR_KERNEL = {
     "full_attention",
     "sliding_attention",
@@ -79,9 +79,9 @@ def _choose(model: PreTrainedModel, call: Pass) -> bool | str:
     for span in (0, 4 * _TOKENS) if is_plainly_masked else (4 * _TOKENS,):
         try:
             if expected is None:
-                cache = _shortened(call)
+                cache = _shortened(call, -_LOUD)
                 expected = _findings(forward(**call.inputs, attention_mask=mask.long(), **{CACHE: cache}), cache)
-            trial = call._replace(cache=_shortened(call), mask=mask, span=span)
+            trial = call._replace(cache=_shortened(call, _LOUD), mask=mask, span=span)
             with serving_handles(config._attn_implementation):
                 found = _findings(FixedPass(trial).run(forward, trial), trial.cache)
         except torch.OutOfMemoryError:
@@ -101,19 +101,19 @@ def _findings(outputs: Any, cache: GrowingCache) -> tuple[torch.Tensor, torch.Te
     return outputs.logits.float(), cache.key_layers[0].keys[:, :, -1].float()
 
 
-def _shortened(call: Pass) -> GrowingCache:
+def _shortened(call: Pass, first: float) -> GrowingCache:
+    """The values of the `first` token show unless the mask hides them. GIT, for one, shifts its mask."""
     cache, states = GrowingCache(), copy.deepcopy(call.cache.state_layers)
-    cache.layers = call.cache.layers_made_of(map(_last_tokens, call.cache.key_layers), states)
+    cache.layers = call.cache.layers_made_of((_last_tokens(each, first) for each in call.cache.key_layers), states)
     return cache
 
 
-def _last_tokens(layer: GrowingLayer) -> GrowingLayer:
-    """The values of the first are so large that they show if the mask does not hide them."""
+def _last_tokens(layer: GrowingLayer, first: float) -> GrowingLayer:
     short = GrowingLayer(layer.int8, layer.sliding_window)
     if layer.cumulative_length:
         keys, values = layer.visible_to(0)
         tokens = (torch.arange(_TOKENS, device=keys.device) + keys.shape[2] - _TOKENS).clamp_min(0)
         keys, values = keys.index_select(2, tokens), values.index_select(2, tokens)
-        values[:, :, 0] = 100
+        values[:, :, 0] = first
         short.update(keys, values)
     return short

@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 
 from hf_w8a8 import Calibration, W8A8Config, calibrate, quantize
 from hf_w8a8.calibration.observer import Seen, SeenOnDisk
-from hf_w8a8.calibration.samples import token_ids
+from hf_w8a8.calibration.samples import random_tokens, token_ids
 from tests.support import commands, decoders, internlm, models
 
 TEXTS = ["the quick brown fox", "jumps over\nthe lazy dog"]
@@ -73,6 +73,11 @@ def test_images_go_through_the_processor():
     images = [internlm.photo(), internlm.photo(seed=1).convert("L"), Image.new("RGBA", (9, 9), "red")]
     pixels = processor([image.convert("RGB") for image in images], return_tensors="pt").pixel_values
     assert same(calibrate(model, images, 0.5, processor=processor), calibrate(model, list(pixels), 0.5))
+
+
+def test_random_tokens_leave_out_the_padding():
+    drawn = random_tokens(torch.nn.Sequential(torch.nn.Embedding(4, 2, padding_idx=3)), 8, 64)
+    assert drawn.unique().tolist() == [0, 1, 2]
 
 
 def test_random_tokens_are_seeded_and_leave_the_model_as_it_was():

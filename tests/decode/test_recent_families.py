@@ -6,7 +6,14 @@ from unittest import mock
 
 import pytest
 import torch
-from transformers import DynamicCache, LogitsProcessorList, OpenAIGPTConfig, OpenAIGPTLMHeadModel
+from transformers import (
+    DynamicCache,
+    GitConfig,
+    GitForCausalLM,
+    LogitsProcessorList,
+    OpenAIGPTConfig,
+    OpenAIGPTLMHeadModel,
+)
 
 import hf_w8a8
 from hf_w8a8 import Int8Cache
@@ -214,6 +221,15 @@ def test_the_experts_of_llama_4_are_int8(smooth, any_device, tmp_path):
     ours.save_pretrained(tmp_path / "int8")
     assert torch.equal(load(tmp_path / "int8", device_map=any_device)(ids).logits, ours(ids).logits)
     assert oracle.relative_error(ours.dequantize().model.layers[0].feed_forward.experts(x), own.experts(x)) < 0.03
+
+
+def test_a_model_that_shifts_its_mask_gives_what_its_plain_steps_do(kernel_device):
+    torch.manual_seed(0)
+    config = GitConfig(**decoders.MULTI_HEAD, intermediate_size=100, vision_config=models.IMAGES)
+    ours, plain = decoders.pair(model=GitForCausalLM(config).eval(), device=kernel_device)
+    ids = models.ids(2, 9).to(kernel_device)
+    inputs = {"input_ids": ids, "attention_mask": (torch.arange(9) >= torch.tensor([[0], [3]])).to(ids)}
+    assert_close(forced(ours, inputs), forced(plain, inputs), 0.01)
 
 
 def test_a_model_that_padding_would_change_gets_no_graph(kernel_device, monkeypatch):
