@@ -127,6 +127,7 @@ NARROW_ACCESSES = {
     "packed attention of wide heads": 2,
     "RoPE of latents": 14,
     "step of the delta rule": 19,
+    "convolution of a prompt": 308,  # each token's mask for each tap
     "terms of the delta rule": 40,
     "norm of the delta rule": 33,
 }
