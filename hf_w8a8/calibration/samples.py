@@ -60,10 +60,10 @@ def random_tokens(model: Any, sequences: int, length: int) -> torch.Tensor:
     shape, generator = (sequences, min(length, _window(model))), torch.Generator().manual_seed(0)
     vocabulary = _embedding(model).num_embeddings
     ids = torch.randint(vocabulary, shape, generator=generator, device="cpu")
-    if (padding := _embedding(model).padding_idx) is not None:  # it is no text, and loading may zero its row
-        ids[ids == padding] = (padding + 1) % vocabulary
     first = getattr(_text_config(model), "bos_token_id", None)
-    if isinstance(first, int) and 0 <= first < vocabulary and first != padding:
+    if isinstance(first, int) and first == _embedding(model).padding_idx:
+        ids[ids == first] = (first + 1) % vocabulary  # its row is untrained, and loading Chinese CLIP zeroes it
+    elif isinstance(first, int) and 0 <= first < vocabulary:
         ids[::2, 0] = first  # it has activations like no other token
     return ids
 

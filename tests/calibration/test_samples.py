@@ -9,6 +9,7 @@ import torch
 import transformers
 from PIL import Image
 from safetensors.torch import load_file, save_file
+from transformers import PreTrainedConfig
 
 from hf_w8a8 import Calibration, W8A8Config, calibrate, quantize
 from hf_w8a8.calibration.observer import Seen, SeenOnDisk
@@ -75,9 +76,10 @@ def test_images_go_through_the_processor():
     assert same(calibrate(model, images, 0.5, processor=processor), calibrate(model, list(pixels), 0.5))
 
 
-def test_random_tokens_leave_out_the_padding():
-    drawn = random_tokens(torch.nn.Sequential(torch.nn.Embedding(4, 2, padding_idx=3)), 8, 64)
-    assert drawn.unique().tolist() == [0, 1, 2]
+def test_random_tokens_leave_out_a_first_token_that_is_the_padding():
+    model = torch.nn.Sequential(torch.nn.Embedding(4, 2, padding_idx=3))
+    model.config = PreTrainedConfig(bos_token_id=3)
+    assert random_tokens(model, 8, 64).unique().tolist() == [0, 1, 2]
 
 
 def test_random_tokens_are_seeded_and_leave_the_model_as_it_was():
