@@ -58,10 +58,11 @@ def _is_file_name(sample: str | os.PathLike[str]) -> bool:
 def random_tokens(model: Any, sequences: int, length: int) -> torch.Tensor:
     """Seeded, on the CPU, and no longer than the model takes."""
     shape, generator = (sequences, min(length, _window(model))), torch.Generator().manual_seed(0)
-    vocabulary = _embedding(model).num_embeddings
+    embedding = _embedding(model)
+    vocabulary = embedding.num_embeddings
     ids = torch.randint(vocabulary, shape, generator=generator, device="cpu")
     first = getattr(_text_config(model), "bos_token_id", None)
-    if isinstance(first, int) and first == _embedding(model).padding_idx:
+    if isinstance(first, int) and first == embedding.padding_idx:
         ids[ids == first] = (first + 1) % vocabulary  # its row is untrained, and loading Chinese CLIP zeroes it
     elif isinstance(first, int) and 0 <= first < vocabulary:
         ids[::2, 0] = first  # it has activations like no other token

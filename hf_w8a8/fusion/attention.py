@@ -152,9 +152,7 @@ class FusedAttention(NamedTuple):
             context = Dense(keys.to(qkv.device), values.to(qkv.device))
             return Problem(self.module, queries, context, inputs.mask, inputs.options, inputs.last_only)
         layer, cache_ref, kv_shape, in_float = keys
-        fits = KVShape.of(queries)._replace(kv_heads=kv_shape.kv_heads) == kv_shape and kv_shape.has_kernels(
-            self.layout.heads
-        )
+        fits = kv_shape.has_kernels_for(queries)
         if not (fits and layer.is_blank(inputs.mask) and (in_float or qkv.shape[1] == cast(Any, layer).count)):
             raise Uncapturable("its queries do not fit the keys that it borrows")
         lent = Causal(*in_float, layer) if in_float else Cached(layer, cache_ref, kv_shape)

@@ -9,7 +9,7 @@ from hf_w8a8.fusion.arguments import MASK, OddCall
 from hf_w8a8.fusion.description import Delta
 from hf_w8a8.fusion.parts import MISFIT, Parts, eps_of, linear_in
 from hf_w8a8.fusion.projection import Projection
-from hf_w8a8.kv_cache.state import TableState, plain_state_layer
+from hf_w8a8.kv_cache.state import TableState, form_of, plain_state_layer
 from hf_w8a8.layers.partial_lora import ImageTokens
 from hf_w8a8.ops.blocks import dense
 from hf_w8a8.ops.delta import convolved_inputs
@@ -55,7 +55,7 @@ class FusedDelta(NamedTuple):
         if not layer.has_previous_state[0]:
             return Recurrence(States(mask=mask), cache)
         held = layer.conv_states[0], layer.recurrent_states[0]
-        if [each if each is None else (each.shape, each.dtype, each.device) for each in held] != self._forms_for(x):
+        if list(map(form_of, held)) != self._forms_for(x):
             raise Unfusable("its cache holds states of another form")
         return Recurrence(States(*map(dense, held), mask), cache)  # type: ignore[call-arg]
 

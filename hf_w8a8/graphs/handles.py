@@ -11,7 +11,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from hf_w8a8.attention.interface import attend
 from hf_w8a8.attention.problem import Cached, Problem
 from hf_w8a8.fallback import Uncapturable
-from hf_w8a8.kv_cache.layer import MAX_GROUP, KVShape
+from hf_w8a8.kv_cache.layer import MAX_GROUP
 from hf_w8a8.kv_cache.table import Handle
 
 
@@ -32,9 +32,7 @@ def serving_handles(implementation: str) -> Iterator[None]:
         if not layer.is_blank(mask) or value.layer is not layer or further or options.get("dropout"):
             raise Uncapturable(f"its attention takes {further[0] if further else 'a mask or values of its own'}")
         kv_shape = key.kv_shape
-        if KVShape.of(query)._replace(kv_heads=kv_shape.kv_heads) != kv_shape or not kv_shape.has_kernels(
-            query.shape[1]
-        ):
+        if not kv_shape.has_kernels_for(query):
             raise Uncapturable(f"its queries differ from its keys, or more than {MAX_GROUP} heads share those")
         out = attend(Problem(module, query, Cached(layer, key.cache_ref, kv_shape), None, options))
         return out.unflatten(-1, (query.shape[1], -1)), None

@@ -49,6 +49,10 @@ class KVShape(NamedTuple):
         fits = fits and self.head_dim * max(self.dtype.itemsize, 2) <= MAX_HEAD_BYTES
         return fits and self.dtype.itemsize <= 4 and backend_for(self.device).kernels is not None
 
+    def has_kernels_for(self, queries: torch.Tensor) -> bool:
+        """For these queries [batch, heads, tokens, size], which must be like the keys but for their heads."""
+        return KVShape.of(queries)._replace(kv_heads=self.kv_heads) == self and self.has_kernels(queries.shape[1])
+
     def has_latent_kernels(self) -> bool:
         """For latents in place of keys, and rotated keys in place of values."""
         return (

@@ -20,6 +20,10 @@ Forms = Sequence[tuple[Any, ...] | None]
 _COLUMNS = Column.KEYS, Column.VALUES
 
 
+def form_of(state: torch.Tensor | None) -> tuple[Any, ...] | None:
+    return None if state is None else (state.shape, state.dtype, state.device)
+
+
 class StateLayer(LinearAttentionLayer):
     """transformers' own layer, with a spare copy of its states."""
 
@@ -32,9 +36,7 @@ class StateLayer(LinearAttentionLayer):
 
     def forms(self) -> list[Forms]:
         """For each of its pairs of states."""
-        return [
-            [each if each is None else (each.shape, each.dtype, each.device) for each in pair] for pair in self._pairs()
-        ]
+        return [list(map(form_of, pair)) for pair in self._pairs()]
 
     def table_rows(self, first: Forms | None, rest: Sequence[int]) -> list[int]:
         """One for each pair, which ends in the `rest`. A layer that begins anew is told the forms of its `first`."""
@@ -48,7 +50,7 @@ class StateLayer(LinearAttentionLayer):
                 states[index] = None if states[index] is None else dense(states[index])
                 if form is None:
                     spare[side] = None
-                elif spare[side] is None or (spare[side].shape, spare[side].dtype, spare[side].device) != form:
+                elif form_of(spare[side]) != form:
                     spare[side] = torch.empty(form[0], dtype=form[1], device=form[2])
             held = self.conv_states[index], self.recurrent_states[index], *spare
             rows += *(0 if each is None else each.data_ptr() for each in held), *rest
@@ -138,11 +140,7 @@ class TableState(LinearAttentionLayer):
             for states, form, column in zip(copies, forms, _COLUMNS, strict=True):
                 if (state := states[index]) is None and form is None:
                     continue
-                if (
-                    state is None
-                    or (state.shape, state.dtype, state.device) != form
-                    or self.has_previous_state != self._flags
-                ):
+                if form_of(state) != form or self.has_previous_state != self._flags:
                     raise Uncapturable("the step changes the form of a state")
                 kernels_for(state.device).copy(dense(state), table, column, "new state")
 
