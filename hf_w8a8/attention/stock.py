@@ -71,7 +71,7 @@ def causal_by_sdpa(problem: Problem[Causal]) -> torch.Tensor | None:
 
 def eager_function(module: torch.nn.Module) -> Any:
     """Each model's file has its own."""
-    return getattr(sys.modules[type(module).__module__], "eager_attention_forward", None)
+    return getattr(sys.modules[module.__class__.__module__], "eager_attention_forward", None)
 
 
 def own_function(problem: Problem[Dense]) -> torch.Tensor:

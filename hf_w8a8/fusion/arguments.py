@@ -109,13 +109,12 @@ class Signature(NamedTuple):
             others |= {MASK}
         has_two_caches = isinstance(arguments.get(self.cache), EncoderDecoderCache)
         shared, per_layer, positions = map(arguments.get, (SHARED, PER_LAYER, POSITIONS))
-        shares = isinstance(shared, MutableMapping)
-        width, coordinates = (
-            _width_by_token(per_layer, x),
-            _width_by_token(positions, x) * (self.cache not in self.names),
-        )
-        others |= {SHARED} if shared is not None and not shares else set()
-        others |= {PER_LAYER} if per_layer is not None and not width else set()
+        shares, width = False, 0
+        if shared is not None and not (shares := isinstance(shared, MutableMapping)):
+            others |= {SHARED}
+        if per_layer is not None and not (width := _width_by_token(per_layer, x)):
+            others |= {PER_LAYER}
+        coordinates = 0 if self.cache in self.names else _width_by_token(positions, x)
         return Form(
             x.ndim, x.shape[-1], rope_dim, x.dtype, is_eager, has_two_caches, others, shares, width, coordinates
         )

@@ -1,5 +1,6 @@
 """The step between an attention's two projections: q/k norms, RoPE, the write to the KV cache, and attention."""
 
+import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, cast
 
@@ -240,6 +241,7 @@ def bind_attention(parts: Parts, attention: Attention, is_packed: bool) -> Fused
         options["scaling"], factor = options["scaling"] * factor, 1
     if attention.sinks:
         options[SINKS] = parts.tensor(attention.sinks, (heads,))
+    module = module if attention.module else weakref.proxy(module)  # a layer holds its binding
     return FusedAttention(qkv, out, attention, module, parts.backend.kernels, layout, norms, options, factor, is_merged)
 
 

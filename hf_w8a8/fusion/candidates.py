@@ -27,6 +27,15 @@ class Candidate(NamedTuple):
         configs = (vars(module).get("config") for module in (*self.layer.modules(), *self.owners))
         return next((config for config in configs if config is not None), None)
 
+    def parts(self) -> Iterator["Candidate"]:
+        """Its children that may be layers by themselves, such as an attention or an MLP."""
+        for child in self.layer.children():
+            part = Candidate(child, (self.layer, *self.owners), False)
+            if isinstance(child, nn.ModuleList):
+                yield from part.parts()
+            elif _is_of_known_code(child) and sum(map(is_linear, child.modules())) > 1:
+                yield part
+
     def likely_forms(self) -> list[Form]:
         """The likeliest first. A call of another form gets a proof of its own."""
         layer = self.layer
@@ -51,6 +60,7 @@ class Candidate(NamedTuple):
         )
         floats = (each for module in (layer, *self.owners) for each in module.parameters() if each.is_floating_point())
         dtype = next((each.dtype for each in floats), torch.float32)
+        rope_dim *= self.is_declared or len(names) > 1  # an MLP takes nothing but its input
         is_eager = getattr(self.config, "_attn_implementation", None) == "eager"
         per_layer = vars(layer).get("hidden_size_per_layer_input") or 0
         form = Form(
@@ -74,7 +84,7 @@ def candidates(
         yield Candidate(module, owners, True)
         return
     is_listed = bool(owners) and isinstance(owners[0], nn.ModuleList | nn.ModuleDict)
-    if is_listed and original_class(module).__module__.startswith(_LIBRARIES):
+    if is_listed and _is_of_known_code(module):
         inner = (child for child in module.modules() if child is not module)
         if not any(isinstance(child, GradientCheckpointingLayer) or is_named(child) for child in inner):
             if any(map(is_linear, module.modules())):
@@ -82,3 +92,7 @@ def candidates(
             return
     for child in module.children():
         yield from candidates(child, is_named, (module, *owners))
+
+
+def _is_of_known_code(module: nn.Module) -> bool:
+    return original_class(module).__module__.startswith(_LIBRARIES)

@@ -142,7 +142,8 @@ class Branch(NamedTuple):
     """stream = stream_factor * stream + factor * after(body(before(stream))). A factor is a number or a tensor's path.
 
     A `parallel` branch reads the stream as the branch before it did. With `post_norm`, the stream itself goes through
-    `before`, which so follows the sum before it. A body that `replaces` the stream has done the addition itself.
+    `before`, which so follows the sum before it. A body that `replaces` the stream has done the addition itself,
+    or is an attention or an MLP whose layer does it.
     """
 
     before: NormStep | None

@@ -91,7 +91,7 @@ class FusedSteps:
             source = source if branch.parallel else stream
             if isinstance(body, FusedMixture):
                 is_plain_sum = step.after is step.factor is step.stream_factor is None
-                out = given.run(source, step.before, stream if is_plain_sum else None)
+                out = given.run(source, step.before, stream if is_plain_sum and not branch.replaces else None)
                 stream = out if is_plain_sum else self._add(step, out, stream)
             elif isinstance(body, nn.Module):
                 stream, returned = self._call(step, source, stream, arguments)
@@ -104,7 +104,8 @@ class FusedSteps:
                 if isinstance(given, Inputs) and given.last_only:
                     stream, source = dense(stream[:, -1:]), dense(source[:, -1:])
                 if step.after is None:
-                    stream = body.last.multiply(h, images, _times(stream, step.stream_factor), None, step.factor)
+                    addend = None if branch.replaces else _times(stream, step.stream_factor)
+                    stream = body.last.multiply(h, images, addend, None, step.factor)
                 else:
                     h = body.last.multiply(h, images)
                     stream = self._add(step, h, stream)

@@ -79,11 +79,11 @@ class Decoder(NamedTuple):
 
     def pass_on(self, cache: GrowingCache, batch: int, mask: Any, inputs: dict[str, Any], count: int = 1) -> Pass:
         """Raises `Uncapturable` unless the cache and the mask are as a pass needs them."""
-        if any(type(layer) is not GrowingLayer for layer in cache.key_layers):
+        if not {GrowingLayer}.issuperset(map(type, layers := cache.key_layers)):
             raise Uncapturable("the cache's tensors were replaced")
         if kinds_of(cache) != self.kinds:
             raise Uncapturable("the cache was not made from this model's config")
-        layers, states = cache.key_layers[: self.layers], cache.state_layers
+        layers, states = layers[: self.layers], cache.state_layers
         if len({layer.cumulative_length for layer in layers}) != 1:
             raise Uncapturable("the cache's layers differ in length")
         if any(layer.record_past for layer in states.values()):

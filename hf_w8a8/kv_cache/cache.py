@@ -15,6 +15,7 @@ from hf_w8a8.kv_cache.state import HybridLayer, StateLayer
 from hf_w8a8.kv_cache.table import CountsByItsKeys
 
 _HYBRID = HybridLayer, HybridFullLayer, HybridSlidingLayer
+_WITH_STATES = frozenset({StateLayer, HybridLayer})
 
 
 class LayerKind(NamedTuple):
@@ -32,7 +33,8 @@ class LayerKind(NamedTuple):
     @classmethod
     def of(cls, layer: Any) -> "LayerKind | None":
         """None for a layer of transformers that holds anything else."""
-        kind = type(layer)
+        if (kind := type(layer)) is GrowingLayer and layer.sliding_window is None:
+            return _FULL  # each pass asks this of each layer
         if kind is IndexedLayer or (kind.__module__, kind.__name__) == (Cache.__module__, "DynamicIndexedLayer"):
             return cls(is_indexed=True)
         has_keys = kind in (GrowingLayer, DynamicLayer, DynamicSlidingWindowLayer, *_HYBRID)
@@ -54,6 +56,9 @@ class LayerKind(NamedTuple):
     def empty(self, int8: bool) -> Any:
         state = StateLayer(number_of_states=self.states) if self.states else None
         return self.made_of(GrowingLayer(int8, self.window), state, GrowingLayer() if self.is_indexed else None)
+
+
+_FULL = LayerKind()
 
 
 class GrowingCache(CountsByItsKeys, DynamicCache):
@@ -79,6 +84,8 @@ class GrowingCache(CountsByItsKeys, DynamicCache):
     @property
     def key_layers(self) -> list[Any]:
         """What holds keys and values."""
+        if {GrowingLayer}.issuperset(map(type, self.layers)):  # each pass asks several times
+            return list(self.layers)
         found = []
         for layer in self.layers:
             if isinstance(layer, CacheLayerMixin):
@@ -100,7 +107,9 @@ class GrowingCache(CountsByItsKeys, DynamicCache):
     @property
     def state_layers(self) -> dict[int, StateLayer]:
         """By their places."""
-        held = ((place, each) for place, each in enumerate(self.layers) if type(each) in (StateLayer, HybridLayer))
+        if _WITH_STATES.isdisjoint(map(type, self.layers)):
+            return {}
+        held = ((place, each) for place, each in enumerate(self.layers) if type(each) in _WITH_STATES)
         return {place: each.state if type(each) is HybridLayer else each for place, each in held}
 
     def reorder_cache(self, beam_idx: torch.Tensor) -> None:
@@ -119,7 +128,7 @@ def _with_states_only(name: str) -> Any:
     """For a method that a hybrid model calls. Made without a config, the cache learns of it no sooner."""
 
     def method(self: GrowingCache, *args: Any, **kwargs: Any) -> Any:
-        if not any(type(layer) in (StateLayer, HybridLayer) for layer in self.layers):
+        if _WITH_STATES.isdisjoint(map(type, self.layers)):
             raise ValueError(
                 f"This model's cache holds more than keys and values. Pass {type(self).__name__}(model.config)."
             )

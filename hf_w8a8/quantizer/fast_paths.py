@@ -13,7 +13,7 @@ from hf_w8a8.compat.class_swap import mix_in, original_class, remove_mixins
 from hf_w8a8.config import W8A8Config
 from hf_w8a8.fallback import log_once
 from hf_w8a8.fusion import switch
-from hf_w8a8.fusion.candidates import candidates
+from hf_w8a8.fusion.candidates import Candidate, candidates
 from hf_w8a8.fusion.description import Attention, Delta, Latent
 from hf_w8a8.fusion.family import DecoderFamily
 from hf_w8a8.fusion.proof.prover import Findings
@@ -57,17 +57,46 @@ def switch_on(model: nn.Module, config: W8A8Config) -> None:
 def _fuse_layers(model: nn.Module) -> None:
     findings = Findings()
     for candidate in candidates(model, description_of):
-        layer, family = candidate.layer, description_of(candidate.layer)
-        if not _has_int8_layers(layer):
+        layer = candidate.layer
+        if not (reason := _fuse(candidate, findings)):
             continue
-        homes = original_class(layer).__module__, *(family.borrows_from if family else ())
-        declared = family if describes_fusion(family) else None
-        fusion = switch.Fusion(declared, homes, (forms := candidate.likely_forms())[0], candidate.config, findings)
-        if reason := switch.fuse(layer, fusion, forms):
-            if not candidate.is_declared:
-                switch.forget(layer)
-            elif family or (fusion.signature and fusion.signature.cache in fusion.signature.names):
-                log_once(f"{type(layer).__name__} runs unfused: {reason}")
+        if not candidate.is_declared:
+            switch.forget(layer)
+            continue
+        _fuse_parts(candidate, findings)
+        parts, signature = _fused_parts(layer), vars(layer)[switch.FUSION].signature
+        is_expected = description_of(layer) or (signature and signature.cache in signature.names)
+        if is_expected and not _are_all_of(layer, parts):
+            but_for = f", but for its {' and '.join(parts)}" if parts else ""
+            log_once(f"{type(layer).__name__} runs unfused{but_for}: {reason}")
+
+
+def _fuse(candidate: Candidate, findings: Findings) -> str | None:
+    """Gives the reason if no description holds."""
+    layer, family = candidate.layer, description_of(candidate.layer)
+    if not _has_int8_layers(layer):
+        return None
+    homes = original_class(layer).__module__, *(family.borrows_from if family else ())
+    declared, forms = family if describes_fusion(family) else None, candidate.likely_forms()
+    return switch.fuse(layer, switch.Fusion(declared, homes, forms[0], candidate.config, findings), forms)
+
+
+def _fuse_parts(candidate: Candidate, findings: Findings) -> None:
+    """A layer that is no sum of branches may still hold an attention or an MLP that we know."""
+    for part in candidate.parts():
+        if _fuse(part, findings):
+            switch.forget(part.layer)
+            _fuse_parts(part, findings)
+
+
+def _fused_parts(layer: nn.Module) -> dict[str, nn.Module]:
+    return {path: part for path, part in layer.named_modules() if path and switch.fusion_of(part)}
+
+
+def _are_all_of(layer: nn.Module, parts: dict[str, nn.Module]) -> bool:
+    """Whether no INT8 layer lies outside the parts."""
+    inside = {module for part in parts.values() for module in part.modules()}
+    return bool(parts) and inside.issuperset(filter(_is_int8, layer.modules()))
 
 
 def switch_off(model: nn.Module) -> None:
@@ -109,17 +138,29 @@ def _describe_fusion(model: nn.Module) -> str:
     fused, total, remarks = 0, 0, Counter[str]()
     for candidate in candidates(model, description_of):
         reason: str | None = "fuse=False, or no INT8 layer in it"
-        called: list[str] = []
-        if fusion := switch.fusion_of(candidate.layer):
-            reason, called = fusion.state(candidate.layer)
+        notes: list[str] = []
+        if switch.fusion_of(candidate.layer):
+            reason, notes = _state_of(candidate.layer)
         elif not candidate.is_declared:
             continue
         fused, total = fused + (reason is None), total + 1
-        remarks.update([reason] if reason else [f"{path} is called as it is" for path in dict.fromkeys(called)])
+        remarks.update(filter(None, [reason, *notes]))
     if not total:
         return "none (it has no layers of residual branches that we know)"
     causes = "; ".join(f"{count} x {remark}" for remark, count in remarks.items())
     return f"{fused} of {total}" + (f" ({causes})" if causes else "")
+
+
+def _state_of(layer: nn.Module, prefix: str = "") -> tuple[str | None, list[str]]:
+    """Why a layer is not fused whole, and what else to say of it."""
+    reason, called = vars(layer)[switch.FUSION].state(layer)
+    notes = [f"{prefix}{path} is called as it is" for path in dict.fromkeys(called)]
+    states = {path: (part, *_state_of(part, f"{path}.")) for path, part in _fused_parts(layer).items()}
+    running = {path: part for path, (part, obstacle, _) in states.items() if not obstacle}
+    notes += (note for _, _, of_part in states.values() for note in of_part)
+    if _are_all_of(layer, running):
+        return None, notes
+    return reason, [f"{path} is fused by itself" for path in running] + notes
 
 
 def _describe_cache(model: PreTrainedModel) -> str:
@@ -185,4 +226,8 @@ def _serves_batches(mixer: Any) -> bool:
 
 
 def _has_int8_layers(module: nn.Module) -> bool:
-    return any(isinstance(child, W8A8Linear | W8A8Experts) for child in module.modules())
+    return any(map(_is_int8, module.modules()))
+
+
+def _is_int8(module: nn.Module) -> bool:
+    return isinstance(module, W8A8Linear | W8A8Experts)

@@ -69,7 +69,7 @@ class _Search:
         for kept, (after, added), factor in product(self._factors, self._norms_of(out), self._factors):
             total = self._factors[kept] * stream + self._factors[factor] * added
             yield branch._replace(after=after, factor=factor, stream_factor=kept), total
-        if body.description is None:
+        if body.description is None or len(self.bodies) == 1:
             yield branch._replace(replaces=True), out
 
     def _norms_of(self, x: torch.Tensor) -> Iterator[tuple[NormStep | None, torch.Tensor]]:
