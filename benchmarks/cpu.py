@@ -21,12 +21,22 @@ def float_model(random_weights):
     return AutoModelForCausalLM.from_config(config).eval()
 
 
+def add_path_options(parser):
+    parser.add_argument("--without-extension", action="store_true", help="as if the C extension were not built")
+    parser.add_argument("--instructions", choices=cpu.instruction_sets(), help="in place of the fastest")
+    return parser
+
+
+def choose_path(arguments):
+    cpu.EXTENSION_IS_BUILT &= not arguments.without_extension
+    if arguments.instructions:
+        cpu.instruction_sets = lambda: [arguments.instructions]
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--random-weights", action="store_true")
-    parser.add_argument("--without-extension", action="store_true", help="as if the C extension were not built")
-    arguments = parser.parse_args()
-    cpu.EXTENSION_IS_BUILT &= not arguments.without_extension
+    choose_path(arguments := add_path_options(parser).parse_args())
 
     start("cpu")
     original = float_model(arguments.random_weights)

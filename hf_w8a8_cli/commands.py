@@ -50,7 +50,7 @@ class Quantize(ModelCommand):
 
 @dataclass(kw_only=True)
 class Check(ModelCommand):
-    """Compare a float language model with its INT8 version, on your text and this machine."""
+    """Compare a float language or embedding model with its INT8 version, on your text and this machine."""
 
     text: Annotated[Path, Option(metavar="FILE", help="A few pages like those the model will see, or a data set.")]
     text_column: TextColumn = None

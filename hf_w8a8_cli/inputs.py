@@ -3,11 +3,14 @@
 import contextlib
 import os
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import transformers
 from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig
+from transformers.utils import cached_file
 
+from hf_w8a8.checkpoint import sentence_models
 from hf_w8a8.checkpoint.hub import folder_or_repository
 from hf_w8a8.config import W8A8Config
 
@@ -70,24 +73,43 @@ def model_class(config: PreTrainedConfig) -> Any:
     raise ValueError(f"transformers has no model class for a checkpoint of type {config.model_type!r}.")
 
 
-class LanguageModel:
-    """A checkpoint that predicts the next token. All that needs no weights is checked before they are read."""
+class Checkpoint:
+    """All that needs no weights is checked before they are read."""
 
     def __init__(self, model: str, revision: str | None, trust_remote_code: bool) -> None:
         self.name, self.config = model_name(model), read_config(model, revision, trust_remote_code)
-        self._hub = {"revision": revision, "trust_remote_code": trust_remote_code}
+        self.hub: dict[str, Any] = {"revision": revision, "trust_remote_code": trust_remote_code}
         self._class = model_class(self.config)
-        generates = self._class in _AUTO_CLASSES[:2] or hasattr(self._class, "generate")
-        if self.config.is_encoder_decoder or not generates:
+
+    def check_generates(self, also_taken: str = "") -> None:
+        if self.config.is_encoder_decoder or not self._generates:
             kind = (self.config.architectures or [self.config.model_type])[0]
-            raise ValueError(f"This command takes a causal language model, with or without images, and not {kind}.")
+            raise ValueError(
+                f"This command takes a causal language model, with or without images, {also_taken}and not {kind}."
+            )
+
+    @property
+    def embeds(self) -> bool:
+        """Whether it has a pooling of sentence-transformers, or is a text encoder without a head for a task."""
+        lenient = {"revision": self.hub["revision"], "_raise_exceptions_for_missing_entries": False}
+        modules = cached_file(self.name, sentence_models.MODULES, **lenient)
+        if modules and sentence_models.pools(Path(modules)):
+            return True
+        is_bare = all(name.endswith(("Model", "ForMaskedLM")) for name in self.config.architectures or ())
+        return (
+            is_bare and hasattr(self.config, "vocab_size") and not (self._generates or self.config.is_encoder_decoder)
+        )
+
+    @property
+    def _generates(self) -> bool:
+        return self._class in _AUTO_CLASSES[:2] or hasattr(self._class, "generate")
 
     @property
     def context_length(self) -> int | None:
         return getattr(self.config.get_text_config(), "max_position_embeddings", None)
 
     def read(self, auto: Any, **kwargs: Any) -> Any:
-        return auto.from_pretrained(self.name, **self._hub, **kwargs)
+        return auto.from_pretrained(self.name, **self.hub, **kwargs)
 
     def tokenizer(self) -> Any:
         missing = f"{self.name} has no tokenizer that loads. Save the model's tokenizer beside it."
@@ -95,7 +117,8 @@ class LanguageModel:
             tokenizer = self.read(AutoTokenizer)
         except ValueError as error:
             raise ValueError(f"{missing} {error}") from error
-        if not tokenizer("a", add_special_tokens=False).input_ids:  # what transformers makes of some such folders
+        # That is what transformers makes of some such folders.
+        if not tokenizer("a", add_special_tokens=False).input_ids or len(tokenizer) <= len(tokenizer.all_special_ids):
             raise ValueError(missing)
         return tokenizer
 

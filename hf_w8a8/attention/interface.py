@@ -12,17 +12,22 @@ from hf_w8a8.attention.problem import Absorbed, Cached, Causal, Codes, Dense, Me
 BACKENDS: dict[type, tuple[Callable[[Problem[Any]], torch.Tensor | None], ...]] = {
     Cached: (kernels.decode,),
     Absorbed: (kernels.decode_latents,),
-    Dense: (kernels.causal_prefill, stock.sdpa_without_cudnn, stock.own_function),
+    Dense: (kernels.on_the_cpu, kernels.causal_prefill, stock.sdpa_without_cudnn, stock.own_function),
     Causal: (
         lambda problem: kernels.causal_at_one_size(attend, problem),
         kernels.causal_on_hopper,
         stock.causal_by_sdpa,
         kernels.causal_as_packed,
     ),
-    Merged: (kernels.segments, stock.own_function_by_segment),
+    Merged: (kernels.segments, lambda problem: stock.by_segment(_attend_to_segment, problem)),
     Packed: (kernels.paged_decode, kernels.packed_prefill),
     Codes: (kernels.on_codes, stock.definition_on_codes),
 }
+
+
+def _attend_to_segment(problem: Problem[Dense]) -> torch.Tensor:
+    """Images repeat their shapes, so cuDNN's plans pay."""
+    return attend(problem) if problem.cpu_kernel else stock.own_function(problem)
 
 
 def attend(problem: Problem[Any]) -> torch.Tensor:

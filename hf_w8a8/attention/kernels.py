@@ -8,6 +8,8 @@ import torch
 import torch.nn.functional as F
 
 from hf_w8a8.attention.problem import (
+    BIAS,
+    SINKS,
     Absorbed,
     Cached,
     Causal,
@@ -26,7 +28,7 @@ from hf_w8a8.kv_cache.table import locate_mask
 from hf_w8a8.ops.dispatch import backend_for, kernels_for
 
 # What changes the result of transformers' attention functions, besides the scaling and causality.
-_VARIANTS = ("position_bias", "softcap", "sliding_window", "s_aux", "cu_seq_lens_q")
+_VARIANTS = (BIAS, "softcap", "sliding_window", SINKS, "cu_seq_lens_q")
 
 
 def decode(problem: Problem[Cached]) -> torch.Tensor:
@@ -92,7 +94,7 @@ def causal_prefill(problem: Problem[Dense]) -> torch.Tensor | None:
         return None
     if backend_for(queries.device).attend_causally is None:
         return None
-    if options.get("softcap") is not None or options.get("position_bias") is not None or not problem.is_causal:
+    if options.get("softcap") is not None or options.get(BIAS) is not None or not problem.is_causal:
         return None
     if type(keys) is not torch.Tensor or type(values) is not torch.Tensor:
         return None
@@ -101,6 +103,32 @@ def causal_prefill(problem: Problem[Dense]) -> torch.Tensor | None:
     if heads % kv_heads or any((item.shape, item.dtype, item.device) != expected for item in (keys, values)):
         return None
     return _on_hopper(problem, keys, values)
+
+
+def on_the_cpu(problem: Problem[Dense]) -> torch.Tensor | None:
+    """What SDPA or the eager function computes. Both take a window from the mask."""
+    queries, (keys, values), mask, options = problem.queries, problem.context, problem.mask, problem.options
+    name, bias = problem.implementation, options.get(BIAS)
+    if not (problem.cpu_kernel and name in ("sdpa", "eager") and is_standard(name)):
+        return None
+    if options.get("dropout") or options.get("softcap") is not None or options.get(SINKS) is not None:
+        return None
+    # The kernel takes bare addresses.
+    given = [each for each in (queries, keys, values, mask, bias) if each is not None]
+    if not all(type(each) is torch.Tensor and each.is_cpu and each.ndim == 4 for each in given):
+        return None
+    (batch, heads, tokens, size), (_, kv_heads, length, _) = queries.shape, keys.shape
+    is_causal = mask is None and name == "sdpa" and tokens > 1 and bool(problem.is_causal)
+    if mask is not None and (mask.dtype is not torch.bool or name == "eager"):
+        mask, bias = None, mask if bias is None else bias + mask
+    elif mask is not None and bias is not None and not mask.any(-1).all():
+        return None  # transformers then gives a query that sees no key the mean of all
+    fits = keys.shape == values.shape == (batch, kv_heads, length, size) and heads % kv_heads == 0
+    are_floats = all(each is None or each.dtype is torch.float32 for each in (queries, keys, values, bias))
+    is_spanned = all(each is None or each.shape[3] == length for each in (mask, bias))
+    if not (fits and are_floats and is_spanned) or (is_causal and tokens != length):
+        return None
+    return problem.cpu_kernel(queries, keys, values, mask, bias, problem.scaling, is_causal)
 
 
 def _on_hopper(problem: Problem[Any], keys: torch.Tensor, values: torch.Tensor) -> torch.Tensor | None:

@@ -10,11 +10,11 @@ from hf_w8a8.compat.known_code import why_unknown_attention
 from hf_w8a8.fallback import Uncapturable
 from hf_w8a8.kv_cache.layer import GrowingLayer, KVShape
 from hf_w8a8.kv_cache.table import StandInLayer
-from hf_w8a8.ops.protocols import Kernels
+from hf_w8a8.ops.protocols import CpuAttention, Kernels
 from hf_w8a8_kernels.operands import CacheRef, Expansion
 
 Context = TypeVar("Context")
-SINKS = "s_aux"
+SINKS, BIAS = "s_aux", "position_bias"
 
 
 @dataclass(slots=True)
@@ -31,6 +31,7 @@ class Problem(Generic[Context]):
     options: dict[str, Any]
     last_only: bool = False
     implementation: str = ""  # the module's, unless given
+    cpu_kernel: CpuAttention | None = None  # where the caller may round otherwise than the model's own code
 
     def __post_init__(self) -> None:
         self.implementation = self.implementation or self.module.config._attn_implementation

@@ -1,12 +1,14 @@
 """The backends that run on torch: SDPA, the model's own attention function, and the definition on codes."""
 
 import sys
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from hf_w8a8.attention.problem import Causal, Codes, Dense, Merged, Problem, is_plainly_causal, is_standard
+from hf_w8a8.attention.problem import BIAS, Causal, Codes, Dense, Problem, is_plainly_causal, is_standard
 from hf_w8a8.compat.private import efficient_attention, flash_attention, why_missing
 from hf_w8a8.fallback import Uncapturable
 from hf_w8a8.ops.int8_attention import attend_codes
@@ -23,7 +25,7 @@ def sdpa_without_cudnn(problem: Problem[Dense]) -> torch.Tensor | None:
     queries, (keys, values), mask = problem.queries, problem.context, problem.mask
     if not queries.is_cuda or problem.implementation != "sdpa" or not is_standard("sdpa"):
         return None
-    if any(problem.options.get(name) is not None for name in ("softcap", "position_bias")):
+    if any(problem.options.get(name) is not None for name in ("softcap", BIAS)):
         return None
     batch, heads, count, size = queries.shape
     expected = queries.dtype, queries.device, size
@@ -80,12 +82,12 @@ def own_function(problem: Problem[Dense]) -> torch.Tensor:
     return out.reshape(len(problem.queries), problem.queries.shape[2], -1)
 
 
-def own_function_by_segment(problem: Problem[Merged]) -> torch.Tensor:
+def by_segment(attend_densely: Callable[[Problem[Any]], torch.Tensor], problem: Problem[Any]) -> torch.Tensor:
     (qkv, bounds, _), heads = problem.context, problem.queries.shape[1]
 
     def attend(batch: torch.Tensor) -> torch.Tensor:
         queries, keys, values = batch.unflatten(-1, (3, heads, -1)).permute(2, 0, 3, 1, 4)
-        return own_function(Problem(problem.module, queries, Dense(keys, values), problem.mask, problem.options))
+        return attend_densely(replace(problem, queries=queries, context=Dense(keys, values)))
 
     if bounds is None:
         return attend(qkv)

@@ -9,6 +9,7 @@ import yaml
 from huggingface_hub import ModelCard, ModelCardData
 from transformers import PreTrainedModel
 
+from hf_w8a8.checkpoint import sentence_models
 from hf_w8a8.conversion.result import EXPORTED, Converted
 from hf_w8a8.conversion.source import CARD_NAME, Source
 
@@ -56,7 +57,9 @@ def inherited_metadata(source: Source) -> dict[str, Any]:
 
 def write_card(folder: Path, source: Source, model: PreTrainedModel, result: Converted, location: str) -> None:
     """`location` is what readers pass to `from_pretrained`."""
-    data = ModelCardData(**inherited_metadata(source), library_name="transformers", tags=["w8a8", "int8", "hf_w8a8"])
+    wrapper = sentence_models.loading_class(folder)
+    library = "sentence-transformers" if wrapper else "transformers"
+    data = ModelCardData(**inherited_metadata(source), library_name=library, tags=["w8a8", "int8", "hf_w8a8"])
     base = "a float model"
     if source.repository:  # the Hub allows no markup in these names
         data.base_model, data["base_model_relation"] = source.repository, "quantized"
@@ -72,7 +75,7 @@ def write_card(folder: Path, source: Source, model: PreTrainedModel, result: Con
         kind=result.model_class,
         base=base,
         base_card=base_card,
-        usage=_usage(model, location),
+        usage=_usage(model, location, wrapper),
         engines=_engines(result) if result.format == EXPORTED else "",
         settings="\n".join(f"{name} = {value!r}" for name, value in (settings | result.settings).items()),
         before=result.bytes_before / 2**20,
@@ -92,13 +95,15 @@ def _engines(result: Converted) -> str:
     return "\nIt is in the compressed-tensors format, which vLLM reads without hf_w8a8.\n"
 
 
-def _usage(model: PreTrainedModel, location: str) -> str:
+def _usage(model: PreTrainedModel, location: str, wrapper: str | None) -> str:
+    """The `wrapper` of sentence-transformers adds the pooling, which transformers would leave out."""
     package, name, options = type(model).__module__.partition(".")[0], type(model).__name__, ""
     if package != "transformers":
         name = "AutoModelForCausalLM" if model.can_generate() else "AutoModel"
         options = ", trust_remote_code=True" if package != "hf_w8a8" else ""
-    return (
-        "import hf_w8a8  # registers the quantizer\n"
-        f"from transformers import {name}\n\n"
-        f"model = {name}.from_pretrained({location!r}, device_map='auto'{options})"
+    load = (
+        f"from transformers import {name}\n\nmodel = {name}.from_pretrained({location!r}, device_map='auto'{options})"
     )
+    if wrapper:
+        load = f"from sentence_transformers import {wrapper}\n\nmodel = {wrapper}({location!r}{options})"
+    return f"import hf_w8a8  # registers the quantizer\n{load}"

@@ -9,7 +9,7 @@ from transformers import EncoderDecoderCache
 
 from hf_w8a8.attention.int8_module import SCALES, Int8Attention
 from hf_w8a8.attention.interface import attend
-from hf_w8a8.attention.problem import SINKS, Cached, Causal, Dense, Merged, Problem, is_standard
+from hf_w8a8.attention.problem import BIAS, SINKS, Cached, Causal, Dense, Merged, Problem, is_standard
 from hf_w8a8.compat.cache import update_cache
 from hf_w8a8.fallback import Uncapturable, Unfusable
 from hf_w8a8.fusion.arguments import ANGLES, BOUNDS, MASK, SHARED, OddCall
@@ -22,7 +22,7 @@ from hf_w8a8.kv_cache.table import Handle, PromptLayer, StandInLayer, can_read_m
 from hf_w8a8.layers.partial_lora import ImageTokens
 from hf_w8a8.ops.blocks import dense, values_of
 from hf_w8a8.ops.linear import FLOAT_TYPES
-from hf_w8a8.ops.protocols import Kernels
+from hf_w8a8.ops.protocols import CpuAttention, Kernels
 from hf_w8a8_kernels.operands import CacheRef, Growth, HeadLayout, Norm, Quantized, Rope, Weights
 
 
@@ -52,6 +52,7 @@ class FusedAttention(NamedTuple):
     options: dict[str, Any]
     query_factor: float
     is_merged: bool
+    cpu_kernel: CpuAttention | None
 
     def for_call(self, x: torch.Tensor, arguments: dict[str, Any], cache: Any, last_only: bool) -> Inputs:
         return inputs_for(self.description, self.options, x, arguments, cache, last_only)
@@ -66,7 +67,9 @@ class FusedAttention(NamedTuple):
         if norms and self.description.across_heads:
             self.first.ops.norm_in_place(qkv, norms)
             norms = None
-        out = attend(self._as_merged(qkv, inputs) if self.is_merged else self._by_heads(qkv, norms, inputs))
+        problem = self._as_merged(qkv, inputs) if self.is_merged else self._by_heads(qkv, norms, inputs)
+        problem.cpu_kernel = self.cpu_kernel
+        out = attend(problem)
         if inputs.last_only:
             out, qkv = out[:, -1:], qkv[:, -1:]
         if not self.layout.gated:
@@ -91,6 +94,7 @@ class FusedAttention(NamedTuple):
         if self.description.borrows:
             return self._on_borrowed(qkv, norms, inputs)
         can_write = kernels and inputs.cache is not None and kv_shape.has_kernels(layout.heads)
+        can_write = can_write and inputs.options.get(BIAS) is None  # the decode kernel adds none
         layer = kernel_layer(inputs.cache, module.layer_idx) if can_write else None
         if isinstance(layer, StandInLayer):
             return self._on_stand_in(qkv, norms, inputs, layer, kv_shape)
@@ -164,6 +168,9 @@ class FusedAttention(NamedTuple):
     ) -> Sequence[torch.Tensor]:
         """Queries, keys and values, [batch, heads, tokens, size] each. With a `cache_ref`, that is written too."""
         layout = self.layout
+        if inputs.cache is inputs.rope is norms is None and layout == HeadLayout(layout.heads, layout.kv_heads):
+            heads = qkv.view(*qkv.shape[:2], layout.stored, -1).transpose(1, 2)
+            return heads.split_with_sizes([layout.heads, layout.kv_heads, layout.kv_heads], 1)
         if self.kernels and cache_ref:
             heads = self.kernels.queries_and_keys(qkv, layout, inputs.rope, norms, cache_ref, int8)
         else:
@@ -242,7 +249,8 @@ def bind_attention(parts: Parts, attention: Attention, is_packed: bool) -> Fused
     if attention.sinks:
         options[SINKS] = parts.tensor(attention.sinks, (heads,))
     module = module if attention.module else weakref.proxy(module)  # a layer holds its binding
-    return FusedAttention(qkv, out, attention, module, parts.backend.kernels, layout, norms, options, factor, is_merged)
+    kernels, on_cpu = parts.backend.kernels, parts.backend.attend_on_cpu if parts.uses_kernels else None
+    return FusedAttention(qkv, out, attention, module, kernels, layout, norms, options, factor, is_merged, on_cpu)
 
 
 def _on_codes(parts: Parts, attention: Attention, qkv: Projection, out: Projection) -> AttentionOnCodes:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-from transformers import GradientCheckpointingLayer
+from transformers import GradientCheckpointingLayer, PreTrainedModel
 
 from hf_w8a8.compat.class_swap import original_class
 from hf_w8a8.fusion.arguments import BOUNDS, SHARED, Form, parameters_of
@@ -26,6 +26,12 @@ class Candidate(NamedTuple):
         """That of its attention."""
         configs = (vars(module).get("config") for module in (*self.layer.modules(), *self.owners))
         return next((config for config in configs if config is not None), None)
+
+    @property
+    def encodes_text(self) -> bool:
+        models = [owner for owner in self.owners if isinstance(owner, PreTrainedModel)]
+        names = (each.name for model in models[:1] for each in parameters_of(original_class(model)))
+        return "input_ids" in names and not any(model.can_generate() for model in models)
 
     def parts(self) -> Iterator["Candidate"]:
         """Its children that may be layers by themselves, such as an attention or an MLP."""

@@ -29,7 +29,7 @@ from hf_w8a8.fusion.parts import Parts
 from hf_w8a8.fusion.proof.prover import Findings, Proof, first_that_runs, prove
 from hf_w8a8.fusion.settings import Settings
 from hf_w8a8.layers.partial_lora import IMAGE_TOKENS
-from hf_w8a8.ops.dispatch import backend_for
+from hf_w8a8.ops.dispatch import Backend, backend_for
 
 FUSION = "_w8a8_fusion"  # the attribute of a layer that holds its `Fusion`
 
@@ -73,6 +73,7 @@ class Fusion:
     form: Form
     config: Any
     findings: Findings
+    encodes_text: bool
     obstacle: str | None = None
     signature: Signature | None = None
     proofs: dict[Form, Proof] = field(default_factory=dict)
@@ -116,7 +117,7 @@ class Fusion:
             backend,
             form.dtype,
             device,
-            backend.kernels is not None,
+            backend.kernels is not None or self._takes_cpu_kernels(backend, form),
             proof.rounded_apart,
             with_images,
             wrappers_of(children),
@@ -125,6 +126,10 @@ class Fusion:
         self.bindings[key] = Binding(steps, unchanged, proof.settings)
         holders.add(self)
         return steps
+
+    def _takes_cpu_kernels(self, backend: Backend, form: Form) -> bool:
+        """They round otherwise than torch. `generate` would magnify that into other tokens, so they serve encoders."""
+        return backend.attend_on_cpu is not None and form.dtype is torch.float32 and self.encodes_text
 
     def proved(self, layer: nn.Module, form: Form) -> tuple[Description, Proof, dict[str, Any]]:
         """With the layer's children. Raises `Unfusable`."""

@@ -1,4 +1,4 @@
-"""CUDA graphs for an image tower. On a few images, launching its kernels takes far longer than running them."""
+"""CUDA graphs for an image tower or another encoder. On few inputs, kernels take longer to launch than to run."""
 
 import functools
 import math
@@ -29,24 +29,38 @@ class GraphedTower(OwnsGraphs):
         tensors = {name: value for name, value in arguments.items() if torch.is_tensor(value)}
         if tensors and all(map(is_on_the_kernels, tensors.values())):
             first = next(iter(tensors.values()))
-            tokens = _count_tokens(self.config, first)
-            if 0 < tokens * _width(self.config) ** 2 <= MAX_WORK:
+            if is_bound_by_the_host(self.config, tokens := _count_tokens(self.config, first)):
                 with attempt(self, "the image tower"):
                     check_mode(first.device)
-                    graphs, key = graphs_of(self), _key_of(self, tokens, first.device, arguments)
-                    if graphs.is_due(key):
-                        call = functools.partial(_call, plain, arguments, list(tensors))
-                        capture = functools.partial(CapturedCall, self, call, list(tensors.values()))
-                        with graphs.replay_at_once(self, key, capture, *tensors.values()) as outputs:
-                            return _cloned(outputs)
+                    check_encoder(self, arguments)
+                    if (outputs := replayed(self, plain, arguments, tokens, torch.clone)) is not None:
+                        return outputs
         return plain(*args, **kwargs)
 
 
-def _cloned(outputs: Any) -> Any:
-    clone = tree_map_only(torch.Tensor, torch.clone, outputs)
+def is_bound_by_the_host(config: Any, tokens: int) -> bool:
+    return 0 < tokens * _width(config) ** 2 <= MAX_WORK
+
+
+def replayed(
+    encoder: Any, plain: Callable[..., Any], arguments: dict[Any, Any], tokens: int, own: Callable[[torch.Tensor], Any]
+) -> Any:
+    """None on a form's first call. `own` copies a tensor out of the graph. Positional `arguments` have numbers."""
+    tensors = {name: value for name, value in arguments.items() if torch.is_tensor(value)}
+    graphs, key = graphs_of(encoder), _key_of(encoder, tokens, next(iter(tensors.values())).device, arguments)
+    if not graphs.is_due(key):
+        return None
+    call = functools.partial(_call, plain, arguments, list(tensors))
+    capture = functools.partial(CapturedCall, encoder, call, list(tensors.values()))
+    with graphs.replay_at_once(encoder, key, capture, *tensors.values()) as outputs:
+        return mapped(own, outputs)
+
+
+def mapped(function: Callable[[torch.Tensor], Any], outputs: Any) -> Any:
+    result = tree_map_only(torch.Tensor, function, outputs)
     for name in outputs if isinstance(outputs, OrderedDict) else ():  # a rebuilt output has its class's order
-        clone.move_to_end(name)
-    return clone
+        result.move_to_end(name)
+    return result
 
 
 def _width(config: Any) -> int:
@@ -61,14 +75,17 @@ def _count_tokens(config: Any, first: torch.Tensor) -> int:
     return len(first) * first.shape[2:].numel() // (patch**2 if isinstance(patch, int) else math.prod(patch))
 
 
-def _key_of(tower: Any, tokens: int, device: torch.device, arguments: dict[Any, Any]) -> Key:
-    config = tower.config
-    if arguments.get("output_attentions") or config.output_attentions:
+def check_encoder(tower: Any, arguments: dict[Any, Any]) -> None:
+    if arguments.get("output_attentions") or tower.config.output_attentions:
         raise Uncapturable("output_attentions is set")
     if is_replica(tower):
         raise Uncapturable("it is a replica of nn.DataParallel")
     if recorded_outputs() and not isinstance(tower, PreTrainedModel):
         raise Uncapturable("the model around it records its layers' outputs")
+
+
+def _key_of(tower: Any, tokens: int, device: torch.device, arguments: dict[Any, Any]) -> Key:
+    config = tower.config
     forms = tuple((name, _form_of(name, value)) for name, value in arguments.items())
     kept = 0
     if arguments.get("output_hidden_states", config.output_hidden_states):

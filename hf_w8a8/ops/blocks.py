@@ -159,10 +159,21 @@ class TorchBlocks:
         """
         if scales.ndim == 1:
             scales = scales.expand(*codes.shape[:-1], 1).contiguous()
+        if factor is None:
+            return self._products(codes, scales, parts, dtype, addend)
+        out = self._products(codes, scales, parts, dtype, None).mul_(factor)
+        return out if addend is None else out.add_(addend)
+
+    def _products(
+        self,
+        codes: torch.Tensor,
+        scales: torch.Tensor,
+        parts: Sequence[Weights],
+        dtype: torch.dtype,
+        addend: torch.Tensor | None,
+    ) -> torch.Tensor:
         outputs = [self._matmul(codes, scales, *part, dtype) for part in parts]
         out = outputs[0] if len(parts) == 1 else torch.cat(outputs, -1)
-        if factor is not None:
-            out.mul_(factor)
         return out if addend is None else out.add_(addend)
 
     def project_to_codes(

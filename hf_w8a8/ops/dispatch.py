@@ -10,7 +10,16 @@ from hf_w8a8.fallback import describe_error, logger
 from hf_w8a8.ops import cpu, reference
 from hf_w8a8.ops.blocks import TorchBlocks
 from hf_w8a8.ops.experts import TorchExperts
-from hf_w8a8.ops.protocols import BlockOps, CausalAttention, ExpertOps, Kernels, Linear, Matmul, QuantizeRows
+from hf_w8a8.ops.protocols import (
+    BlockOps,
+    CausalAttention,
+    CpuAttention,
+    ExpertOps,
+    Kernels,
+    Linear,
+    Matmul,
+    QuantizeRows,
+)
 
 
 class Backend(NamedTuple):
@@ -21,6 +30,7 @@ class Backend(NamedTuple):
     why_slower: str | None = None
     kernels: Kernels | None = None
     attend_causally: CausalAttention | None = None  # on Hopper alone
+    attend_on_cpu: CpuAttention | None = None  # a backend that has it also has kernels for norms and activations
 
     def __str__(self) -> str:
         return f"{self.name} ({self.why_slower})" if self.why_slower else self.name
@@ -107,14 +117,18 @@ def _checked_kernel_backend(device: torch.device, major: int, name: str) -> Back
     return kernel_backend(name, None, attend_causally)
 
 
+def x86_backend(instructions: str, onednn: bool = False) -> Backend:
+    blocks, name = cpu.X86Blocks(instructions, onednn), f"{instructions} kernels" + " and oneDNN's product" * onednn
+    linear = in_two_steps(blocks.quantize_rows, blocks.matmul)
+    return Backend(name, linear, blocks, TorchExperts(blocks.matmul), attend_on_cpu=blocks.attend)
+
+
 def _cpu_backend() -> Backend:
-    if not cpu.has_avx2():
+    if not cpu.has("avx2", "fma3"):
         return _torch_backend("the CPU kernels need an x86-64 processor with AVX2")
+    if usable := cpu.instruction_sets():
+        return x86_backend(usable[-1], cpu.has("amx_int8") and cpu.has_exact_onednn_product())
     not_built = "the C extension is not built: reinstall where a C compiler with OpenMP is present"
-    if cpu.has_exact_vnni_product():
-        if cpu.EXTENSION_IS_BUILT:
-            return _stepwise_backend("AVX2 kernels and oneDNN's VNNI product", cpu.quantize_rows, cpu.matmul_vnni)
-        return _stepwise_backend("oneDNN's VNNI product", reference.quantize_rows, cpu.matmul_vnni, not_built)
-    if cpu.EXTENSION_IS_BUILT:
-        return _stepwise_backend("AVX2 kernels", cpu.quantize_rows, cpu.matmul_avx2)
+    if cpu.has_exact_onednn_product():
+        return _stepwise_backend("oneDNN's product", reference.quantize_rows, cpu.matmul_onednn, not_built)
     return _torch_backend(not_built)

@@ -283,6 +283,23 @@ class Kernels(Protocol):
     def steady_weights(self, are_steady: bool = True) -> AbstractContextManager[None]: ...
 
 
+class CpuAttention(Protocol):
+    def __call__(
+        self,
+        queries: torch.Tensor,
+        keys: torch.Tensor,
+        values: torch.Tensor,
+        mask: torch.Tensor | None,
+        bias: torch.Tensor | None,
+        scaling: float,
+        is_causal: bool,
+    ) -> torch.Tensor:
+        """float32 [batch, heads, tokens, size] to [batch, tokens, heads * size]. Keys and values may have fewer heads.
+
+        The bool `mask` and the `bias` broadcast to the scores. If it `is_causal`, there is a key for each query.
+        """
+
+
 class CausalAttention(Protocol):
     def __call__(
         self, queries: Tensor, keys: Tensor, values: Tensor, scaling: float, last_only: bool = False

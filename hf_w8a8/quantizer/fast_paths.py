@@ -2,6 +2,7 @@
 
 import warnings
 from collections import Counter
+from collections.abc import Iterator
 from typing import Any
 
 from torch import nn
@@ -23,6 +24,7 @@ from hf_w8a8.generation.decoder import fusions_of, unsupported_state
 from hf_w8a8.generation.text_model import GraphedText
 from hf_w8a8.graphs.cache import graphs_of
 from hf_w8a8.graphs.encoder import GraphedTower
+from hf_w8a8.graphs.text_encoder import GraphedTextEncoder, is_text_encoder
 from hf_w8a8.layers.adapters import is_peft
 from hf_w8a8.layers.experts import W8A8Experts
 from hf_w8a8.layers.linear import W8A8Linear
@@ -35,12 +37,12 @@ def switch_on(model: nn.Module, config: W8A8Config) -> None:
     generators = []
     if config.fuse:
         _fuse_layers(model)
-    for module in model.modules():
-        if config.fuse and (mixin := graph_mixin(module)):
-            mix_in(module, mixin)
-            if _has_int8_layers(module):  # a tower that is left in float keeps its bits
-                for convolution in filter(cuts_patches, module.modules()):
+        for part, mixin in _graphed_parts(model):
+            mix_in(part, mixin)
+            if _has_int8_layers(part):  # a tower that is left in float keeps its bits
+                for convolution in filter(cuts_patches, part.modules()):
                     mix_in(convolution, PatchProduct)
+    for module in model.modules():
         if isinstance(module, PreTrainedModel) and module.can_generate() and _has_int8_layers(module):
             generators.append(module)
     for generator in generators:
@@ -52,6 +54,19 @@ def switch_on(model: nn.Module, config: W8A8Config) -> None:
     if config.kv_cache and all(reasons := [generation.why_no_cache(generator) for generator in generators]):
         cause = reasons[0] if reasons else "it does not generate"
         warnings.warn(f"kv_cache={config.kv_cache!r} has no effect on {type(model).__name__}: {cause}.", stacklevel=2)
+
+
+def _graphed_parts(module: nn.Module, is_in_decoder: bool = False) -> Iterator[tuple[Any, type]]:
+    """With the mixin that gives each its graphs. A decoder's stack serves as a text encoder only without its head."""
+    if isinstance(module, PreTrainedModel) and module.can_generate():
+        is_in_decoder = not module.config.is_encoder_decoder
+    mixin = graph_mixin(module)
+    if mixin and (
+        mixin is not GraphedTextEncoder or (not is_in_decoder and is_text_encoder(module) and _has_int8_layers(module))
+    ):
+        yield module, mixin
+    for child in module.children():
+        yield from _graphed_parts(child, is_in_decoder)
 
 
 def _fuse_layers(model: nn.Module) -> None:
@@ -78,7 +93,8 @@ def _fuse(candidate: Candidate, findings: Findings) -> str | None:
         return None
     homes = original_class(layer).__module__, *(family.borrows_from if family else ())
     declared, forms = family if describes_fusion(family) else None, candidate.likely_forms()
-    return switch.fuse(layer, switch.Fusion(declared, homes, forms[0], candidate.config, findings), forms)
+    fusion = switch.Fusion(declared, homes, forms[0], candidate.config, findings, candidate.encodes_text)
+    return switch.fuse(layer, fusion, forms)
 
 
 def _fuse_parts(candidate: Candidate, findings: Findings) -> None:
@@ -94,9 +110,10 @@ def _fused_parts(layer: nn.Module) -> dict[str, nn.Module]:
 
 
 def _are_all_of(layer: nn.Module, parts: dict[str, nn.Module]) -> bool:
-    """Whether no INT8 layer lies outside the parts."""
-    inside = {module for part in parts.values() for module in part.modules()}
-    return bool(parts) and inside.issuperset(filter(_is_int8, layer.modules()))
+    """Whether no weight lies outside the parts."""
+    return bool(parts) and {weight for part in parts.values() for weight in part.parameters()} == set(
+        layer.parameters()
+    )
 
 
 def switch_off(model: nn.Module) -> None:
@@ -124,13 +141,11 @@ def describe(model: nn.Module) -> dict[str, str]:
             fields["prompt_graphs"] = _describe_graphs(reader, unfused, "prefill", graphs_of(reader).prompt_obstacle)
         if batching := graphs_of(generator).batching:
             fields["batching"] = batching
-    for part in model.modules():
-        if mixin := graph_mixin(part):
-            obstacle = _why_no_graphs_of(part) if isinstance(part, mixin) else "fuse=False"
-            field, kind = (
-                ("tower_graphs", "encoder") if issubclass(mixin, GraphedTower) else ("prompt_graphs", "prefill")
-            )
-            fields[field] = _describe_graphs(part, obstacle, kind, graphs_of(part).last_obstacle)
+    for part, mixin in _graphed_parts(model):
+        obstacle = _why_no_graphs_of(part) if isinstance(part, mixin) else "fuse=False"
+        field = "tower" if issubclass(mixin, GraphedTower) else "text" if mixin is GraphedTextEncoder else "prompt"
+        kind = "prefill" if field == "prompt" else "encoder"
+        fields[f"{field}_graphs"] = _describe_graphs(part, obstacle, kind, graphs_of(part).last_obstacle)
     return fields
 
 
@@ -226,8 +241,4 @@ def _serves_batches(mixer: Any) -> bool:
 
 
 def _has_int8_layers(module: nn.Module) -> bool:
-    return any(map(_is_int8, module.modules()))
-
-
-def _is_int8(module: nn.Module) -> bool:
-    return isinstance(module, W8A8Linear | W8A8Experts)
+    return any(isinstance(child, W8A8Linear | W8A8Experts) for child in module.modules())

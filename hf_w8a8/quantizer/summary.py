@@ -57,6 +57,7 @@ class Summary:
     prompt_graphs: str | None = None
     batching: str | None = None
     smoothing: str | None = None
+    text_graphs: str | None = None
 
     def __repr__(self) -> str:
         groups: dict[tuple[str, str], list[LayerSummary]] = defaultdict(list)
@@ -80,7 +81,7 @@ class Summary:
             "CUDA graphs": self.graphs,
         }
         paths |= {"Graphs of the image tower": self.tower_graphs, "Graphs of prompts": self.prompt_graphs}
-        paths |= {"Continuous batching": self.batching}
+        paths |= {"Graphs of the text encoder": self.text_graphs, "Continuous batching": self.batching}
         return "\n".join(lines + [f"{title}: {text}" for title, text in paths.items() if text])
 
 

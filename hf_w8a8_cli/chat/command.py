@@ -29,7 +29,8 @@ def run(given: Chat) -> None:
     with reporting(given.as_json) as output:
         config = loading.make_config(given, given.int8_kv_cache)
         placement, generation = loading.placement(given), _generation(given.max_new_tokens, given.temperature)
-        source = inputs.LanguageModel(given.model, given.revision, given.trust_remote_code)
+        source = inputs.Checkpoint(given.model, given.revision, given.trust_remote_code)
+        source.check_generates()
         conversation = conversation_with(source, given.system)
         pictures = [_picture(conversation, path) for path in given.image or ()]
         loaded = source.load(config, **placement)

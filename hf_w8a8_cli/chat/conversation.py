@@ -15,7 +15,7 @@ from hf_w8a8.remote_code.internvl import chat as internvl_chat
 from hf_w8a8.remote_code.internvl.configuration import InternVLChatConfig
 from hf_w8a8.remote_code.streaming import growing_responses
 from hf_w8a8.vision_tower.intern_vit import InternVLChatTower
-from hf_w8a8_cli.inputs import LanguageModel
+from hf_w8a8_cli.inputs import Checkpoint
 
 
 class Turn(NamedTuple):
@@ -29,7 +29,7 @@ class Conversation:
 
     takes_images = False
 
-    def __init__(self, source: LanguageModel, system: str | None) -> None:
+    def __init__(self, source: Checkpoint, system: str | None) -> None:
         self.tokenizer, self.system = source.tokenizer(), system
         self.turns: list[Turn] = []
 
@@ -52,7 +52,7 @@ class Conversation:
 
 
 class _Templated(Conversation):
-    def __init__(self, source: LanguageModel, system: str | None) -> None:
+    def __init__(self, source: Checkpoint, system: str | None) -> None:
         super().__init__(source, system)
         self.takes_images = type(source.config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
         self._processor = source.read(AutoProcessor) if self.takes_images else self.tokenizer
@@ -84,7 +84,7 @@ class _Templated(Conversation):
 
 
 class _InternLM(Conversation):
-    def __init__(self, source: LanguageModel, system: str | None) -> None:
+    def __init__(self, source: Checkpoint, system: str | None) -> None:
         super().__init__(source, system)
         self.takes_images = isinstance(source.config, InternLMXcomposer2Config)
 
@@ -101,7 +101,7 @@ class _InternLM(Conversation):
 class _InternVL(Conversation):
     takes_images = True
 
-    def __init__(self, source: LanguageModel, system: str | None) -> None:
+    def __init__(self, source: Checkpoint, system: str | None) -> None:
         super().__init__(source, system)
         with torch.device("meta"):  # only its tiling is used
             self._tower = InternVLChatTower(source.config, depth=1, whole=False)
@@ -119,7 +119,7 @@ class _InternVL(Conversation):
         return super()._decode(model, ids).partition(internvl_chat.template_named(model.template).end)[0].strip()
 
 
-def conversation_with(source: LanguageModel, system: str | None) -> Conversation:
+def conversation_with(source: Checkpoint, system: str | None) -> Conversation:
     if isinstance(source.config, InternVLChatConfig):
         return _InternVL(source, system)
     if isinstance(source.config, InternLMConfig | InternLM2Config):

@@ -13,6 +13,7 @@ import torch
 from hf_w8a8.calibration.samples import token_ids
 from hf_w8a8.config import W8A8Config
 from hf_w8a8_cli import inputs, loading
+from hf_w8a8_cli.check import embeddings
 from hf_w8a8_cli.check import plot as plotting
 from hf_w8a8_cli.check.cost import cost_of
 from hf_w8a8_cli.check.layers import layer_errors, worth_leaving_in_float
@@ -36,9 +37,15 @@ def run(given: Check) -> None:
             read_text(given.text, given.text_column, given.tokens * _CHARACTERS_PER_TOKEN),
         )
         picture = _checked_plot(given.plot) if given.layers and not given.no_plot else None
-        source = inputs.LanguageModel(model, given.revision, given.trust_remote_code)
+        source = inputs.Checkpoint(model, given.revision, given.trust_remote_code)
+        if not (embeds := source.embeds):
+            source.check_generates("or an embedding model, ")
         if inputs.is_quantized(source.config):
             raise ValueError(f"{model} is already quantized. Pass the float model, which check quantizes itself.")
+        if embeds:
+            passages = embeddings.passages_of(source, passage, given.tokens, given.window)
+            result = {"model": model, **embeddings.measure(source, config, passages, **placement)}
+            return output.result(result, as_text(result))
         windows = _windows(source, passage, given.tokens, given.window)
 
         result = _measure(lambda each: source.load(each, **placement), config, windows, given.layers)
@@ -82,7 +89,7 @@ def _measure(
     }
 
 
-def _windows(source: inputs.LanguageModel, text: str, most: int, width: int) -> list[torch.Tensor]:
+def _windows(source: inputs.Checkpoint, text: str, most: int, width: int) -> list[torch.Tensor]:
     """Each begins with the first token that the tokenizer gives every text, if it has one."""
     tokenizer, config = source.tokenizer(), source.config.get_text_config()
     ids = list(islice(token_ids(tokenizer, text), most))

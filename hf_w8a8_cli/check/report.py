@@ -11,6 +11,11 @@ _ROWS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "kl": ("KL from float, nats", "{:.3g}".format),
     "perplexity": ("Perplexity", "{:.5g}".format),
     "top1_agreement": ("Same top token", "{:.1%}".format),
+    "mean_cosine": ("Cosine with float", "{:.5f}".format),
+    "worst_cosine": ("Its lowest", "{:.5f}".format),
+    "nearest_agreement": ("Same nearest passage", "{:.1%}".format),
+    "passages_per_second": ("Batches, passages/s", "{:,.1f}".format),
+    "query_milliseconds": ("One query, ms", "{:,.1f}".format),
     "prefill_tokens_per_second": ("Prefill, tokens/s", "{:,.0f}".format),
     "decode_tokens_per_second": ("Decode, tokens/s", "{:,.1f}".format),
     "weight_bytes": ("Weights", _size),
@@ -20,20 +25,21 @@ _WORST, _BAR = 8, 30
 
 
 def as_text(result: Mapping[str, Any]) -> str:
-    heading = f"{result['model']}: {result['tokens']} tokens, {result['dtype']} on {result['device']}"
+    unit = "tokens" if "tokens" in result else "passages"
+    heading = f"{result['model']}: {result[unit]} {unit}, {result['dtype']} on {result['device']}"
     parts = [[heading], _table(result)]
-    if result["layers"]:
+    if result.get("layers"):
         parts += [_worst_layers(result), _advice(result)]
-    if result["plot"]:
+    if result.get("plot"):
         parts.append([f"Plot: {result['plot']}"])
     return "\n\n".join("\n".join(lines) for lines in parts)
 
 
 def _table(result: Mapping[str, Any]) -> list[str]:
-    columns = {title: result[key] for key, title in _COLUMNS.items() if result[key]}
+    columns = {title: result[key] for key, title in _COLUMNS.items() if result.get(key)}
     rows = {"": list(columns)}
     for key, (title, show) in _ROWS.items():
-        if all(column[key] is not None for column in columns.values()):
+        if all(column.get(key) is not None for column in columns.values()):
             rows[title] = [show(column[key]) for column in columns.values()]
     return [f"{title:<20}" + "".join(f"{cell:>12}" for cell in cells) for title, cells in rows.items()]
 

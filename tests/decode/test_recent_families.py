@@ -66,6 +66,16 @@ def test_on_the_cpu_every_layer_is_fused_and_gives_the_same(family, monkeypatch)
     assert all(body.router.routing or family == "gemma4_moe" for body in bodies if isinstance(body, Mixture))
 
 
+def test_a_layer_that_is_no_sum_of_branches_has_its_attention_and_mlp_fused(monkeypatch):
+    monkeypatch.setattr("hf_w8a8.fusion.switch.log_once", pytest.fail)
+    ours, plain = decoders.pair("gemma3n")
+    decoders.assert_same(decoders.generate(ours), decoders.generate(plain), 1e-5)
+    fusion = hf_w8a8.summary(ours).fusion
+    assert fusion.startswith("0 of 4") and all(
+        f"4 x {part} is fused by itself" in fusion for part in ("self_attn", "mlp")
+    )
+
+
 @pytest.mark.parametrize("family", decoders.RECENT)
 def test_a_saved_model_follows_its_float_original(family, device, tmp_path):
     original = decoders.build(family).to(device)

@@ -15,7 +15,8 @@ from tests.support import oracle
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 # The interpreter's bfloat16 products are garbage, with no error.
 DTYPES = [torch.float32, torch.float16] + ([] if INTERPRETED else [torch.bfloat16])
-ROUTES = ["interpreted"] if INTERPRETED else ["torch", "avx2", "vnni", pytest.param("triton", marks=pytest.mark.gpu)]
+ON_THE_CPU = ["torch", "onednn", *cpu.instruction_sets(), *(f"{each}+onednn" for each in cpu.instruction_sets()[-1:])]
+ROUTES = ["interpreted"] if INTERPRETED else [*ON_THE_CPU, pytest.param("triton", marks=pytest.mark.gpu)]
 
 each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
 each_scheme = pytest.mark.parametrize("rotate", [True, False], ids=["rotated", "plain"])
@@ -39,13 +40,12 @@ def several_threads():
 def backend(request, monkeypatch):
     if request.param == "torch":
         return on("cpu", reference.quantize_rows, reference.matmul)
-    if request.param == "vnni":
+    if request.param == "onednn":
         # Without VNNI torch computes the same product slowly, which still tests our side of the call.
-        return on("cpu", reference.quantize_rows, cpu.matmul_vnni)
-    if request.param == "avx2":
-        if not (cpu.EXTENSION_IS_BUILT and cpu.has_avx2()):
-            pytest.skip("needs AVX2 and the built C extension")
-        return on("cpu", cpu.quantize_rows, cpu.matmul_avx2)
+        return on("cpu", reference.quantize_rows, cpu.matmul_onednn)
+    if request.param in ON_THE_CPU:
+        blocks = cpu.X86Blocks(request.param.removesuffix("+onednn"), onednn="+" in request.param)
+        return on("cpu", blocks.quantize_rows, blocks.matmul)
 
     from hf_w8a8_kernels.gemm import linear
     from hf_w8a8_kernels.gemm import plan as gemm

@@ -75,12 +75,28 @@ print(hf_w8a8.summary(ours))
 
 
 def test_a_missing_extension_is_reported(monkeypatch):
-    monkeypatch.setattr(cpu, "has_avx2", lambda: True)
+    monkeypatch.setattr(cpu, "has", lambda *features: "avx2" in features)
     monkeypatch.setattr(cpu, "EXTENSION_IS_BUILT", False)
-    monkeypatch.delattr(cpu, "_avx2", raising=False)
+    monkeypatch.delattr(cpu, "_x86", raising=False)
     backend = dispatch.backend_for(torch.device("cpu"))
     assert_multiplies(backend)
     assert "not built" in str(backend)
+
+
+@pytest.mark.skipif(not cpu.instruction_sets(), reason="needs AVX2 and the built C extension")
+@pytest.mark.parametrize(
+    ("features", "name"),
+    [
+        ("", "AVX2 kernels"),
+        ("avx512_f avx512_bw avx512_dq avx512_vl", "AVX-512 kernels"),
+        ("avx512_f avx512_bw avx512_dq avx512_vl avx512_vnni avx_vnni", "AVX-512 VNNI kernels"),
+        ("avx512_f avx512_bw avx512_dq avx512_vl avx512_vnni amx_int8", "AVX-512 VNNI kernels and oneDNN's product"),
+    ],
+)
+def test_a_processor_gets_its_fastest_kernels(features, name, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: dict.fromkeys(f"avx2 fma3 {features}".split(), True))
+    monkeypatch.setattr(cpu, "has_exact_onednn_product", lambda: True)
+    assert str(dispatch.backend_for(torch.device("cpu"))) == name
 
 
 def test_a_saturating_vnni_product_is_not_used(monkeypatch):
@@ -91,9 +107,9 @@ def test_a_saturating_vnni_product_is_not_used(monkeypatch):
         return lambda a, b: (a.int()[:, :, None] * b.int()).unflatten(1, (-1, 2)).sum(2).clamp(-limit, limit).sum(1)
 
     monkeypatch.setattr(torch, "_int_mm", product(2**30))
-    assert cpu.has_exact_vnni_product()
+    assert cpu.has_exact_onednn_product()
     monkeypatch.setattr(torch, "_int_mm", product(2**14))
-    assert not cpu.has_exact_vnni_product()
+    assert not cpu.has_exact_onednn_product()
 
 
 @pytest.mark.subprocess

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from hf_w8a8.attention.problem import SINKS
+from hf_w8a8.attention.problem import BIAS, SINKS
 from hf_w8a8.attention.stock import eager_function
 from hf_w8a8.compat.private import disable_current_modes, why_missing
 from hf_w8a8.fallback import Fallback, Unfusable, describe_error
@@ -39,7 +39,6 @@ _OF_DELTA_RULE = frozenset(
     zeros_like ones triu masked_fill""".split()  # noqa: SIM905
 )
 _OF_GROWTH = frozenset({"floor", "log"})
-_BIAS = "position_bias"
 _RAISES = "a probe of it raises"
 _ARITIES = (3, 2, None, 1)  # the longest first, which shows whether a layer hands on all that its body returns
 
@@ -176,8 +175,8 @@ def _check_attention(twin: Twin, call: AttentionCall, description: Description) 
     options = call.meaning()[-1]
     (attention, *_), sinks = _attentions(description), options.get(SINKS)
     unknown = options.keys() - _OPTIONS - _HANDED_ON - {twin.signature.cache, attention.sinks and SINKS}
-    if not attention.is_cached and _BIAS in twin.form.others:  # each backend for such keys applies it or declines
-        unknown -= {_BIAS}
+    if BIAS in twin.form.others and not getattr(call.module, "is_causal", True):  # an encoder's backends know it
+        unknown -= {BIAS}
     if unknown or not all(isinstance(options[name], float | int) for name in options.keys() & _OPTIONS):
         raise Unfusable(f"its attention takes {min(unknown, default='a tensor as an option')}")
     if not twin.form.is_eager:
@@ -199,7 +198,7 @@ def _check_attention(twin: Twin, call: AttentionCall, description: Description) 
     scores = scores if sinks is None else torch.cat([scores, sinks[:, None, None].expand(*scores.shape[:3], 1)], -1)
     expected = (scores.softmax(-1)[..., : keys.shape[2]] @ values).transpose(1, 2)
     actual = eager_function(call.module)(
-        call.module, queries, call.keys, call.values, mask, **call.options | {"scaling": scaling, _BIAS: None}
+        call.module, queries, call.keys, call.values, mask, **call.options | {"scaling": scaling, BIAS: None}
     )[0]
     if not (actual - expected).norm() <= 0.01 * expected.norm():
         raise Unfusable("its eager attention computes something else")
