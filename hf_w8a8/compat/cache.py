@@ -39,3 +39,9 @@ def _names_options(kind: type) -> bool:
     methods = (vars(base)["update"] for base in kind.__mro__ if "update" in vars(base))
     found = (inspect.signature(method).parameters.get("kwargs") for method in methods)
     return any(parameter and parameter.kind is not parameter.VAR_KEYWORD for parameter in found)
+
+
+def decoder_config(config: Any) -> Any:
+    """For a flat encoder-decoder that is its own, of which transformers would make a deep copy each time."""
+    is_flat = config.is_encoder_decoder and not config.sub_configs
+    return config if is_flat else config.get_text_config(decoder=True)

@@ -11,14 +11,17 @@ import torch
 from transformers import DynamicCache, PreTrainedModel
 
 from hf_w8a8.attention.problem import is_standard
+from hf_w8a8.compat.cache import decoder_config
 from hf_w8a8.compat.known_code import why_unknown_attention
 from hf_w8a8.fallback import Uncapturable
 from hf_w8a8.fusion.last_token import last_token_only
 from hf_w8a8.fusion.switch import Fusion, fusion_of
+from hf_w8a8.generation import encoder_decoder
 from hf_w8a8.graphs.cache import Key, bucket, graphs_of
 from hf_w8a8.graphs.model_state import OFFLOADED, PLAIN, SPREAD
 from hf_w8a8.graphs.passes import KEPT, Pass
 from hf_w8a8.kv_cache.cache import GrowingCache, LayerKind, kinds_of, why_unsupported
+from hf_w8a8.kv_cache.cross import CROSS
 from hf_w8a8.kv_cache.layer import GrowingLayer, KVShape
 from hf_w8a8.kv_cache.state import Forms
 from hf_w8a8.ops.dispatch import backend_for
@@ -41,7 +44,9 @@ def plainly() -> Iterator[None]:
 def own_forward(model: PreTrainedModel, **arguments: Any) -> Any:
     """For rows whose last need not be a sequence's last token."""
     with plainly(), last_token_only(model, {}):
-        return model.forward(**arguments)
+        return (
+            encoder_decoder.run(model.forward, model, arguments) if CROSS in arguments else model.forward(**arguments)
+        )
 
 
 class Decoder(NamedTuple):
@@ -62,11 +67,11 @@ class Decoder(NamedTuple):
     @classmethod
     def of(cls, model: PreTrainedModel) -> "Decoder":
         """Raises `Uncapturable`. It counts only once the model has been looked over."""
-        config, facts = model.config.get_text_config(decoder=True), graphs_of(model).facts
-        if (key := ("decoder", getattr(config, "num_hidden_layers", None))) not in facts:
+        own, facts = decoder_config(model.config), graphs_of(model).facts
+        if (key := ("decoder", getattr(own, "num_hidden_layers", None))) not in facts:
             if reason := unsupported_model(model):
                 raise Uncapturable(reason)
-            kinds = kinds_of(DynamicCache(config=model.config))
+            config, kinds = model.config.get_text_config(decoder=True), kinds_of(DynamicCache(config=model.config))
             layers = sum(kind.has_keys + kind.is_indexed for kind in kinds[: config.num_hidden_layers])
             cached = {
                 place: (first, second)
@@ -74,7 +79,7 @@ class Decoder(NamedTuple):
                 for place, first, second in fusion.cached(layer)
             }
             sizes = getattr(config, "hidden_size", 0), getattr(config, "vocab_size", 0) if model.can_generate() else 0
-            facts[key] = cls(layers, kinds, cached, *sizes, model.dtype, model.device, config is not model.config)
+            facts[key] = cls(layers, kinds, cached, *sizes, model.dtype, model.device, own is not model.config)
         return facts[key]
 
     def pass_on(self, cache: GrowingCache, batch: int, mask: Any, inputs: dict[str, Any], count: int = 1) -> Pass:
@@ -103,6 +108,8 @@ class Decoder(NamedTuple):
             type(mask) is not torch.Tensor or (mask.device, mask.shape) != (self.device, (batch, past + count))
         ):
             raise Uncapturable("the attention mask does not have one entry for each token")
+        if CROSS in inputs:
+            inputs = inputs | {CROSS: encoder_decoder.checked(inputs[CROSS], self.kinds, batch, self.device)}
         return Pass(cache, kv_shapes, None if mask is None else mask.bool(), inputs, count, first_states)
 
     def _kv_shape(self, batch: int, keys: torch.Size, values: torch.Size) -> KVShape:
@@ -131,6 +138,8 @@ class Decoder(NamedTuple):
     def _describe(self, name: str, value: Any, call: Pass) -> Hashable:
         if type(value) is torch.Tensor and value.device == self.device:
             return *call.padded_shape(name), value.dtype
+        if name == CROSS:
+            return len(value.cache.layers), value.cache.layers[0].kv_shape
         if name == KEPT and call.count > 1:
             return bucket(call.kept)
         if isinstance(value, PLAIN):
@@ -161,9 +170,9 @@ def unsupported_model(model: PreTrainedModel, stock: DynamicCache | None = None)
     """What rules out graphs for this kind of model on its device. `stock` is its default cache, if one is at hand."""
     if backend_for(model.device).kernels is None:
         return f"the kernels do not run on {model.device}"
-    if reason := why_unsupported(model.config, stock):
+    if not encoder_decoder.traits_of(model) and (reason := why_unsupported(model.config, stock)):
         return reason
-    config = model.config.get_text_config(decoder=True)
+    config = decoder_config(model.config)
     if not getattr(config, "is_causal", True):
         return "its attention is not causal"
     if not is_standard(config._attn_implementation):

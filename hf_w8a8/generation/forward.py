@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from transformers import Cache, PreTrainedModel
 
-from hf_w8a8.compat.cache import CACHE
+from hf_w8a8.compat.cache import CACHE, decoder_config
 from hf_w8a8.compat.class_swap import original_class
 from hf_w8a8.fallback import Fallback, Uncapturable, describe_error, log_once
 from hf_w8a8.fusion.arguments import parameters_of
@@ -104,7 +104,7 @@ def _serve(
 
 def _uses_cache(model: PreTrainedModel, arguments: dict[str, Any]) -> bool:
     asked = arguments.get("use_cache")
-    return getattr(model.config.get_text_config(decoder=True), "use_cache", True) if asked is None else asked
+    return getattr(decoder_config(model.config), "use_cache", True) if asked is None else asked
 
 
 def _inputs_of(model: PreTrainedModel, arguments: dict[str, Any], count: int, caller: Caller) -> dict[str, Any]:

@@ -21,7 +21,7 @@ from hf_w8a8.compat.snapshot import Outline, Snapshot
 from hf_w8a8.fallback import Fallback, log_once
 from hf_w8a8.fusion import last_token
 from hf_w8a8.fusion.arguments import parameters_of
-from hf_w8a8.generation import forward, late_stop, loop, stepper, text_model, trial
+from hf_w8a8.generation import encoder_decoder, forward, late_stop, loop, stepper, text_model, trial
 from hf_w8a8.generation.decoder import Decoder, is_plain_call, unsupported_model
 from hf_w8a8.generation.options import add_special_tokens, merged
 from hf_w8a8.graphs.cache import OwnsGraphs, caches, graphs_of, report, undisturbed
@@ -135,7 +135,11 @@ class FastGeneration(OwnsGraphs):
         super()._prepare_cache_for_generation(generation_config, model_kwargs, *args, **kwargs)  # type: ignore[misc]
         if isinstance(passed, GrowingCache) and not passed.layers:
             passed._fit_to(self.config)
-        elif type(passed) is DynamicCache and is_enabled(self) and not _is_compiled(self):
+        elif (
+            type(passed) is DynamicCache
+            and is_enabled(self)
+            and not (_is_compiled(self) or self.config.is_encoder_decoder)
+        ):
             with contextlib.suppress(Fallback):
                 adopt(passed, Decoder.of(self).kinds)
         elif passed is None and (ours := _cache_in_place_of(self, model_kwargs.get(CACHE))) is not None:
@@ -250,9 +254,18 @@ def _from_a_pass(model: PreTrainedModel, args: tuple[Any, ...], kwargs: dict[str
     arguments = dict(zip(names, args, strict=False), **kwargs)
     if CACHE not in arguments and "past_key_values" in arguments:  # its older name
         arguments[CACHE] = arguments.pop("past_key_values")
+    if len(arguments) != len(args) + len(kwargs):
+        return None
+    if not (traits := encoder_decoder.traits_of(model)):
+        return _served(model, arguments)
+    outputs = encoder_decoder.is_step(arguments) and _served(model, encoder_decoder.as_a_decoders(arguments, traits))
+    return encoder_decoder.with_the_encoders(outputs, arguments) if outputs else None
+
+
+def _served(model: PreTrainedModel, arguments: dict[str, Any]) -> Any:
     ids, embeds = arguments.get("input_ids"), arguments.get("inputs_embeds")
     tokens: Any = embeds if ids is None else ids
-    if len(arguments) != len(args) + len(kwargs) or (ids is None) == (embeds is None) or not is_on_the_kernels(tokens):
+    if (ids is None) == (embeds is None) or not is_on_the_kernels(tokens):
         return None
     if tokens.ndim != 2 + (ids is None) or not tokens.numel() or torch.is_autocast_enabled(tokens.device.type):
         return None
@@ -339,7 +352,11 @@ def _cache_in_place_of(model: PreTrainedModel, stock: Any) -> GrowingCache | Non
             _report_float_cache(model, reason)
             return None
         return of_kinds(kinds_of(stock), Int8Cache)
-    can_serve = is_default and not _is_compiled(model) and not unsupported_model(model, stock)
+    can_serve = (
+        is_default
+        and not (_is_compiled(model) or model.config.is_encoder_decoder)
+        and not unsupported_model(model, stock)
+    )
     return of_kinds(kinds_of(stock)) if can_serve else None
 
 
@@ -348,6 +365,9 @@ def _graphs_can_serve(model: PreTrainedModel, cache: Any, options: GenerationCon
         return False
     if options.disable_compile or not options.use_cache or getattr(cache, "is_compileable", False):
         graphs_of(model).last_obstacle = "it set disable_compile, or used a static cache or none"
+        return False
+    if encoder_decoder.traits_of(model):  # its steps get their graphs in `forward`, which then takes this back
+        graphs_of(model).last_obstacle = "it had no step that a graph can serve"
         return False
     if obstacle := _unsupported_call(model, cache, options):  # only a replay takes it back: a call may have no step
         report(model, "decoding", obstacle)

@@ -11,9 +11,10 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
-from hf_w8a8.compat.cache import CACHE
+from hf_w8a8.compat.cache import CACHE, decoder_config
 from hf_w8a8.fallback import Fallback, Uncapturable, describe_error
 from hf_w8a8.generation.decoder import own_forward
+from hf_w8a8.generation.encoder_decoder import traits_of
 from hf_w8a8.generation.trial import TOLERANCE, leaving_no_state
 from hf_w8a8.graphs.cache import graph_lock, graphs_of
 from hf_w8a8.graphs.handles import serving_handles
@@ -45,6 +46,7 @@ def with_span(model: PreTrainedModel, call: Pass) -> Pass:
         and not model._w8a8_is_latent
     ):
         return call
+    call = call._replace(is_relative=bool((traits := traits_of(model)) and traits.is_relative))
     key = (
         "span",
         layers[0].int8,
@@ -60,7 +62,7 @@ def with_span(model: PreTrainedModel, call: Pass) -> Pass:
         raise Uncapturable(is_padded)
     if not is_padded:
         return call
-    length, config = layers[0].cumulative_length + 1, model.config.get_text_config(decoder=True)
+    length, config = layers[0].cumulative_length + 1, decoder_config(model.config)
     span = max(1 << length.bit_length(), MIN_SPAN)  # some padding is left, so code that asks of it gets one answer
     if length <= (most := getattr(config, "max_position_embeddings", None) or span):  # some tables end there
         span = min(span, most)
@@ -71,7 +73,7 @@ def with_span(model: PreTrainedModel, call: Pass) -> Pass:
 
 def _choose(model: PreTrainedModel, call: Pass) -> bool | str:
     """Whether the step must be padded, or why that fails too."""
-    config, forward = model.config.get_text_config(decoder=True), functools.partial(own_forward, model)
+    config, forward = decoder_config(model.config), functools.partial(own_forward, model)
     mask = (torch.arange(_TOKENS + 1, device=model.device) > 0).expand(call.kv_shapes[0].batch, -1).contiguous()
     is_plainly_masked = _OF_OUR_KERNEL.issuperset(getattr(config, "layer_types", None) or ())
     is_plainly_masked &= not getattr(config, "attention_chunk_size", None)

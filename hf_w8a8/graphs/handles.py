@@ -9,8 +9,9 @@ from torch import nn
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from hf_w8a8.attention.interface import attend
-from hf_w8a8.attention.problem import Cached, Problem
+from hf_w8a8.attention.problem import BIAS, Cached, Problem
 from hf_w8a8.fallback import Uncapturable
+from hf_w8a8.kv_cache.cross import CrossHandle
 from hf_w8a8.kv_cache.layer import MAX_GROUP
 from hf_w8a8.kv_cache.table import Handle
 
@@ -28,6 +29,8 @@ def serving_handles(implementation: str) -> Iterator[None]:
             return stock(module, query, key, value, *rest, **options)
         layer, (mask,) = key.layer, rest or (options.pop("attention_mask"),)
         known = {"position_ids", "token_type_ids", "mm_token_type_ids", "image_grid_thw", "video_grid_thw"}
+        if isinstance(key, CrossHandle) and torch.is_tensor(options.get(BIAS)) and options[BIAS].shape[-1] == 1:
+            del options[BIAS]  # the same for all keys, so the softmax undoes it
         further = [name for name, option in options.items() if torch.is_tensor(option) and name not in known]
         if not layer.is_blank(mask) or value.layer is not layer or further or options.get("dropout"):
             raise Uncapturable(f"its attention takes {further[0] if further else 'a mask or values of its own'}")

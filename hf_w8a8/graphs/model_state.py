@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
+from hf_w8a8.compat.cache import decoder_config
 from hf_w8a8.compat.class_swap import original_class
 from hf_w8a8.compat.hooks import intercepted
 from hf_w8a8.compat.known_code import why_overridden, why_patched
@@ -19,7 +20,7 @@ OFFLOADED, SPREAD = "layers are offloaded", "the model is on several devices"
 
 def state_of(model: PreTrainedModel, tensors: list[torch.Tensor] | None = None, is_deep: bool = True) -> list[Any]:
     """Of the model itself, and if it `is_deep` of all inside. For speed it reads the modules' own dictionaries."""
-    config = model.config.get_text_config(decoder=True)
+    config = decoder_config(model.config)
     # Early exit changes the number of layers back and forth, so that is part of a graph's key.
     entries = vars(config) | {"num_hidden_layers": None, "layer_types": str(vars(config).get("layer_types"))}
     state, modules = [config._attn_implementation, *_settings(entries)], [model]

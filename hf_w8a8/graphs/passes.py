@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from transformers import PreTrainedModel
 
-from hf_w8a8.compat.cache import CACHE
+from hf_w8a8.compat.cache import CACHE, decoder_config
 from hf_w8a8.compat.private import disable_current_modes, tree_map_only
 from hf_w8a8.fallback import Uncapturable
 from hf_w8a8.graphs import capture, dynamic_rope
@@ -23,6 +23,7 @@ from hf_w8a8.graphs.breaks import Breaks
 from hf_w8a8.graphs.cache import bucket
 from hf_w8a8.graphs.handles import serving_handles
 from hf_w8a8.kv_cache.cache import GrowingCache
+from hf_w8a8.kv_cache.cross import CROSS, Cross, CrossLayer
 from hf_w8a8.kv_cache.layer import GrowingLayer, KVShape
 from hf_w8a8.kv_cache.state import Forms, StateLayer, TableState
 from hf_w8a8.kv_cache.table import (
@@ -50,7 +51,8 @@ class Pass(NamedTuple):
 
     `kv_shapes` are those of the cache's layers that the pass writes. `mask` is bool, and reaches to the `padded` end.
     `first_states` has, by their places, the forms of the states that an empty cache will get. A step with a `span` runs
-    the model's own attention, on sequences that are padded on the left to that length.
+    the model's own attention, on sequences that are padded on the left to that length. A model that `is_relative` is
+    told that length as its cache's.
     """
 
     cache: GrowingCache
@@ -60,6 +62,7 @@ class Pass(NamedTuple):
     count: int = 1  # type: ignore[assignment]
     first_states: Mapping[int, Forms] = MappingProxyType({})
     span: int = 0
+    is_relative: bool = False
 
     @property
     def layers(self) -> list[GrowingLayer]:
@@ -70,6 +73,10 @@ class Pass(NamedTuple):
         """By the places of the recurrent layers."""
         first, layers = self.first_states, self.cache.state_layers.items()
         return {place: [first[place]] if place in first else layer.forms() for place, layer in layers}
+
+    @property
+    def cross(self) -> Cross | None:
+        return self.inputs.get(CROSS)
 
     @property
     def padded(self) -> int:
@@ -129,10 +136,11 @@ class FixedPass:
             self._inputs = {name: value.new_empty(call.padded_shape(name)) for name, value in tensors.items()}
             forms, count = call.state_forms, len(call.kv_shapes)
             entries = (count + needs_floats + sum(map(len, forms.values()))) * width
-            self._numbers = torch.empty(entries + padded + kept, dtype=torch.int64, device=device)
-            table, self._rows, of_logits = self._numbers.split([entries, padded, kept])
+            sizes = [entries, len(call.cross.cache.layers) * width if call.cross else 0, padded, kept]
+            self._numbers = torch.empty(sum(sizes), dtype=torch.int64, device=device)
+            table, cross_table, self._rows, of_logits = self._numbers.split(sizes)
             self._table, blank = table.view(-1, width), blank_mask(call.kv_shapes[0].batch, device)
-            self._mask = table.new_empty((len(blank), call.span)) if call.span else blank
+            self._blank, self._mask = blank, table.new_empty((len(blank), call.span)) if call.span else blank
             self._mixed = (mixed := mixed_batch.get()) and MixedBatch(mixed.names, device, mixed.index.clone())
         self._layers = [
             PaddedLayer(*each, self._mask) if call.span else TableLayer(*each, padded, blank)
@@ -151,8 +159,14 @@ class FixedPass:
             for (place, like), own in zip(call.cache.state_layers.items(), rows, strict=True)
         }
         self._written: list[Any] = [*self._layers, *(state for state in states.values() if state.is_used)]
-        self._table_cache = StandInCache(call.cache.layers_made_of(self._layers, states), call.span)
+        self._table_cache = StandInCache(call.cache.layers_made_of(self._layers, states), call.span, call.is_relative)
         self._arguments = call.inputs | self._inputs | {CACHE: self._table_cache, "attention_mask": self._mask}
+        if call.cross:
+            read = [
+                CrossLayer(*each, blank)
+                for each in zip(call.cross.cache.layers, cross_table.view(-1, width), strict=True)
+            ]
+            self._arguments[CROSS], self._written = Cross(StandInCache(read), blank), self._written + read
         if padded > 1 and KEPT in call.inputs:
             self._arguments[KEPT] = of_logits if kept else 0
 
@@ -196,6 +210,7 @@ class FixedPass:
             rows += table_row(layer, call.mask, padded)
         for place, state in call.cache.state_layers.items():
             rows += state.table_rows(call.first_states.get(place), (count, 0, *mask_columns(call.mask, past), past))
+        rows += call.cross.table_rows() if call.cross else ()
         rows += (
             *range(count),
             *[count - 1] * (padded - count),
@@ -292,7 +307,7 @@ class CapturedPass(FixedPass):
 
     def _capture(self, model: PreTrainedModel, forward: Callable[..., Any], call: Pass) -> None:
         """The dry run writes the new tokens' slots, which is harmless: whatever runs next writes them again."""
-        lasting = [self._numbers, self._mask, *self._inputs.values()]
+        lasting = [self._numbers, self._blank, self._mask, *self._inputs.values()]
         lasting += [hadamard_matrix(self._device)] if call.span else []
         lasting += [self._mixed.index] if self._mixed else []
         dry_run = capture.DryRun(chain(lasting, model.parameters(), model.buffers()), self._device)
@@ -344,6 +359,6 @@ class CapturedPass(FixedPass):
                     self._inputs["position_ids"].add_(1)
             return outputs
 
-        with serving_handles(model.config.get_text_config(decoder=True)._attn_implementation):
+        with serving_handles(decoder_config(model.config)._attn_implementation):
             self._replay, self._outputs = capture.capture(run_dry, record, self._device, self._memory)
         self.breaks = [kind.__name__ for kind in breaks.kinds]

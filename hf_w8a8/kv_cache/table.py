@@ -153,11 +153,16 @@ class CountsByItsKeys:
 
 
 class StandInCache(CountsByItsKeys, Cache):
-    """With a `span`, masks are built for padded sequences. All else that asks for the length is told the true one."""
+    """With a `span`, masks are built for padded sequences. All else that asks for the length is told the true one,
+    unless the model `is_relative`.
+    """
 
-    def __init__(self, layers: list[Any], span: int = 0) -> None:
+    def __init__(self, layers: list[Any], span: int = 0, is_relative: bool = False) -> None:
         super().__init__(layers=layers)
-        self._span = span
+        self._span, self._is_relative = span, is_relative
+
+    def get_seq_length(self, layer_idx: int = 0) -> Any:
+        return self._span - 1 if self._span and self._is_relative else super().get_seq_length(layer_idx)
 
     def get_query_offset(self, layer_idx: int = 0) -> Any:
         return self._span - 1 if self._span else super().get_query_offset(layer_idx)
