@@ -56,7 +56,7 @@ class FusedSteps:
             elif isinstance(branch.body, Mixture):
                 body = bind_mixture(parts, branch.body, width)
             else:
-                body = parts.call_as_it_is(branch.body.module)
+                body = parts.call_in_its_dtype(branch.body.module, width)
             if not isinstance(branch.body, Mixture | Called) and not body.first.inputs == body.last.widths[0] == width:
                 raise Unfusable(MISFIT)
             before, after = parts.norm(branch.before, width), parts.norm(branch.after, width)
@@ -67,7 +67,10 @@ class FusedSteps:
         # Past its attention, a layer of such bodies treats each token alone.
         are_by_token = all(isinstance(step.body, FusedMlp | FusedMixture) for step in self._steps[1:])
         has_own_inputs = any(isinstance(step.body, FusedMlp) and step.body.per_layer for step in self._steps)
-        self._can_drop_tokens = are_by_token and not (is_packed or parts.with_images or has_own_inputs)
+        # A float product rounds by its number of rows, and the CPU keeps the bits of the model's own code.
+        has_floats = parts.notes or any(isinstance(step.body, FusedMixture) for step in self._steps)
+        needs_all = is_packed or parts.with_images or has_own_inputs or (has_floats and not parts.uses_kernels)
+        self._can_drop_tokens = are_by_token and not needs_all
         last = self._steps[-1]
         adds_a_norm = isinstance(last.body, FusedMlp) and isinstance(last.after, Norm) and last.factor is None
         is_scalar = isinstance(self._last_factor, torch.Tensor) and len(self._last_factor) == 1

@@ -66,6 +66,14 @@ class Parts:
         self.notes.append(path)
         return self.wrappers[path] if path in self.wrappers else self.child(path)
 
+    def call_in_its_dtype(self, path: str, width: int) -> Any:
+        """A part whose result is `width` wide. T5 keeps one in float32, because that would overflow in float16."""
+        for name, each in self.child(path).named_modules(prefix=path):
+            is_float = isinstance(each, nn.Linear) and each.weight.is_floating_point()
+            if is_float and each.out_features == width and each.weight.dtype is not self.dtype:
+                raise Unfusable(f"{name} has another dtype than the layer's input")
+        return self.call_as_it_is(path)
+
     def projection(self, *paths: str) -> Projection:
         pieces: list[Any] = []
         widths, inputs, previous, lead = [], set(), None, None
@@ -77,7 +85,7 @@ class Parts:
             inputs.add(K)
             operands = self._operands(path, layer, N, K)
             if operands is None or (low_ranks := self._low_ranks(path, operands, N, K)) is None:
-                pieces.append(self.call_as_it_is(path))
+                pieces.append(self.call_in_its_dtype(path, N))
                 previous = None
                 continue
             weights, rounding, _ = operands
@@ -126,6 +134,10 @@ class Parts:
     def norm(self, step: NormStep | None, width: int) -> Norm | nn.Module | None:
         if step is None:
             return None
+        if any(
+            each.element_size() == 2 and each.dtype is not self.dtype for each in self.child(step.path).parameters()
+        ):
+            raise Unfusable(f"{step.path} has another dtype than the layer's input")  # so its result may have too
         if step.kind is None:
             return self.call_as_it_is(step.path)
         norm = self.defined_norm(step, width)

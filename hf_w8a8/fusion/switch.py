@@ -95,15 +95,17 @@ class Fusion:
         check_input(x)
         self.form = form = signature.form_of(arguments, self._is_eager())
         self.obstacle = None
-        steps = self._steps(layer, form, x.device, images is not None)
+        steps = self._steps(layer, form, x.device, images is not None, cache is not None)
         check_mode(layer, arguments, cache, self.config)
         if images is not None and images.span.stop > x.shape[:-1].numel():
             raise Unfusable("its image tokens lie outside its input")
         return steps.for_call(x, arguments, cache, last_token.ends_at(layer))
 
-    def _steps(self, layer: nn.Module, form: Form, device: torch.device, with_images: bool = False) -> FusedSteps:
+    def _steps(
+        self, layer: nn.Module, form: Form, device: torch.device, with_images: bool = False, with_cache: bool = False
+    ) -> FusedSteps:
         check_recording(is_told=isinstance(self.family, DecoderFamily))
-        if binding := self.bindings.get(key := (form, device, with_images)):
+        if binding := self.bindings.get(key := (form, device, with_images, with_cache and self.encodes_text)):
             if binding.unchanged.holds(layer) and binding.settings.hold_outside_children(layer):
                 return binding.steps
             self.clear()
@@ -117,7 +119,7 @@ class Fusion:
             backend,
             form.dtype,
             device,
-            backend.kernels is not None or self._takes_cpu_kernels(backend, form),
+            backend.kernels is not None or (not with_cache and self._takes_cpu_kernels(backend, form)),
             proof.rounded_apart,
             with_images,
             wrappers_of(children),

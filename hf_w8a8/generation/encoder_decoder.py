@@ -5,8 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 from transformers import EncoderDecoderCache, PreTrainedModel
-from transformers.modeling_outputs import BaseModelOutput
-from transformers.utils import ModelOutput
+from transformers.modeling_outputs import BaseModelOutput, ModelOutput
 
 from hf_w8a8.compat.cache import CACHE
 from hf_w8a8.compat.class_swap import original_class

@@ -176,7 +176,7 @@ class X86Blocks(TorchBlocks):
         addend: torch.Tensor | None,
     ) -> torch.Tensor:
         (*leading, K), M, codes = codes.shape, scales.numel(), codes.contiguous()
-        takes_onednn = self._onednn and M >= _TILE_ROWS and all(_suits_onednn(part.codes) for part in parts)
+        takes_onednn = self._onednn and M >= _TILE_ROWS and all(_suits_onednn(weight) for weight, _, _ in parts)
         layers, held, width = [], [], 0
         for weight, weight_scale, bias in parts:
             total = torch._int_mm(codes.view(M, K), weight.T) if takes_onednn else None

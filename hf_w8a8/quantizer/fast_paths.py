@@ -130,7 +130,8 @@ def describe(model: nn.Module) -> dict[str, str]:
     if not _has_int8_layers(model):
         return {}
     fields = {"fusion": _describe_fusion(model)}
-    if (generator := next(filter(generation.is_enabled, model.modules()), None)) is not None:
+    generator: Any = next(filter(generation.is_enabled, model.modules()), None)
+    if generator is not None:
         fields["kv_cache"] = _describe_cache(generator)
         fields["graphs"] = _describe_graphs(
             generator, obstacle := unsupported_state(generator), "decode", graphs_of(generator).last_obstacle

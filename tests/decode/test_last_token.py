@@ -30,7 +30,8 @@ def test_generate_finishes_the_last_token_alone(device, lengths, family, monkeyp
     monkeypatch.setattr("hf_w8a8.generation.forward.MAX_ROWS", 8)  # a shorter prompt is padded for a graph
     ours, plain = decoders.pair(family, device)
     assert_same(generate(ours, tokens=1), generate(plain, tokens=1))
-    assert lengths[-2:] == [9, 1]
+    keeps_all = (family, device) == ("qwen3_moe", "cpu")  # its router would round otherwise on fewer rows
+    assert lengths[-2:] == [9, 9 if keeps_all else 1]
     with torch.no_grad():
         assert ours(**decoders.prompt(ours)).logits.shape[1] == 9
 

@@ -45,6 +45,21 @@ def test_t5_hands_its_position_bias_to_fused_attention():
     assert "1 x layer.0.SelfAttention is called as it is" in hf_w8a8.summary(ours).fusion  # the first computes it
 
 
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+def test_t5_in_float16_keeps_its_stream_in_float32(attention, any_device, tmp_path):
+    original = build("t5").to(any_device)
+    for block in original.encoder.block:  # as in the published models, the stream passes float16's range
+        block.layer[-1].DenseReluDense.wo.weight *= 1e6
+    original.save_pretrained(tmp_path)
+    options = {"dtype": torch.float16, "device_map": any_device, "attn_implementation": attention}
+    ours = type(original).from_pretrained(tmp_path, quantization_config=hf_w8a8.W8A8Config(), **options)
+    assert worst_row(ours(**batch(any_device)), original(**batch(any_device))) < 0.1
+
+
+def test_a_decoders_stack_that_fills_a_cache_keeps_the_bits_of_its_own_code():
+    assert torch.equal(*(model(**batch("cpu"), use_cache=True)[0] for model in pair("qwen3")))
+
+
 @pytest.mark.parametrize("family", ["bert", "t5"])
 def test_a_row_without_tokens_keeps_the_float_models_values(family, any_device):
     ours, plain = pair(family, any_device)
