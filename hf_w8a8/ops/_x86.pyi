@@ -1,6 +1,6 @@
 _Heads = tuple[int, int, int, int]
 
-def is_built(instructions: int, /) -> bool: ...
+def enable(instructions: int, /) -> bool: ...
 def quantize_rows(
     instructions: int,
     threads: int,
@@ -31,7 +31,7 @@ def matmul(
     M: int,
     K: int,
     /,
-    *parts: tuple[int, int, int, int, int],
+    *parts: tuple[int, int, int, int],
 ) -> None: ...
 def attend(
     instructions: int,

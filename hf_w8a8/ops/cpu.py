@@ -1,4 +1,4 @@
-"""The CPU's fast backends: our extension for x86-64, and oneDNN's INT8 product."""
+"""The CPU's fast backends: our extension for x86-64, and oneDNN's INT8 product where that is not built."""
 
 import importlib.util
 from collections.abc import Sequence
@@ -21,9 +21,9 @@ _NEEDS = {
     "AVX-VNNI": (*_AVX2, "avx_vnni"),
     "AVX-512": _AVX512,
     "AVX-512 VNNI": (*_AVX512, "avx512_vnni"),
+    "AMX": (*_AVX512, "avx512_vnni", "amx_int8"),
 }
 _STEPS = {name: number for number, name in enumerate((*NORM_KINDS, *ACTIVATIONS), 1)}
-_TILE_ROWS = 32  # from here on, AMX's tiles are full
 
 
 def has(*features: str) -> bool:
@@ -33,7 +33,7 @@ def has(*features: str) -> bool:
 def instruction_sets() -> list[str]:
     """Those that the extension can run here, the fastest last."""
     usable = (name for name, needs in _NEEDS.items() if EXTENSION_IS_BUILT and has(*needs))
-    return [name for name in usable if _x86.is_built(list(_NEEDS).index(name))]
+    return [name for name in usable if _x86.enable(list(_NEEDS).index(name))]
 
 
 def has_exact_onednn_product() -> bool:
@@ -53,26 +53,21 @@ def matmul_onednn(
     bias: torch.Tensor | None,
     dtype: torch.dtype,
 ) -> torch.Tensor:
-    if not _suits_onednn(weight):
+    if min(weight.shape) < 2:  # such a side has ambiguous strides
         return reference.matmul(codes, scales, weight, weight_scale, bias, dtype)
     total = torch._int_mm(codes.view(scales.numel(), weight.shape[1]), weight.T)
     return reference.scale_product(total, scales, weight_scale, bias, dtype)
 
 
-def _suits_onednn(weight: torch.Tensor) -> bool:
-    """A side of 0 or 1 has ambiguous strides."""
-    return min(weight.shape) > 1
-
-
 class X86Blocks(TorchBlocks):
-    """The extension's kernels for one set of `instructions`. With `onednn`, which has AMX, that multiplies many rows.
+    """The extension's kernels for one set of `instructions`.
 
     The kernels work in float32. A step that rounds to 16 bits is left to torch.
     """
 
-    def __init__(self, instructions: str, onednn: bool = False) -> None:
+    def __init__(self, instructions: str) -> None:
         super().__init__(self.quantize_rows, self.matmul)
-        self._set, self._onednn = list(_NEEDS).index(instructions), onednn
+        self._set = list(_NEEDS).index(instructions)
 
     def quantize_rows(
         self,
@@ -176,14 +171,10 @@ class X86Blocks(TorchBlocks):
         addend: torch.Tensor | None,
     ) -> torch.Tensor:
         (*leading, K), M, codes = codes.shape, scales.numel(), codes.contiguous()
-        takes_onednn = self._onednn and M >= _TILE_ROWS and all(_suits_onednn(weight) for weight, _, _ in parts)
         layers, held, width = [], [], 0
         for weight, weight_scale, bias in parts:
-            total = torch._int_mm(codes.view(M, K), weight.T) if takes_onednn else None
-            held.append((total, bias := bias if bias is None or bias.dtype is torch.float32 else bias.float()))
-            layers.append(
-                (weight.data_ptr(), _address(total), weight_scale.data_ptr(), _address(bias), weight.shape[0])
-            )
+            held.append(bias := bias if bias is None or bias.dtype is torch.float32 else bias.float())
+            layers.append((weight.data_ptr(), weight_scale.data_ptr(), _address(bias), weight.shape[0]))
             width += weight.shape[0]
         out = scales.new_empty(*leading, width)
         is_whole = dtype is torch.float32 and (addend is None or _is_like(addend, out))

@@ -117,8 +117,8 @@ def _checked_kernel_backend(device: torch.device, major: int, name: str) -> Back
     return kernel_backend(name, None, attend_causally)
 
 
-def x86_backend(instructions: str, onednn: bool = False) -> Backend:
-    blocks, name = cpu.X86Blocks(instructions, onednn), f"{instructions} kernels" + " and oneDNN's product" * onednn
+def _x86_backend(instructions: str) -> Backend:
+    blocks, name = cpu.X86Blocks(instructions), f"{instructions} kernels"
     linear = in_two_steps(blocks.quantize_rows, blocks.matmul)
     return Backend(name, linear, blocks, TorchExperts(blocks.matmul), attend_on_cpu=blocks.attend)
 
@@ -127,7 +127,7 @@ def _cpu_backend() -> Backend:
     if not cpu.has("avx2", "fma3"):
         return _torch_backend("the CPU kernels need an x86-64 processor with AVX2")
     if usable := cpu.instruction_sets():
-        return x86_backend(usable[-1], cpu.has("amx_int8") and cpu.has_exact_onednn_product())
+        return _x86_backend(usable[-1])
     not_built = "the C extension is not built: reinstall where a C compiler with OpenMP is present"
     if cpu.has_exact_onednn_product():
         return _stepwise_backend("oneDNN's product", reference.quantize_rows, cpu.matmul_onednn, not_built)

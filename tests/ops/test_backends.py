@@ -15,7 +15,7 @@ from tests.support import oracle
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 # The interpreter's bfloat16 products are garbage, with no error.
 DTYPES = [torch.float32, torch.float16] + ([] if INTERPRETED else [torch.bfloat16])
-ON_THE_CPU = ["torch", "onednn", *cpu.instruction_sets(), *(f"{each}+onednn" for each in cpu.instruction_sets()[-1:])]
+ON_THE_CPU = ["torch", "onednn", *cpu.instruction_sets()]
 ROUTES = ["interpreted"] if INTERPRETED else [*ON_THE_CPU, pytest.param("triton", marks=pytest.mark.gpu)]
 
 each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -44,7 +44,7 @@ def backend(request, monkeypatch):
         # Without VNNI torch computes the same product slowly, which still tests our side of the call.
         return on("cpu", reference.quantize_rows, cpu.matmul_onednn)
     if request.param in ON_THE_CPU:
-        blocks = cpu.X86Blocks(request.param.removesuffix("+onednn"), onednn="+" in request.param)
+        blocks = cpu.X86Blocks(request.param)
         return on("cpu", blocks.quantize_rows, blocks.matmul)
 
     from hf_w8a8_kernels.gemm import linear

@@ -90,12 +90,12 @@ def test_a_missing_extension_is_reported(monkeypatch):
         ("", "AVX2 kernels"),
         ("avx512_f avx512_bw avx512_dq avx512_vl", "AVX-512 kernels"),
         ("avx512_f avx512_bw avx512_dq avx512_vl avx512_vnni avx_vnni", "AVX-512 VNNI kernels"),
-        ("avx512_f avx512_bw avx512_dq avx512_vl avx512_vnni amx_int8", "AVX-512 VNNI kernels and oneDNN's product"),
+        ("avx512_f avx512_bw avx512_dq avx512_vl avx512_vnni amx_int8", "AMX kernels"),
     ],
 )
 def test_a_processor_gets_its_fastest_kernels(features, name, monkeypatch):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: dict.fromkeys(f"avx2 fma3 {features}".split(), True))
-    monkeypatch.setattr(cpu, "has_exact_onednn_product", lambda: True)
+    monkeypatch.setattr(cpu._x86, "enable", lambda number: True)
     assert str(dispatch.backend_for(torch.device("cpu"))) == name
 
 

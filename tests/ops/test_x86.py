@@ -32,7 +32,7 @@ def test_merged_layers_and_a_residual_give_the_definitions_bits(blocks, seed):
         Weights(
             torch.randint(-128, 128, (N, K), dtype=torch.int8), torch.rand(N, 1), draw.choice([None, torch.randn(N)])
         )
-        for N in draw.sample([1, 5, 48, 50, 131], draw.randint(1, 3))
+        for N in draw.sample([1, 5, 48, 50, 64, 96, 131], draw.randint(1, 3))
     ]
     addend, defined = torch.randn(M, sum(len(part.codes) for part in parts)), TorchBlocks(None, reference.matmul)
     for dtype, factor in ((torch.float32, None), (torch.float32, 0.3), (torch.bfloat16, None)):

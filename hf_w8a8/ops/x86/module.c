@@ -2,9 +2,13 @@
 #define Py_LIMITED_API 0x030A0000
 #include <Python.h>
 
+#ifdef __linux__
+#include <sys/syscall.h>
+#endif
+
 #include "operands.h"
 
-static const Kernels *const SETS[] = {&avx2, &avx_vnni, &avx512, &avx512_vnni};
+static const Kernels *const SETS[] = {&avx2, &avx_vnni, &avx512, &avx512_vnni, &amx};
 
 /* Below so much `work`, waking the threads costs more than they save. */
 #define RUN(kernel, operands, work, least_work)                                              \
@@ -23,8 +27,15 @@ static int to_address(PyObject *number, void *address) {
 }
 #define ADDRESS(field) to_address, &field
 
-static PyObject *is_built(PyObject *self, PyObject *set) {
-    return PyBool_FromLong(SETS[PyLong_AsLong(set)]->matmul != NULL);
+/* Whether the compiler knew the set, and the system allows it. Linux gives AMX's registers to a process that asks. */
+static PyObject *enable(PyObject *self, PyObject *set) {
+    const Kernels *kernels = SETS[PyLong_AsLong(set)];
+#ifdef __linux__
+    enum { REQUEST_PERMISSION = 0x1023, TILE_DATA = 18 };
+    if (kernels == &amx && syscall(SYS_arch_prctl, REQUEST_PERMISSION, TILE_DATA))
+        Py_RETURN_FALSE;
+#endif
+    return PyBool_FromLong(kernels->matmul != NULL);
 }
 
 static PyObject *quantize_rows(PyObject *self, PyObject *args) {
@@ -45,8 +56,8 @@ static PyObject *matmul(PyObject *self, PyObject *args) {
                           ADDRESS(p.addend), ADDRESS(p.out), &p.M, &p.K, parts, parts + 1, parts + 2))
         return NULL;
     for (Part *part = p.parts; p.count < MAX_PARTS && parts[p.count]; p.count++, p.N += part++->N) {
-        if (!PyArg_ParseTuple(parts[p.count], "O&O&O&O&n", ADDRESS(part->weight), ADDRESS(part->totals),
-                              ADDRESS(part->weight_scale), ADDRESS(part->bias), &part->N))
+        if (!PyArg_ParseTuple(parts[p.count], "O&O&O&n", ADDRESS(part->weight), ADDRESS(part->weight_scale),
+                              ADDRESS(part->bias), &part->N))
             return NULL;
         part->first_column = p.N;
     }
@@ -70,7 +81,7 @@ static PyObject *attend(PyObject *self, PyObject *args) {
 
 static PyMethodDef functions[] = {
     {"attend", attend, METH_VARARGS, NULL},
-    {"is_built", is_built, METH_O, NULL},
+    {"enable", enable, METH_O, NULL},
     {"quantize_rows", quantize_rows, METH_VARARGS, NULL},
     {"matmul", matmul, METH_VARARGS, NULL},
     {NULL},

@@ -16,10 +16,9 @@ typedef struct {
     int rotate, step, gated;
 } Rounding;
 
-/* One layer of a product. With `totals`, its integer product [M, N] is already made. */
+/* One layer of a product. */
 typedef struct {
     const int8_t *weight;
-    const int32_t *totals;
     const float *weight_scale, *bias;
     ptrdiff_t N, first_column;
 } Part;
@@ -55,4 +54,4 @@ typedef struct {
     int (*attend)(const Attention *);
 } Kernels;
 
-extern const Kernels avx2, avx_vnni, avx512, avx512_vnni;
+extern const Kernels avx2, avx_vnni, avx512, avx512_vnni, amx;

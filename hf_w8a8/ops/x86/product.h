@@ -4,16 +4,14 @@
  * the model needs no second copy of its weights. Without VNNI both are widened, since products of bytes would saturate.
  */
 enum {
-    GROUP = HAS_VNNI ? 4 : 2,       /* the values of a row in one lane, and so in one step */
-    TILE_N = 6,                     /* TILE_N x TILE_VECTORS sums stay in registers */
-    PANEL_N = 48,                   /* the weight rows in one unit of work */
-    RUN = (24 << 10) / 4 / TILE_M,  /* steps whose codes stay in L1 while a panel passes */
-    CHUNK_BYTES = 256 << 10,        /* the packed codes in one unit of work stay in L2 */
-    FEW_ROWS = HAS_VNNI ? 2 : LANES / 2, /* up to here lanes of tokens would be too empty */
+    GROUP = HAS_VNNI ? 4 : 2,                  /* the values of a row in one lane, and so in one step */
+    TILE_N = HAS_AMX ? 2 * LANES : 6,          /* the weight rows whose sums stay in registers */
+    PANEL_N = HAS_AMX ? 64 : 48,               /* the weight rows in one unit of work */
+    RUN = (24 << 10) / 4 / TILE_M,             /* steps whose codes stay in L1 while a panel passes */
+    CHUNK_BYTES = (HAS_AMX ? 768 : 256) << 10, /* the packed codes in one unit of work stay in L2 */
+    FEW_ROWS = HAS_VNNI ? 2 : LANES / 2,       /* up to here lanes of tokens would be too empty */
     DOT_N = 4,
 };
-
-typedef uint32_t Group __attribute__((aligned(1)));
 
 /* Up to PANEL_N rows of a part's weight. */
 typedef struct {
@@ -108,7 +106,7 @@ INLINE Sums load_groups(const int8_t *values, ptrdiff_t left) {
     return HAS_VNNI ? *(const Sums *)values : widened(values);
 }
 
-/* To [tile][step][vector][token]. VNNI takes one side unsigned, so it gets each code plus 128. */
+/* To [tile][step][vector][token]. VNNI takes one side unsigned, so without AMX it gets each code plus 128. */
 KERNEL void pack_codes(const Product *p, ptrdiff_t first_m, ptrdiff_t tokens, ptrdiff_t padded_steps, Sums *packed) {
     for (ptrdiff_t vector = 0; vector * LANES < tokens; vector++) {
         Sums *target = packed + vector / TILE_VECTORS * padded_steps * TILE_VECTORS + vector % TILE_VECTORS;
@@ -118,59 +116,9 @@ KERNEL void pack_codes(const Product *p, ptrdiff_t first_m, ptrdiff_t tokens, pt
                 rows[i] = load_groups(p->codes + (first_m + MIN(vector * LANES + i, tokens - 1)) * p->K + k, p->K - k);
             transpose(rows);
             UNROLLED for (int i = 0; i < LANES; i++)
-                target[(k / GROUP + i) * TILE_VECTORS] = rows[i] ^ (HAS_VNNI ? 0x80808080 : 0);
+                target[(k / GROUP + i) * TILE_VECTORS] = rows[i] ^ (HAS_VNNI && !HAS_AMX ? 0x80808080 : 0);
         }
     }
-}
-
-/* Gives LANES rows of a panel in whole groups, in place if it can, and the totals that make up for the codes' 128. */
-INLINE Sums prepare_rows(Panel panel, int first, ptrdiff_t K, Sums *copies, const Group **rows) {
-    const int is_copied = !HAS_VNNI || K % GROUP;
-    Sums sums[LANES], total = {0};
-    for (int j = 0; j < LANES; j++) { /* columns past N repeat the last one, and are not stored */
-        const int8_t *row = panel.part->weight + (panel.first + MIN(first + j, panel.columns - 1)) * K;
-        Sums *copy = copies + (first + j) * (PIECES(K, LANES * GROUP) + 1), sum = {0};
-        rows[j] = is_copied ? (const Group *)copy : (const Group *)row;
-        for (ptrdiff_t k = 0; k < K; k += LANES * GROUP) {
-            const Sums groups = load_groups(row + k, K - k);
-            if (is_copied)
-                *copy++ = groups;
-#if HAS_VNNI
-            sum = add_quads(sum, (Sums){0} + 0x80808080, groups);
-#endif
-        }
-        sums[j] = sum;
-    }
-    transpose(sums);
-    UNROLLED for (int j = 0; j < LANES * HAS_VNNI; j++) total -= sums[j];
-    return total;
-}
-
-/* Adds `steps` to TILE_N x `vectors` sums. Meanwhile it fetches as many weights from `ahead`. */
-INLINE void multiply_tile(const Sums *codes, const Group *const *weight, ptrdiff_t first, ptrdiff_t steps,
-                          const int vectors, const int8_t *ahead, Sums totals[][TILE_VECTORS]) {
-    Sums sums[TILE_N][TILE_VECTORS];
-    const Group *rows[TILE_N];
-    UNROLLED for (int j = 0; j < TILE_N; j++) {
-        rows[j] = weight[j];
-        UNROLLED for (int i = 0; i < vectors; i++) sums[j][i] = totals[j][i];
-    }
-    for (ptrdiff_t step = first; step < first + steps; step++, ahead += TILE_N * GROUP) {
-        __builtin_prefetch(ahead, 0, 2);
-        UNROLLED for (int j = 0; j < TILE_N; j++) {
-            const Sums group = (Sums){0} + rows[j][step];
-            UNROLLED for (int i = 0; i < vectors; i++) {
-#if HAS_VNNI
-                sums[j][i] = add_quads(sums[j][i], codes[step * TILE_VECTORS + i], group);
-#else
-                sums[j][i] = add_pairs(sums[j][i], codes[step * TILE_VECTORS + i], group);
-                __asm__("" : "+v"(sums[j][i])); /* or the compiler would keep more values than there are registers */
-#endif
-            }
-        }
-    }
-    UNROLLED for (int j = 0; j < TILE_N; j++)
-        UNROLLED for (int i = 0; i < vectors; i++) totals[j][i] = sums[j][i];
 }
 
 KERNEL void write_tile(const Product *p, Panel panel, ptrdiff_t first_m, int tokens, Sums totals[][TILE_VECTORS]) {
@@ -187,31 +135,11 @@ KERNEL void write_tile(const Product *p, Panel panel, ptrdiff_t first_m, int tok
     }
 }
 
-KERNEL void multiply_packed(const Product *p, Panel panel, ptrdiff_t first_m, ptrdiff_t tokens, const Sums *packed,
-                            ptrdiff_t padded_steps, Sums *copies) {
-    const ptrdiff_t K = p->K, steps = PIECES(K, GROUP);
-    const int8_t *own = panel.part->weight + panel.first * K;
-    const Group *weight[PANEL_N];
-    uint32_t starts[PANEL_N];
-    for (int j = 0; j < PANEL_N; j += LANES)
-        *(Sums *)(starts + j) = prepare_rows(panel, j, K, copies, weight + j);
-
-    for (ptrdiff_t m = 0; m < tokens; m += TILE_M, packed += padded_steps * TILE_VECTORS) {
-        Sums totals[PANEL_N][TILE_VECTORS] __attribute__((aligned(64)));
-        for (int j = 0; j < PANEL_N; j++)
-            UNROLLED for (int i = 0; i < TILE_VECTORS; i++) totals[j][i] = (Sums){0} + starts[j];
-        for (ptrdiff_t row = first_m + m; row < first_m + MIN(m + TILE_M, tokens); row++)
-            fetch_row(p, panel, row);
-        const int8_t *ahead = own + PANEL_N * K;
-        const int vectors = PIECES(MIN(TILE_M, tokens - m), LANES);
-        for (ptrdiff_t first = 0; first < steps; first += RUN)
-            for (int j = 0; j < panel.columns; j += TILE_N, ahead += MIN(RUN, steps - first) * TILE_N * GROUP)
-                UNROLLED for (int known = 1; known <= TILE_VECTORS; known++) /* each count gets code of its own */
-                    if (vectors == known)
-                        multiply_tile(packed, weight + j, first, MIN(RUN, steps - first), known, ahead, totals + j);
-        write_tile(p, panel, first_m + m, MIN(TILE_M, tokens - m), totals);
-    }
-}
+#if HAS_AMX
+#include "tile_in_amx.h"
+#else
+#include "tile_in_vectors.h"
+#endif
 
 KERNEL int multiply_many(const Product *p, ptrdiff_t panels) {
     const ptrdiff_t padded_steps = PIECES(p->K, LANES * GROUP) * LANES, tiles = PIECES(p->M, TILE_M);
@@ -235,13 +163,6 @@ KERNEL int multiply_many(const Product *p, ptrdiff_t panels) {
 }
 
 KERNEL int matmul(const Product *p) {
-    if (p->parts[0].totals) {
-#pragma omp for nowait
-        for (ptrdiff_t m = 0; m < p->M; m++)
-            for (const Part *part = p->parts; part < p->parts + p->count; part++)
-                write_row(p, (Panel){part, 0, part->N}, m, part->totals + m * part->N, part->N);
-        return 1;
-    }
     ptrdiff_t panels = 0;
     for (int i = 0; i < p->count; i++)
         panels += PIECES(p->parts[i].N, PANEL_N);

@@ -4,6 +4,10 @@
 #include <stdlib.h>
 #include <string.h>
 
+#ifndef HAS_AMX
+#define HAS_AMX 0
+#endif
+
 #define KERNEL static __attribute__((target(INSTRUCTIONS)))
 #define INLINE KERNEL inline __attribute__((always_inline))
 #define UNROLLED _Pragma("GCC unroll 24")
