@@ -111,7 +111,7 @@ def _padded(model: Any, arguments: dict[str, Any], shape: torch.Size) -> dict[st
     ids = arguments[_IDS]
     margins = 0, shape[1] - ids.shape[1], 0, shape[0] - len(ids)
     given = {name: value for name, value in arguments.items() if value is not None}
-    if _MASK not in given and margins[1]:
+    if _MASK not in given:  # without one, a capture on transformers 5.17 would take another kernel than the first call
         given[_MASK] = torch.ones_like(ids)
     # RoBERTa gives its padding no positions, so those stay within its table.
     fills = {_IDS: model.get_input_embeddings().padding_idx or 0}
