@@ -91,7 +91,7 @@ class FusedAttention(NamedTuple):
         module, kernels, layout, (batch, count, _) = self.module, self.kernels, self.layout, qkv.shape
         kv_shape = KVShape(batch, layout.kv_heads, self.description.head_dim, qkv.dtype, qkv.device)
         implementation = module.config._attn_implementation
-        if self.description.borrows:
+        if self.description.borrows is not None:
             return self._on_borrowed(qkv, norms, inputs)
         can_write = kernels and inputs.cache is not None and kv_shape.has_kernels(layout.heads)
         can_write = can_write and inputs.options.get(BIAS) is None  # the decode kernel adds none
@@ -116,7 +116,7 @@ class FusedAttention(NamedTuple):
             context = Dense(keys, values)
             if inputs.cache is not None and not cache_ref:
                 context = Dense(*update_cache(inputs.cache, keys, values, module.layer_idx, inputs.options))
-        if lent := self.description.lends:
+        if (lent := self.description.lends) is not None:
             inputs.shared[lent] = tuple(context) if isinstance(context, Dense) else cast(Any, layer).visible_to(count)
         return Problem(module, queries, context, inputs.mask, inputs.options, inputs.last_only, implementation)
 
@@ -137,7 +137,7 @@ class FusedAttention(NamedTuple):
             kernels.write(keys, values, cache_ref, layer.int8, packing)
         if isinstance(layer, PromptLayer) and not layer.is_empty:
             keys, values = layer.real.visible_to(count)
-        if lent := self.description.lends:
+        if (lent := self.description.lends) is not None:
             inputs.shared[lent] = (Handle(layer, cache_ref, kv_shape, (keys, values) if layer.is_dense else None),) * 2
         if layer.in_float:
             cache_ref, layer = layer.in_float.claim(kv_shape, count), layer.in_float
@@ -225,7 +225,7 @@ def bind_attention(parts: Parts, attention: Attention, is_packed: bool) -> Fused
     module, size = parts.child(attention.module), attention.head_dim
     qkv, out = parts.projection(*attention.qkv), parts.projection(attention.out)
     heads, of_queries = out.inputs // size, out.inputs * (1 + attention.gated)
-    kv_parts = 0 if attention.borrows else 1 if len(attention.qkv) == 2 else 2
+    kv_parts = 0 if attention.borrows is not None else 1 if len(attention.qkv) == 2 else 2
     kv_heads = (sum(qkv.widths) - of_queries) // (kv_parts * size) if kv_parts else 1
     widths = [of_queries, *[kv_heads * size] * kv_parts]
     if qkv.widths not in (widths, [sum(widths)]) or out.inputs % size or kv_heads < 1 or heads % kv_heads:
@@ -239,7 +239,8 @@ def bind_attention(parts: Parts, attention: Attention, is_packed: bool) -> Fused
     is_plain = layout == HeadLayout(heads, kv_heads, attention.interleaved)
     if not is_plain and (attention.interleaved or (norms and attention.across_heads)):
         raise Unfusable("there is no kernel for the layout of its heads")
-    is_merged = is_plain and not (attention.is_cached or attention.interleaved or attention.lends or heads != kv_heads)
+    is_merged = is_plain and not (attention.is_cached or attention.interleaved or heads != kv_heads)
+    is_merged &= attention.lends is None
     is_merged &= (attention.across_heads or not norms) and attention.rope in (None, "halves" if is_packed else None)
     if is_packed and not is_merged:
         raise Unfusable("there is no kernel for its attention on packed tokens")

@@ -46,8 +46,8 @@ class Attention(NamedTuple):
     query_factor: float = 1.0
     gated: bool = False
     value_norm: str | None = None
-    borrows: str | None = None
-    lends: str | None = None
+    borrows: str | int | None = None
+    lends: str | int | None = None
     sinks: str | None = None
 
 

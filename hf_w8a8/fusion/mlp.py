@@ -12,7 +12,7 @@ from hf_w8a8.fusion.description import Mlp
 from hf_w8a8.fusion.parts import MISFIT, Parts
 from hf_w8a8.fusion.projection import Projection
 from hf_w8a8.layers.partial_lora import ImageTokens
-from hf_w8a8.ops.blocks import activate, dense
+from hf_w8a8.ops.blocks import ACTIVATIONS, activate, dense
 from hf_w8a8_kernels.operands import Norm, Quantized
 
 
@@ -96,5 +96,7 @@ def bind_mlp(parts: Parts, mlp: Mlp, is_all_int8: bool = False) -> FusedMlp:
         return FusedMlp(
             up, down, parts.call_as_it_is(mlp.module or ""), mlp.gated, inner=inner, per_layer=mlp.per_layer
         )
-    activation = mlp.activation if parts.uses_kernels or mlp.module is None else parts.child(mlp.module)
+    activation: Any = mlp.activation
+    if not parts.uses_kernels:
+        activation = ACTIVATIONS[activation] if mlp.module is None else parts.child(mlp.module)
     return FusedMlp(up, down, activation, mlp.gated, writes_codes, per_layer=mlp.per_layer)

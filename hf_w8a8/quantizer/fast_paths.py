@@ -229,7 +229,9 @@ def _mixer_of(fusion: switch.Fusion) -> Any:
     body = proof.description.branches[0].body
     attention = body.attention if isinstance(body, Latent) else body
     is_ours = (
-        isinstance(attention, Attention) and (attention.is_cached or attention.borrows) and attention.keywords.all_but
+        isinstance(attention, Attention)
+        and (attention.is_cached or attention.borrows is not None)
+        and attention.keywords.all_but
     )
     return body if is_ours or isinstance(body, Delta) else None
 
@@ -237,7 +239,7 @@ def _mixer_of(fusion: switch.Fusion) -> Any:
 def _serves_batches(mixer: Any) -> bool:
     """Whether our attention for continuous batching, which the engine reaches through keywords, can serve it."""
     return isinstance(mixer, DecoderFamily) or (
-        isinstance(mixer, Attention) and not (mixer.sinks or mixer.borrows or mixer.head_dim > 256)
+        isinstance(mixer, Attention) and not (mixer.sinks or mixer.borrows is not None or mixer.head_dim > 256)
     )
 
 
