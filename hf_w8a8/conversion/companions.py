@@ -14,7 +14,7 @@ from typing import Any
 from transformers import CONFIG_NAME, TOKENIZER_MAPPING, PreTrainedConfig
 from transformers.models.auto.tokenization_auto import tokenizer_class_from_name
 
-from hf_w8a8.checkpoint import code
+from hf_w8a8.checkpoint import code, sentence_models
 
 _SETTINGS = (
     *("tokenizer_config.json", "processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json"),
@@ -24,7 +24,7 @@ _READ_BY_LOADERS = (
     *("tokenizer.json", "special_tokens_map.json", "added_tokens.json", "tekken.json", "tokenizer.model"),
     *("tokenizer.model.v[0-9]", "chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
     # sentence-transformers would pool in another way without these.
-    *("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json", "[0-9]_Pooling/config.json"),
+    *(sentence_models.MODULES, sentence_models.SETTINGS, "sentence_bert_config.json", "[0-9]_Pooling/config.json"),
 )
 _OF_A_SENTENCE_MODULE = ("config.json", "model.safetensors", "pytorch_model.bin")
 # One of these comes along only if the tokenizer's class, its settings or its code names it.
@@ -55,7 +55,7 @@ def copy_companions(source: Path, target: Path, config: PreTrainedConfig) -> lis
     files |= {
         file for file in source.iterdir() if _LICENCE.fullmatch(file.name) or file.name == _linked_licence(source)
     }
-    folders = {module.get("path") for module in _read(source / "modules.json") or ()}
+    folders = {module.get("path") for module in _read(source / sentence_models.MODULES) or ()}
     files |= {each / name for each in source.iterdir() if each.name in folders for name in _OF_A_SENTENCE_MODULE}
 
     names = sorted(file.relative_to(source).as_posix() for file in files if file.is_file())

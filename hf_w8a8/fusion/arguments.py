@@ -11,6 +11,7 @@ from transformers import Cache, EncoderDecoderCache
 
 from hf_w8a8.compat.cache import CACHE
 from hf_w8a8.compat.class_swap import original_class
+from hf_w8a8.compat.signatures import parameters_of
 from hf_w8a8.fallback import Unfusable
 from hf_w8a8.layers.partial_lora import IMAGE_TOKENS
 
@@ -124,12 +125,6 @@ def _width_by_token(value: Any, x: torch.Tensor) -> int:
     return (
         value.shape[-1] if torch.is_tensor(value) and value.ndim == x.ndim and value.shape[:-1] == x.shape[:-1] else 0
     )
-
-
-@functools.cache
-def parameters_of(kind: Any) -> list[inspect.Parameter]:
-    """Those of its `forward`, after `self`."""
-    return list(inspect.signature(kind.forward).parameters.values())[1:]
 
 
 @functools.cache

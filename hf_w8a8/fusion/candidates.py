@@ -8,7 +8,8 @@ from torch import nn
 from transformers import GradientCheckpointingLayer, PreTrainedModel
 
 from hf_w8a8.compat.class_swap import original_class
-from hf_w8a8.fusion.arguments import BOUNDS, SHARED, Form, parameters_of
+from hf_w8a8.compat.signatures import parameters_of
+from hf_w8a8.fusion.arguments import BOUNDS, SHARED, Form
 from hf_w8a8.layers.linear import features, is_linear
 
 _LIBRARIES = ("transformers.models.", "hf_w8a8.remote_code.")

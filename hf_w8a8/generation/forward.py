@@ -10,8 +10,8 @@ from transformers import Cache, PreTrainedModel
 
 from hf_w8a8.compat.cache import CACHE, decoder_config
 from hf_w8a8.compat.class_swap import original_class
+from hf_w8a8.compat.signatures import parameters_of
 from hf_w8a8.fallback import Fallback, Uncapturable, describe_error, log_once
-from hf_w8a8.fusion.arguments import parameters_of
 from hf_w8a8.generation import long_prompts, positions, spans
 from hf_w8a8.generation.decoder import Decoder, own_forward, with_one_token
 from hf_w8a8.graphs.cache import Key, bucket, graph_lock, graphs_of

@@ -17,10 +17,10 @@ from hf_w8a8.compat.class_swap import mix_in, original_class
 from hf_w8a8.compat.hooks import is_replica
 from hf_w8a8.compat.known_code import is_known
 from hf_w8a8.compat.releases import is_tested
+from hf_w8a8.compat.signatures import by_name
 from hf_w8a8.compat.snapshot import Outline, Snapshot
 from hf_w8a8.fallback import Fallback, log_once
 from hf_w8a8.fusion import last_token
-from hf_w8a8.fusion.arguments import parameters_of
 from hf_w8a8.generation import encoder_decoder, forward, late_stop, loop, stepper, text_model, trial
 from hf_w8a8.generation.decoder import Decoder, is_plain_call, unsupported_model
 from hf_w8a8.generation.options import add_special_tokens, merged
@@ -246,16 +246,10 @@ def _may_remember(model: PreTrainedModel, method: str) -> bool:
 
 
 def _from_a_pass(model: PreTrainedModel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    names = [
-        each.name
-        for each in parameters_of(original_class(model))[: len(args)]
-        if each.kind is each.POSITIONAL_OR_KEYWORD
-    ]
-    arguments = dict(zip(names, args, strict=False), **kwargs)
+    if (arguments := by_name(original_class(model), args, kwargs)) is None:
+        return None
     if CACHE not in arguments and "past_key_values" in arguments:  # its older name
         arguments[CACHE] = arguments.pop("past_key_values")
-    if len(arguments) != len(args) + len(kwargs):
-        return None
     if not (traits := encoder_decoder.traits_of(model)):
         return _served(model, arguments)
     outputs = encoder_decoder.is_step(arguments) and _served(model, encoder_decoder.as_a_decoders(arguments, traits))

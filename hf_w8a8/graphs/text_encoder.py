@@ -1,7 +1,5 @@
 """CUDA graphs for a text encoder. Its batch is padded to a bucket in both directions, so that few graphs serve all."""
 
-import functools
-import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from hf_w8a8.compat.class_swap import original_class
+from hf_w8a8.compat.signatures import by_name
 from hf_w8a8.fallback import Uncapturable
 from hf_w8a8.graphs import capture
 from hf_w8a8.graphs.cache import OwnsGraphs, bucket, graph_lock, graphs_of, report
@@ -35,9 +34,8 @@ class GraphedTextEncoder(OwnsGraphs):
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         plain = super().forward  # type: ignore[misc]
         if not self.training and is_on_the_kernels(args[0] if args else kwargs.get(_IDS)):
-            arguments = dict(zip(_names_of(original_class(self)), args, strict=False), **kwargs)
-            ids = arguments[_IDS]
-            if len(arguments) == len(args) + len(kwargs) and ids.ndim == 2 and ids.numel():
+            arguments = by_name(original_class(self), args, kwargs)
+            if arguments and arguments[_IDS].ndim == 2 and arguments[_IDS].numel():
                 with attempt(self, "the text encoder"):
                     if (outputs := _in_a_bucket(self, plain, arguments)) is not None:
                         return outputs
@@ -119,9 +117,3 @@ def _padded(model: Any, arguments: dict[str, Any], shape: torch.Size) -> dict[st
         name: F.pad(value, margins, value=fills.get(name, 0)) if torch.is_tensor(value) and any(margins) else value
         for name, value in sorted(given.items())
     }
-
-
-@functools.cache
-def _names_of(kind: Any) -> list[str]:
-    parameters = list(inspect.signature(kind.forward).parameters.values())[1:]
-    return [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD]
