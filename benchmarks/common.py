@@ -153,13 +153,19 @@ def compare(title, unit, measures, rounds, ours):
     return figures
 
 
+_capturing_stream = functools.cache(torch.cuda.Stream)
+
+
 def graph_timer(call, calls):
     """Captures `call(0)` to `call(calls - 1)`. The result measures one call's microseconds on the GPU."""
     call(0)
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    torch.cuda.synchronize()
+    with torch.cuda.stream(_capturing_stream()):  # `torch.cuda.graph` would collect garbage, which takes far longer
+        graph.capture_begin()
         for index in range(calls):
             call(index)
+        graph.capture_end()
 
     def measure():
         begin, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)

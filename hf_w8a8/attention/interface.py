@@ -12,12 +12,12 @@ from hf_w8a8.attention.problem import Absorbed, Cached, Causal, Codes, Dense, Me
 BACKENDS: dict[type, tuple[Callable[[Problem[Any]], torch.Tensor | None], ...]] = {
     Cached: (kernels.decode,),
     Absorbed: (kernels.decode_latents,),
-    Dense: (kernels.on_the_cpu, kernels.causal_prefill, stock.sdpa_without_cudnn, stock.own_function),
+    Dense: (kernels.on_the_cpu, kernels.causal_prefill, kernels.masked, stock.sdpa_without_cudnn, stock.own_function),
     Causal: (
         lambda problem: kernels.causal_at_one_size(attend, problem),
         kernels.causal_on_hopper,
         stock.causal_by_sdpa,
-        kernels.causal_as_packed,
+        kernels.causal_flash,
     ),
     Merged: (kernels.segments, lambda problem: stock.by_segment(_attend_to_segment, problem)),
     Packed: (kernels.paged_decode, kernels.packed_prefill),
@@ -26,8 +26,8 @@ BACKENDS: dict[type, tuple[Callable[[Problem[Any]], torch.Tensor | None], ...]] 
 
 
 def _attend_to_segment(problem: Problem[Dense]) -> torch.Tensor:
-    """Images repeat their shapes, so cuDNN's plans pay."""
-    return attend(problem) if problem.cpu_kernel else stock.own_function(problem)
+    """Images, which have no mask, repeat their shapes, so cuDNN's plans pay."""
+    return attend(problem) if problem.cpu_kernel or problem.mask is not None else stock.own_function(problem)
 
 
 def attend(problem: Problem[Any]) -> torch.Tensor:

@@ -32,10 +32,10 @@ _VARIANTS = (BIAS, "softcap", "sliding_window", SINKS, "cu_seq_lens_q")
 
 
 def decode(problem: Problem[Cached]) -> torch.Tensor:
-    (layer, cache_ref, kv_shape), queries = problem.context, problem.queries.transpose(1, 2)
+    (layer, cache_ref, kv_shape, fresh), queries = problem.context, problem.queries.transpose(1, 2)
     mask, options = locate_mask(problem.mask, cache_ref), (problem.scaling, *cap_and_window(problem))
     return kernels_for(kv_shape.device).attend(
-        queries, kv_shape.kv_heads, cache_ref, layer.int8, mask, *options, problem.sinks
+        queries, kv_shape.kv_heads, cache_ref, layer.int8, mask, *options, problem.sinks, 0, fresh
     )
 
 
@@ -71,20 +71,41 @@ def causal_on_hopper(problem: Problem[Causal]) -> torch.Tensor | None:
     return _on_hopper(problem, keys, values) if is_plainly_causal(problem) and has_whole_tiles else None
 
 
-def causal_as_packed(problem: Problem[Causal]) -> torch.Tensor:
+def causal_flash(problem: Problem[Causal]) -> torch.Tensor:
     queries, (keys, values, layer) = problem.queries, problem.context
     if problem.scaling <= 0:
         raise Uncapturable("its attention's scaling is not positive")
-    if layer.packing:
-        bounds = layer.packing.bounds, layer.packing.bounds
-    else:
-        steps = torch.arange(len(queries) + 1, dtype=torch.int32, device=queries.device)
-        bounds = steps * queries.shape[2], steps * keys.shape[2]
-    flat = [each.transpose(1, 2).flatten(0, 1) for each in (queries, keys, values)]
-    out = kernels_for(queries.device).attend_packed(
-        flat[0], flat[1], flat[2], bounds, problem.scaling, *cap_and_window(problem), problem.sinks
-    )
-    return out.view(len(queries), queries.shape[2], -1)
+    kernels, options = kernels_for(queries.device), (*cap_and_window(problem), problem.sinks)
+    if not layer.packing:
+        return kernels.attend_densely(queries, keys, values, None, problem.scaling, True, *options)
+    flat, bounds = [each[0].transpose(0, 1) for each in (queries, keys, values)], layer.packing.bounds
+    return kernels.attend_packed(flat[0], flat[1], flat[2], (bounds, bounds), problem.scaling, *options).flatten(1)[
+        None
+    ]
+
+
+def masked(problem: Problem[Dense]) -> torch.Tensor | None:
+    """What transformers' SDPA computes under a bool mask."""
+    queries, (keys, values), mask, options = problem.queries, problem.context, problem.mask, problem.options
+    (batch, heads, tokens, size), kernels = queries.shape, backend_for(queries.device).kernels
+    if not (kernels and queries.itemsize == 2 and size <= 128 and problem.scaling > 0):
+        return None
+    if problem.implementation != "sdpa" or not is_standard("sdpa"):
+        return None
+    if options.get("dropout") or options.get("softcap") is not None or options.get(BIAS) is not None:
+        return None
+    # The kernel takes bare addresses.
+    if not all(
+        type(each) is torch.Tensor and each.ndim == 4 and each.device == queries.device for each in (keys, values, mask)
+    ):
+        return None
+    _, kv_heads, length, _ = keys.shape
+    fits = keys.shape == values.shape == (batch, kv_heads, length, size) and keys.dtype == values.dtype == queries.dtype
+    is_grouped = heads % kv_heads == 0 and heads // kv_heads <= MAX_GROUP
+    spans = mask.dtype is torch.bool and mask.shape[1::2] == (1, length) and length > 0
+    if not (fits and is_grouped and spans and len(mask) in (1, batch) and mask.shape[2] in (1, tokens)):
+        return None
+    return kernels.attend_densely(queries, keys, values, mask.expand(batch, 1, tokens, length), problem.scaling)
 
 
 def causal_prefill(problem: Problem[Dense]) -> torch.Tensor | None:

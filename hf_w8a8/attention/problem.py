@@ -11,7 +11,7 @@ from hf_w8a8.fallback import Uncapturable
 from hf_w8a8.kv_cache.layer import GrowingLayer, KVShape
 from hf_w8a8.kv_cache.table import StandInLayer
 from hf_w8a8.ops.protocols import CpuAttention, Kernels
-from hf_w8a8_kernels.operands import CacheRef, Expansion
+from hf_w8a8_kernels.operands import CacheRef, Expansion, Fresh
 
 Context = TypeVar("Context")
 SINKS, BIAS = "s_aux", "position_bias"
@@ -60,11 +60,12 @@ class Dense(NamedTuple):
 
 
 class Cached(NamedTuple):
-    """In one of our caches, which holds the new tokens from where `cache_ref` points on."""
+    """In one of our caches, which holds the new tokens from where `cache_ref` points on, or is to get a `fresh` one."""
 
     layer: GrowingLayer | StandInLayer
     cache_ref: CacheRef
     kv_shape: KVShape
+    fresh: Fresh | None = None
 
 
 class Absorbed(NamedTuple):

@@ -16,14 +16,14 @@ from hf_w8a8.fusion.arguments import ANGLES, BOUNDS, MASK, SHARED, OddCall
 from hf_w8a8.fusion.description import Attention
 from hf_w8a8.fusion.mlp import code_scale
 from hf_w8a8.fusion.parts import MISFIT, Parts, eps_of
-from hf_w8a8.fusion.projection import Projection
-from hf_w8a8.kv_cache.layer import KVShape
+from hf_w8a8.fusion.projection import Projection, Rows
+from hf_w8a8.kv_cache.layer import GrowingLayer, KVShape
 from hf_w8a8.kv_cache.table import Handle, PromptLayer, StandInLayer, can_read_mask, kernel_layer
 from hf_w8a8.layers.partial_lora import ImageTokens
 from hf_w8a8.ops.blocks import dense, values_of
 from hf_w8a8.ops.linear import FLOAT_TYPES
 from hf_w8a8.ops.protocols import CpuAttention, Kernels
-from hf_w8a8_kernels.operands import CacheRef, Growth, HeadLayout, Norm, Quantized, Rope, Weights
+from hf_w8a8_kernels.operands import CacheRef, Fresh, Growth, HeadLayout, Norm, Quantized, Rope, Weights
 
 
 class Inputs(NamedTuple):
@@ -57,10 +57,10 @@ class FusedAttention(NamedTuple):
     def for_call(self, x: torch.Tensor, arguments: dict[str, Any], cache: Any, last_only: bool) -> Inputs:
         return inputs_for(self.description, self.options, x, arguments, cache, last_only)
 
-    def start(self, rows: Quantized, images: ImageTokens | None) -> torch.Tensor:
+    def start(self, rows: Rows, images: ImageTokens | None) -> torch.Tensor:
         return self.first.multiply(rows, images)
 
-    def middle(self, qkv: torch.Tensor, inputs: Inputs) -> Quantized:
+    def middle(self, qkv: torch.Tensor, inputs: Inputs) -> Rows:
         norms = self.norms
         if self.query_factor != 1:
             qkv[..., : self.last.inputs].mul_(self.query_factor)
@@ -105,6 +105,8 @@ class FusedAttention(NamedTuple):
             and can_read_mask(layer, inputs.mask, kv_shape)
         )
         cache_ref = None if layer is None else layer.claim(kv_shape, count)
+        if layer is not None and cache_ref and is_step and self._can_stay_fresh(layer):
+            return self._fresh(qkv, norms, inputs, Cached(layer, cache_ref, kv_shape), inputs.mask)
         queries, keys, values = self._heads(qkv, norms, inputs, cache_ref, layer is not None and layer.int8)
 
         context: Cached | Dense
@@ -127,6 +129,8 @@ class FusedAttention(NamedTuple):
         if not layer.is_blank(inputs.mask):
             raise Uncapturable("its attention takes a mask of its own")
         cache_ref = layer.claim(kv_shape, count)
+        if count == 1 and not (layer.is_dense or layer.in_float) and self._can_stay_fresh(layer):
+            return self._fresh(qkv, norms, inputs, Cached(layer, cache_ref, kv_shape), None)
         # The keys' shift must be known before the first is rounded.
         writes_apart = packing is not None or (layer.int8 and layer.is_empty) or layer.in_float is not None
         queries, keys, values = self._heads(qkv, norms, inputs, None if writes_apart else cache_ref, layer.int8)
@@ -147,6 +151,20 @@ class FusedAttention(NamedTuple):
         if count > 1 and not problem.is_causal:
             raise Uncapturable("its attention is not causal")
         return problem
+
+    def _can_stay_fresh(self, layer: GrowingLayer | StandInLayer) -> bool:
+        """Whether the attention kernel can do for one token what `_heads` does."""
+        is_usual = self.layout.kv_parts == 2 and self.layout.value_eps is None
+        from hf_w8a8_kernels.tiles import KNOBS
+
+        return is_usual and not layer.int8 and self.description.lends is None and KNOBS["fresh"]
+
+    def _fresh(
+        self, qkv: torch.Tensor, norms: tuple[Norm, Norm] | None, inputs: Inputs, cached: Cached, mask: Any
+    ) -> Problem[Cached]:
+        queries = qkv[:, :, None, : self.description.head_dim].expand(-1, self.layout.heads, -1, -1)  # for their shape
+        context = cached._replace(fresh=Fresh(qkv, self.layout, inputs.rope, norms))
+        return Problem(self.module, queries, context, mask, inputs.options)
 
     def _on_borrowed(self, qkv: torch.Tensor, norms: tuple[Norm, Norm] | None, inputs: Inputs) -> Problem[Any]:
         queries, (keys, values) = (
@@ -264,7 +282,7 @@ def _on_codes(parts: Parts, attention: Attention, qkv: Projection, out: Projecti
     scales = [module._buffers.get(name) for name in SCALES]
     for scale in scales:
         parts.check(attention.module, scale, torch.float32, (1,))
-    return AttentionOnCodes(qkv, out, attention, module, qkv.lead.parts, scales)
+    return AttentionOnCodes(qkv._replace(row_kernels=None), out, attention, module, qkv.lead.parts, scales)
 
 
 def _qk_norms(parts: Parts, attention: Attention, widths: list[int]) -> tuple[Norm, Norm] | None:

@@ -8,13 +8,13 @@ from hf_w8a8.fallback import Uncapturable, Unfusable
 from hf_w8a8.fusion.arguments import MASK, OddCall
 from hf_w8a8.fusion.description import Delta
 from hf_w8a8.fusion.parts import MISFIT, Parts, eps_of, linear_in
-from hf_w8a8.fusion.projection import Projection
+from hf_w8a8.fusion.projection import Projection, Rows
 from hf_w8a8.kv_cache.state import TableState, form_of, plain_state_layer
 from hf_w8a8.layers.partial_lora import ImageTokens
 from hf_w8a8.ops.blocks import dense
 from hf_w8a8.ops.delta import convolved_inputs
 from hf_w8a8.ops.protocols import Kernels
-from hf_w8a8_kernels.operands import DeltaInputs, DeltaRule, Norm, Quantized, States
+from hf_w8a8_kernels.operands import DeltaInputs, DeltaRule, Norm, States
 
 MAX_HEAD = 128
 _OF_PACKING = ("cu_seq_lens_q", "cu_seqlens", "seq_idx")
@@ -59,7 +59,7 @@ class FusedDelta(NamedTuple):
             raise Unfusable("its cache holds states of another form")
         return Recurrence(States(*map(dense, held), mask), cache)  # type: ignore[call-arg]
 
-    def start(self, rows: Quantized, images: ImageTokens | None) -> DeltaInputs:
+    def start(self, rows: Rows, images: ImageTokens | None) -> DeltaInputs:
         outputs, heads, size = self.first.multiply_apart(rows), self.key_heads, self.key_size
         if len(outputs) == 4:
             parts = [*outputs[0].split([heads * size] * 2 + [self.last.inputs], -1), *outputs[1:]]
@@ -67,7 +67,7 @@ class FusedDelta(NamedTuple):
         wide, narrow = (each.unflatten(-1, (heads, -1)) for each in outputs)
         return DeltaInputs(*wide.split([size] * 2 + [self.last.inputs // heads] * 2, -1), *narrow.chunk(2, -1))
 
-    def middle(self, inputs: DeltaInputs, given: Recurrence) -> Quantized:
+    def middle(self, inputs: DeltaInputs, given: Recurrence) -> Rows:
         states, cache, stand_in = given
         if stand_in is not None:
             table = stand_in.claim(self._forms_for(inputs.keys), inputs.keys.shape[1])

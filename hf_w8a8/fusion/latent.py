@@ -13,13 +13,13 @@ from hf_w8a8.fusion.arguments import POSITIONS, OddCall
 from hf_w8a8.fusion.attention import Inputs, inputs_for
 from hf_w8a8.fusion.description import Latent
 from hf_w8a8.fusion.parts import MISFIT, Parts
-from hf_w8a8.fusion.projection import Projection
+from hf_w8a8.fusion.projection import Projection, Rows
 from hf_w8a8.kv_cache.layer import KVShape
 from hf_w8a8.kv_cache.table import PromptLayer, StandInLayer, can_read_mask, kernel_layer
 from hf_w8a8.layers.partial_lora import ImageTokens
 from hf_w8a8.ops.blocks import dense
 from hf_w8a8.ops.protocols import Kernels
-from hf_w8a8_kernels.operands import CacheRef, Expansion, Growth, Norm, Quantized, Rope
+from hf_w8a8_kernels.operands import CacheRef, Expansion, Growth, Norm, Rope
 
 
 class FusedLatent(NamedTuple):
@@ -49,13 +49,13 @@ class FusedLatent(NamedTuple):
             raise OddCall
         return inputs._replace(growth=Growth(dense(positions.to(x.device, torch.int64).expand(x.shape[:2])), *growth))
 
-    def start(self, rows: Quantized, images: ImageTokens | None) -> list[torch.Tensor]:
+    def start(self, rows: Rows, images: ImageTokens | None) -> list[torch.Tensor]:
         queries, compressed = self.first.multiply_apart(rows)
         if self.to_queries:
             queries = self.to_queries.multiply(self.to_queries.norm_quantize(dense(queries), self.query_norm), None)
         return [queries, compressed]
 
-    def middle(self, projected: list[torch.Tensor], inputs: Inputs) -> Quantized:
+    def middle(self, projected: list[torch.Tensor], inputs: Inputs) -> Rows:
         (batch, count, width), rank, module = projected[1].shape, self.to_heads.inputs, self.module
         kv_shape = KVShape(batch, 1, rank, projected[1].dtype, projected[1].device).with_values(width - rank)
         layer = kernel_layer(inputs.cache, module.layer_idx) if self.kernels and kv_shape.has_latent_kernels() else None

@@ -10,10 +10,10 @@ from hf_w8a8.fallback import Unfusable
 from hf_w8a8.fusion.arguments import PER_LAYER, OddCall
 from hf_w8a8.fusion.description import Mlp
 from hf_w8a8.fusion.parts import MISFIT, Parts
-from hf_w8a8.fusion.projection import Projection
+from hf_w8a8.fusion.projection import Projection, Rows
 from hf_w8a8.layers.partial_lora import ImageTokens
 from hf_w8a8.ops.blocks import ACTIVATIONS, activate, dense
-from hf_w8a8_kernels.operands import Norm, Quantized
+from hf_w8a8_kernels.operands import Norm, Quantized, Unrounded
 
 
 class FusedMlp(NamedTuple):
@@ -35,17 +35,16 @@ class FusedMlp(NamedTuple):
             raise OddCall(f"its {PER_LAYER} is not like its input")
         return given
 
-    def start(self, rows: Quantized, images: ImageTokens | None) -> torch.Tensor:
+    def start(self, rows: Rows, images: ImageTokens | None) -> torch.Tensor:
         first, gemm = self.first, self.first.lead
         if gemm and self.writes_codes:
+            rows = cast(Quantized, rows)
             return first.ops.project_to_codes(
                 rows.codes, rows.scales, gemm.parts, first.dtype, [code_scale(self.last)], True
             )
         gate = self.activation if self.gated and isinstance(self.activation, str) else None
         if gemm and gate and self._gemm_divides:
-            return first.ops.project(
-                rows.codes, rows.scales, gemm.parts, first.dtype, None, gate, None, self.last.rounding.divisor
-            )
+            return first.project(rows, gemm, None, gate, None, self.last.rounding.divisor)
         return first.multiply(rows, images, gate=gate)
 
     @property
@@ -53,7 +52,7 @@ class FusedMlp(NamedTuple):
         """Where it applies the gate. It scales each column anyway, so the division is free there."""
         return self.first.is_merged and not (self.first.keeps_floats or self.last.keeps_floats)
 
-    def middle(self, h: torch.Tensor, per_layer: torch.Tensor | None = None) -> Quantized:
+    def middle(self, h: torch.Tensor, per_layer: torch.Tensor | None = None) -> Rows:
         down = self.last
         if per_layer is not None and isinstance(self.activation, str):
             return down.gate_quantize(per_layer, h[..., None, :], self.activation)
@@ -69,6 +68,8 @@ class FusedMlp(NamedTuple):
                 h, self.activation, self.gated, rotate, keeps_floats, divisor, static_scale
             )
         # The GEMM has applied the gate, and has padded its result as the rotation would.
+        if self._gemm_divides and down.leaves_unrounded(h):
+            return Unrounded(h, None, None)
         if self._gemm_divides:
             return Quantized(
                 *down.ops.quantize_rows(h if rotate else h[..., : down.inputs], rotate, None, static_scale)
@@ -91,6 +92,7 @@ def bind_mlp(parts: Parts, mlp: Mlp, is_all_int8: bool = False) -> FusedMlp:
     writes_codes = is_all_int8 and mlp.activation == "relu" and not mlp.gated and bool(up.lead and down.lead)
     if writes_codes:
         code_scale(down)
+        up = up._replace(row_kernels=None)
     if mlp.activation is None or mlp.inner:
         inner = parts.norm(mlp.inner, down.inputs)
         return FusedMlp(

@@ -103,7 +103,9 @@ class Parts:
         keeps_floats = not all(
             isinstance(each, Gemm) and each.rounding is rounding and not each.low_ranks for each in pieces
         )
-        return Projection(self.backend.blocks, self.dtype, pieces, lead, is_merged, rounding, keeps_floats, K, widths)
+        is_usual = is_merged and not keeps_floats and rounding.rotate and rounding.static_scale is None
+        ops, kernels = self.backend.blocks, self.backend.kernels if is_usual else None
+        return Projection(ops, self.dtype, pieces, lead, is_merged, rounding, keeps_floats, K, widths, kernels)
 
     def _operands(self, path: str, layer: Any, N: int, K: int) -> Operands | None:
         operands = layer.operands(self.with_images) if hasattr(type(layer), "operands") else None

@@ -10,10 +10,11 @@ from hf_w8a8.layers.adapters import mixed_batch
 from hf_w8a8.layers.linear import Rounding
 from hf_w8a8.layers.partial_lora import ImageTokens, PartialLora
 from hf_w8a8.ops.blocks import dense, normalize
-from hf_w8a8.ops.protocols import BlockOps
-from hf_w8a8_kernels.operands import LowRank, Norm, Quantized, Weights
+from hf_w8a8.ops.protocols import BlockOps, Kernels
+from hf_w8a8_kernels.operands import LowRank, Norm, Quantized, Unrounded, Weights
 
 _NO_CODES = torch.empty(0, device="cpu")
+Rows = Quantized | Unrounded
 
 
 class Gemm(NamedTuple):
@@ -38,7 +39,8 @@ class Gemm(NamedTuple):
 class Projection(NamedTuple):
     """Mostly it is one `Gemm`. A float layer, or one that rounds its input in another way, is a piece of its own.
 
-    Rows are rounded for the `lead`, and the other pieces start from their floats.
+    Rows are rounded for the `lead`, and the other pieces start from their floats. With `row_kernels`, a lone row
+    is left for the GEMM to round.
     """
 
     ops: BlockOps
@@ -50,16 +52,24 @@ class Projection(NamedTuple):
     keeps_floats: bool
     inputs: int
     widths: list[int]
+    row_kernels: Kernels | None = None
 
-    def quantize(self, floats: torch.Tensor, keep_floats: bool = False) -> Quantized:
+    def leaves_unrounded(self, x: torch.Tensor) -> bool:
+        return self.row_kernels is not None and x.numel() == x.shape[-1]
+
+    def quantize(self, floats: torch.Tensor, keep_floats: bool = False) -> Rows:
+        if self.leaves_unrounded(floats):
+            return Unrounded(dense(floats), None, self.rounding.divisor)
         if self.lead is None:
             return Quantized(_NO_CODES, _NO_CODES, floats)
         codes, scales = self.ops.quantize_rows(floats, *self.rounding)
         return Quantized(codes, scales, dense(floats) if keep_floats or self.keeps_floats else None)
 
-    def norm_quantize(self, x: torch.Tensor, norm: Norm | nn.Module | None, keep_floats: bool = False) -> Quantized:
+    def norm_quantize(self, x: torch.Tensor, norm: Norm | nn.Module | None, keep_floats: bool = False) -> Rows:
         if isinstance(norm, Norm):
             rotate, divisor, static_scale = self.rounding
+            if self.leaves_unrounded(x) and not keep_floats:
+                return Unrounded(x, norm, divisor)
             return self.ops.norm_quantize(x, norm, rotate, keep_floats or self.keeps_floats, divisor, static_scale)
         return self.quantize(x if norm is None else like(norm(x), x), keep_floats)
 
@@ -67,7 +77,12 @@ class Projection(NamedTuple):
         rotate, divisor, static_scale = self.rounding
         return self.ops.gate_quantize(x, gates, function, rotate, self.keeps_floats, divisor, static_scale)
 
-    def multiply_apart(self, rows: Quantized) -> list[torch.Tensor]:
+    def project(self, rows: Rows, gemm: Gemm, *epilogue: Any) -> torch.Tensor:
+        if isinstance(rows, Unrounded):
+            return cast(Kernels, self.row_kernels).project_row(rows, gemm.parts, self.dtype, *epilogue)
+        return self.ops.project(rows.codes, rows.scales, gemm.parts, self.dtype, *epilogue)
+
+    def multiply_apart(self, rows: Rows) -> list[torch.Tensor]:
         """Each layer's outputs, as views."""
         outputs: list[torch.Tensor] = []
         for piece in self.pieces:
@@ -77,7 +92,7 @@ class Projection(NamedTuple):
 
     def multiply(
         self,
-        rows: Quantized,
+        rows: Rows,
         images: ImageTokens | None,
         addend: torch.Tensor | None = None,
         gate: str | None = None,
@@ -88,7 +103,7 @@ class Projection(NamedTuple):
             if isinstance(factor, torch.Tensor) and len(factor) == 1:
                 factor = factor.expand(self.widths[0]).contiguous()
             if not self.lead.low_ranks:
-                return self.ops.project(rows.codes, rows.scales, self.lead.parts, self.dtype, addend, gate, factor)
+                return self.project(rows, self.lead, addend, gate, factor)
             if factor is None:
                 return self._piece(self.lead, rows, images, addend, gate)
         outputs = [self._piece(piece, rows, images) for piece in self.pieces]
@@ -102,12 +117,14 @@ class Projection(NamedTuple):
         if not isinstance(piece, Gemm):
             given = [images] if isinstance(piece, PartialLora) else []
             return piece(rows.floats, *given).to(self.dtype)
-        codes, scales = (
-            rows[:2] if piece.rounding is self.rounding else self.ops.quantize_rows(rows.floats, *piece.rounding)
+        rounded = (
+            rows
+            if piece.rounding is self.rounding
+            else Quantized(*self.ops.quantize_rows(rows.floats, *piece.rounding))
         )
         # Before the GEMM, since the first branch starts beside it.
         placings = [_rows_of(adapter, rows.floats, images) for adapter, _, _ in piece.low_ranks]
-        out = self.ops.project(codes, scales, piece.parts, self.dtype, addend)
+        out = self.project(rounded, piece, addend)
         for branches, placing in zip(piece.low_ranks.values(), placings, strict=True):
             has_both_halves = len(branches) == len(piece.parts) == 2 and placing is placings[-1]
             out = self.ops.add_low_rank(out, rows.floats, branches, *placing, gate if has_both_halves else None)

@@ -94,23 +94,27 @@ def _cuda_backend(device: torch.device) -> Backend:
     if importlib.util.find_spec("triton") is None:
         return _torch_backend("Triton is not installed")
 
+    from hf_w8a8_kernels.launch.program import capability_of
+
+    capability, own = capability_of(device), 10 * major + minor
+    name = f"kernels for sm_{capability}" + f", imitated by sm_{own}" * (capability != own)
     try:
-        return _checked_kernel_backend(device, major, f"Triton kernels for sm_{major}{minor}")
+        return _checked_kernel_backend(device, capability, name)
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # of Triton, its assembler, its cache on disk or the driver
         return _torch_backend(f"the kernels fail here ({describe_error(error)})")
 
 
-def _checked_kernel_backend(device: torch.device, major: int, name: str) -> Backend:
+def _checked_kernel_backend(device: torch.device, capability: int, name: str) -> Backend:
     from hf_w8a8_kernels import tiles
     from hf_w8a8_kernels.launch import self_test
 
     self_test.check_kernels(device)
-    if major != 9:
+    if not tiles.has_nvrtc(capability):
+        return kernel_backend(name, "the fastest kernels need the package cuda-bindings, and an NVRTC for this GPU")
+    if capability != 90:
         return kernel_backend(name)
-    if not tiles.has_nvrtc():
-        return kernel_backend(name, "Hopper's own kernels need NVRTC and the package cuda-bindings")
 
     from hf_w8a8_kernels.attention.causal import attend_causally
 

@@ -35,10 +35,14 @@ def mix(
 ) -> torch.Tensor:
     """The tokens' `rows` to `dtype` [tokens, N]. `index` is int64. All tensors are dense and were checked."""
     ops, count = backend.experts, len(experts.up.codes)
-    groups = ops.group_pairs(index, count)
-    h: Any = ops.project_pairs(rows.codes, rows.scales, groups, experts.up, dtype)
-    h = backend.blocks.activate_quantize(h, experts.activation, experts.gated, experts.rotate)
-    h = ops.project_pairs(h.codes, h.scales, groups, experts.down, dtype)
+    h: Any = None
+    if backend.kernels and experts.gated and experts.rotate and isinstance(experts.activation, str):
+        h = backend.kernels.through_experts(rows, index, experts.up, experts.activation, experts.down, dtype)
+    if h is None:
+        groups = ops.group_pairs(index, count)
+        h = ops.project_pairs(rows.codes, rows.scales, groups, experts.up, dtype)
+        h = backend.blocks.activate_quantize(h, experts.activation, experts.gated, experts.rotate)
+        h = ops.project_pairs(h.codes, h.scales, groups, experts.down, dtype)
     return ops.weighted_sum(h, index, weights, count, addend, shared, shared_gate)
 
 

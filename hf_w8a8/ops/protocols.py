@@ -17,6 +17,7 @@ from hf_w8a8_kernels.operands import (
     DeltaInputs,
     DeltaRule,
     Expansion,
+    Fresh,
     Growth,
     HeadLayout,
     LowRank,
@@ -28,6 +29,7 @@ from hf_w8a8_kernels.operands import (
     Routing,
     Sampling,
     States,
+    Unrounded,
     Weights,
 )
 
@@ -181,7 +183,22 @@ class ExpertOps(Protocol):
 
 
 class Kernels(Protocol):
-    """What only a GPU has: attention, the writes to a KV cache that is found by its addresses, and sampling."""
+    """What only a GPU has: attention, a KV cache that is found by its addresses, sampling, and steps in one launch."""
+
+    def project_row(
+        self,
+        row: Unrounded,
+        parts: Sequence[Weights],
+        dtype: torch.dtype,
+        addend: Tensor | None = None,
+        gate: str | None = None,
+        factor: Tensor | float | None = None,
+        divisor: Tensor | None = None,
+    ) -> Tensor: ...
+
+    def through_experts(
+        self, rows: Quantized, index: Tensor, up: Weights, gate: str, down: Weights, dtype: torch.dtype
+    ) -> Tensor | None: ...
 
     def write_key_affine(self, keys: Tensor, cache_ref: CacheRef) -> None: ...
 
@@ -217,6 +234,7 @@ class Kernels(Protocol):
         window: int | None,
         sinks: Tensor | None = None,
         rope_dim: int = 0,
+        fresh: Fresh | None = None,
     ) -> Tensor: ...
 
     def latent_heads(
@@ -279,6 +297,19 @@ class Kernels(Protocol):
     ) -> Tensor: ...
 
     def attend_in_segments(self, qkv: Tensor, heads: int, scale: float, bounds: Tensor | None) -> Tensor: ...
+
+    def attend_densely(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        mask: Tensor | None,
+        scaling: float,
+        is_causal: bool = False,
+        softcap: float | None = None,
+        window: int | None = None,
+        sinks: Tensor | None = None,
+    ) -> Tensor: ...
 
     def steady_weights(self, are_steady: bool = True) -> AbstractContextManager[None]: ...
 

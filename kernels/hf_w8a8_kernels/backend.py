@@ -6,19 +6,19 @@ from hf_w8a8_kernels.attention.int8 import attend_codes
 from hf_w8a8_kernels.attention.kv_cache import write, write_key_affine
 from hf_w8a8_kernels.attention.latent import absorb, expand, latent_heads
 from hf_w8a8_kernels.attention.paged import attend_paged
+from hf_w8a8_kernels.attention.prompts import attend_densely, attend_in_segments, attend_packed
 from hf_w8a8_kernels.attention.reorder import reorder
 from hf_w8a8_kernels.attention.rope import queries_and_keys
 from hf_w8a8_kernels.attention.through_table import append, copy
-from hf_w8a8_kernels.attention.varlen_causal import attend_packed
-from hf_w8a8_kernels.attention.varlen_encoder import attend_in_segments
 from hf_w8a8_kernels.delta.rule import delta_rule
 from hf_w8a8_kernels.gemm.linear import linear
 from hf_w8a8_kernels.gemm.low_rank import add_low_rank
-from hf_w8a8_kernels.gemm.plan import project, project_to_codes
+from hf_w8a8_kernels.gemm.plan import project, project_row, project_to_codes
 from hf_w8a8_kernels.launch.program import steady_weights
 from hf_w8a8_kernels.moe.grouped_gemm import project_pairs
 from hf_w8a8_kernels.moe.router import choose_experts, router_logits
 from hf_w8a8_kernels.moe.routing import group_pairs, weighted_sum
+from hf_w8a8_kernels.moe.streaming import through_experts
 from hf_w8a8_kernels.quantize.activation import activate_quantize, gate_quantize
 from hf_w8a8_kernels.quantize.norm import norm_add, norm_quantize
 from hf_w8a8_kernels.quantize.rows import quantize_rows
@@ -32,6 +32,7 @@ __all__ = [
     "apply_rope_",
     "attend",
     "attend_codes",
+    "attend_densely",
     "attend_in_segments",
     "attend_packed",
     "attend_paged",
@@ -48,6 +49,7 @@ __all__ = [
     "norm_quantize",
     "project",
     "project_pairs",
+    "project_row",
     "project_to_codes",
     "quantize_rows",
     "queries_and_keys",
@@ -55,6 +57,7 @@ __all__ = [
     "router_logits",
     "sample",
     "steady_weights",
+    "through_experts",
     "weighted_sum",
     "write",
     "write_key_affine",

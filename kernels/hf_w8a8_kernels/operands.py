@@ -44,6 +44,14 @@ class Norm(NamedTuple):
     eps: float
 
 
+class Unrounded(NamedTuple):
+    """One row of `floats`. It stands for its `Quantized` after the `norm`, the `divisor` and the rotation."""
+
+    floats: torch.Tensor
+    norm: Norm | None
+    divisor: torch.Tensor | None
+
+
 class Rope(NamedTuple):
     """`cos` and `sin` are [batch or 1, tokens, channels], for that many of each head's first channels.
 
@@ -84,6 +92,15 @@ class HeadLayout(NamedTuple):
     def computed(self) -> list[int]:
         """The heads of queries, of keys and, where they are normed, of values."""
         return [self.heads, *[self.kv_heads] * bool(self.kv_parts) * (1 + (self.value_eps is not None))]
+
+
+class Fresh(NamedTuple):
+    """One token's projection [batch, 1, width], with all that `queries_and_keys` would take for it."""
+
+    qkv: torch.Tensor
+    layout: HeadLayout
+    rope: Rope | None
+    norms: tuple[Norm, Norm] | None
 
 
 class Growth(NamedTuple):

@@ -1,48 +1,18 @@
-"""Which GEMM kernel and tile serve a shape: a pure function, so nothing is tuned at run time.
+"""Which kernel and tile serve a shape: pure functions, so nothing is tuned at run time.
 
-The Hopper numbers were measured on an H100 (`benchmarks/tiles.py`, for the INT8 GEMM). The others are sized to fit the
-99 KB of shared memory of the smallest supported GPUs.
+The Hopper numbers were measured on an H100. The others are sized to fit their architecture's shared memory.
 """
 
-import enum
 import functools
 from typing import NamedTuple
 
 import triton
 
+from hf_w8a8_kernels.architectures import Kind, Tile, architecture_of
 from hf_w8a8_kernels.launch.program import Gpu
 
 STREAMED_ROWS, DECODE_ROWS = 8, 64
-
-
-class Kind(enum.Enum):
-    PORTABLE = "portable"
-    STREAMING = "streaming"
-    WARP_SPECIALIZED = "warp-specialized"
-
-
-class Tile(NamedTuple):
-    kind: Kind
-    m: int
-    n: int
-    k: int
-    stages: int
-    pair: int = 1  # 2 where the blocks of two tiles below each other share the loads of their weights
-
-    @property
-    def can_gate(self) -> bool:
-        return self.kind is Kind.STREAMING or (self.kind is Kind.WARP_SPECIALIZED and self.n % 128 == 0)
-
-
-_SMALLER = (
-    Tile(Kind.WARP_SPECIALIZED, 64, 64, 256, 6),
-    Tile(Kind.WARP_SPECIALIZED, 64, 128, 128, 8),
-    Tile(Kind.WARP_SPECIALIZED, 128, 128, 128, 6, pair=2),
-    Tile(Kind.WARP_SPECIALIZED, 128, 128, 128, 6),
-    Tile(Kind.WARP_SPECIALIZED, 128, 192, 128, 5, pair=2),
-    Tile(Kind.WARP_SPECIALIZED, 192, 128, 128, 5),
-)
-_LARGEST = Tile(Kind.WARP_SPECIALIZED, 128, 256, 128, 4, pair=2)
+KNOBS = {"stages": 8, "small": 4, "rounds": True, "experts": True, "fresh": True}
 
 
 class FloatTile(NamedTuple):
@@ -75,12 +45,12 @@ class AttentionTile(NamedTuple):
 
 
 @functools.cache
-def has_nvrtc() -> bool:
-    """Hopper's own GEMMs need it. torch's wheels for CUDA bring it along."""
+def has_nvrtc(capability: int) -> bool:
+    """The kernels in CUDA C++ need it. torch's wheels for CUDA bring it along."""
     try:
         from cuda.bindings import nvrtc
 
-        return nvrtc.nvrtcVersion()[1] >= 12
+        return nvrtc.nvrtcVersion()[1] >= 12 and capability in nvrtc.nvrtcGetSupportedArchs()[1]
     except (ImportError, RuntimeError):
         return False
 
@@ -95,38 +65,71 @@ def choose_tile(gpu: Gpu, M: int, N: int, K: int, aligned: bool, whole_boxes: bo
     if not aligned or K % 16 or K == 0:
         # Narrow loads take a register each, so the tile stays small.
         return Tile(Kind.PORTABLE, 16 if M <= 16 else 64, 64, 64, 3)
-    if gpu.capability == 90 and has_nvrtc() and M <= STREAMED_ROWS and M * K <= 2**16:  # the codes stay on chip
-        return Tile(Kind.STREAMING, STREAMED_ROWS, 16, 1024, 8 if N * K >= 2**24 else 4)
+    if has_nvrtc(gpu.capability):
+        if _can_stream(gpu, M, K):
+            return choose_streaming_tile(gpu, M, N, K)
+        tiles = architecture_of(gpu.capability).tiles
+        if M <= DECODE_ROWS or gpu.capability not in (90, 100):
+            return cheapest(gpu, [tile for tile in tiles if tile.kind is Kind.MMA], M, N, gated)
+        if gpu.capability == 90 and whole_boxes:
+            return _warp_specialized_tile(gpu, M, N, gated)
     if M <= DECODE_ROWS:
-        return _decode_tile(gpu, M, N)
-    if gpu.capability == 90 and whole_boxes and has_nvrtc():
-        return _warp_specialized_tile(gpu, M, N, gated)
+        m, n = 16 if M <= 16 else 64, 32 if N <= 32 * gpu.multiprocessors else 64
+        return Tile(Kind.PORTABLE, m, n, 256 if m == 16 else 128, 4)
     large = Tile(Kind.PORTABLE, 128, 128, 64, 4)
     return large if count_tiles(large, M, N) >= gpu.multiprocessors else Tile(Kind.PORTABLE, 64, 64, 128, 5)
 
 
-def _decode_tile(gpu: Gpu, M: int, N: int) -> Tile:
-    """Reading the weight sets the time, so every multiprocessor gets columns and keeps many loads in flight."""
-    m = 16 if M <= 16 else 64
-    n = 32 if N <= 32 * gpu.multiprocessors else 64
-    if gpu.capability == 90:
-        return Tile(Kind.PORTABLE, m, n, 256, 6 if n == 32 else 5 if N <= 128 * gpu.multiprocessors else 3)
-    return Tile(Kind.PORTABLE, m, n, 256 if m == 16 else 128, 4)
+def cheapest(gpu: Gpu, tiles: list[Tile], M: int, N: int, gated: bool = False) -> Tile:
+    """By the products and the loads of the busiest multiprocessor."""
+
+    def cost(tile: Tile) -> int:
+        return -(-count_tiles(tile, M, N) // gpu.multiprocessors) * (tile.m * tile.n + 64 * (tile.m + tile.n))
+
+    return min((tile for tile in tiles if tile.can_gate or not gated), key=cost)
+
+
+def streaming_bytes(stages: int, M: int, K: int) -> int:
+    """Of shared memory: the ring, and each row's sums and codes."""
+    return stages * 16384 + 2176 + M * (1024 + K + -K % 1024 + 64)
+
+
+def _can_stream(gpu: Gpu, M: int, K: int) -> bool:
+    return M <= STREAMED_ROWS and M * K <= 2**16 and streaming_bytes(4, M, K) <= gpu.shared_bytes
+
+
+def choose_streaming_tile(gpu: Gpu, M: int, N: int, K: int) -> Tile:
+    """A long ring pays where it fills during the kernels before."""
+    stages = KNOBS["stages"] if N * K >= 2**24 else KNOBS["small"]
+    is_long = gpu.overlaps_launches and streaming_bytes(stages, M, K) <= gpu.shared_bytes
+    return Tile(Kind.STREAMING, STREAMED_ROWS, 16, 1024, stages if is_long else 4)
+
+
+def rounds_in_gemm(gpu: Gpu, K: int, itemsize: int, has_weights: bool) -> bool:
+    """Whether a block can hold one float row in registers, with the weights of its norm and its divisor."""
+    fits = itemsize == 2 and K % 8 == 0 and 0 < K <= (8192 if has_weights else 16384)
+    return fits and has_nvrtc(gpu.capability) and KNOBS["rounds"]
+
+
+def streams_experts(gpu: Gpu, pairs: int, K: int) -> bool:
+    return 0 < pairs <= 16 and _can_stream(gpu, 1, K) and KNOBS["experts"]
 
 
 def _warp_specialized_tile(gpu: Gpu, M: int, N: int, gated: bool = False) -> Tile:
     """The smallest tile that covers the output in one round. Over several, L2 keeps up only with the largest."""
-    for tile in _SMALLER:
+    *smaller, largest = (tile for tile in architecture_of(90).tiles if tile.kind is Kind.WARP_SPECIALIZED)
+    for tile in smaller:
         if count_tiles(tile, M, N) <= gpu.multiprocessors and (tile.can_gate or not gated or tile.n == 64):
             return tile
-    down = -(-M // _LARGEST.m)
-    return _LARGEST if down % 2 == 0 or down > 64 else _LARGEST._replace(pair=1)
+    down = -(-M // largest.m)
+    return largest if down % 2 == 0 or down > 64 else largest._replace(pair=1)
 
 
 def rows_in_whole_rounds(gpu: Gpu, tile: Tile, M: int, N: int, K: int) -> int:
     """Less than M where a last round would leave half of the GPU idle: its rows then get a launch of smaller tiles."""
     rounds = -(-count_tiles(tile, M, N) // gpu.multiprocessors)
-    if tile[:3] != _LARGEST[:3] or rounds not in (3, 4) or K < 4096 or N > 8192:  # elsewhere it saves nothing, or costs
+    is_largest = tile.kind is Kind.WARP_SPECIALIZED and tile.n == 256
+    if not is_largest or rounds not in (3, 4) or K < 4096 or N > 8192:  # elsewhere it saves nothing, or costs
         return M
     rows = (rounds - 1) * gpu.multiprocessors // count_tiles(tile, 1, N) * tile.m * tile.pair
     rest = _warp_specialized_tile(gpu, M - rows, N)
@@ -176,14 +179,20 @@ def choose_low_rank_tiles(
     return narrow._replace(n=min(narrow.n, width)), 1, widen
 
 
-def choose_attention_tile(gpu: Gpu, length: int, size: int, itemsize: int) -> FloatTile:
-    """Queries, keys, and keys past the last whole block. `length` is the mean segment's."""
+def choose_encoder_tile(gpu: Gpu, length: int, size: int, itemsize: int, has_mask: bool = False) -> AttentionTile:
+    """`length` is the mean sequence's."""
     if itemsize == 4:
-        return FloatTile(32, 32, 32, 1, 4)
+        return AttentionTile(32, 32, 1, 4)
     if gpu.capability == 90 and length >= 2048 and 64 < size <= 80:
-        return FloatTile(128, 64, 16, 3, 4)
+        return AttentionTile(128, 64, 3, 4)
     # Never one stage: the assembler of Triton 3.6 then miscompiles the product with a split head's values.
-    return FloatTile(64, 64, 16, 2 if length <= 128 or gpu.capability != 90 else 3, 4)
+    return AttentionTile(64, 64, 2 if length <= 128 or gpu.capability != 90 else 3, 4)
+
+
+def choose_decode_tile(gpu: Gpu, row_bytes: int, size: int, itemsize: int, rows: int, is_latent: bool) -> AttentionTile:
+    """`rows` is 0 for one token."""
+    tokens = min(max(16384 // row_bytes, 16 if is_latent else 1), 32 if itemsize == 4 else 64 if rows else 128)
+    return AttentionTile(rows, tokens, 3 if gpu.shared_bytes > 2**17 else 2, 4 if size <= 256 else 8)
 
 
 def choose_int8_attention_tile(gpu: Gpu, queries: int, sequences: int) -> AttentionTile:

@@ -3,7 +3,6 @@
 import os
 import re
 from collections import Counter
-from itertools import filterfalse
 from pathlib import Path
 
 import pytest
@@ -13,15 +12,17 @@ triton = pytest.importorskip("triton")
 pytestmark = pytest.mark.compile
 
 import hf_w8a8_kernels
+from hf_w8a8_kernels import tiles
+from hf_w8a8_kernels.architectures import ARCHITECTURES
 from hf_w8a8_kernels.attention import decode, encoder_qk, kv_cache, rope
 from hf_w8a8_kernels.attention.int8 import int8_attention_program
-from hf_w8a8_kernels.attention.int8_operands import pack_program, transpose_program
+from hf_w8a8_kernels.attention.int8_operands import transpose_program
+from hf_w8a8_kernels.attention.masks import pack_program
 from hf_w8a8_kernels.attention.paged import paged_attention_program
-from hf_w8a8_kernels.attention.varlen_causal import packed_attention_program
-from hf_w8a8_kernels.attention.varlen_encoder import segment_attention_program
 from hf_w8a8_kernels.delta.chunks import chunk_programs
 from hf_w8a8_kernels.gemm import low_rank
-from hf_w8a8_kernels.gemm.plan import plan_gemm
+from hf_w8a8_kernels.gemm.plan import plan_gemm, plan_with_tile
+from hf_w8a8_kernels.gemm.portable import Operands, RowForm
 from hf_w8a8_kernels.launch.program import Gpu, Program
 from hf_w8a8_kernels.moe import router, routing
 from hf_w8a8_kernels.moe.grouped_gemm import grouped_program
@@ -29,14 +30,14 @@ from hf_w8a8_kernels.operands import HeadLayout, Routing
 from hf_w8a8_kernels.quantize import activation, norm
 from hf_w8a8_kernels.quantize.rows import Calibrated, quantize_program
 from hf_w8a8_kernels.tiles import (
-    choose_attention_tile,
+    choose_encoder_tile,
     choose_grouped_tile,
     choose_int8_attention_tile,
     choose_packed_attention_tile,
     choose_query_rows,
     has_nvrtc,
 )
-from tests.support.programs import DELTA, PROGRAMS
+from tests.support.programs import DELTA, PROGRAMS, flash, rope_form
 
 SHARED_MEMORY = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024, 120: 99 * 1024}
 each_target = pytest.mark.parametrize("sm", SHARED_MEMORY)
@@ -61,8 +62,16 @@ def nvrtc_if_needed(request):
             from cuda.bindings import nvrtc
 
             assert "{}.{}".format(*nvrtc.nvrtcVersion()[1:]) == expected
-        if not has_nvrtc():
+        if not has_nvrtc(90):
             pytest.skip("needs NVRTC and cuda-bindings")
+
+
+@pytest.fixture
+def without_nvrtc(monkeypatch):
+    monkeypatch.setattr(tiles, "has_nvrtc", lambda capability: False)
+    plan_gemm.cache_clear()
+    yield
+    plan_gemm.cache_clear()
 
 
 def is_cuda(program):
@@ -96,13 +105,10 @@ def accesses(program):
 
 
 @pytest.mark.smoke
-@pytest.mark.parametrize("sm", [80, pytest.param(90, marks=pytest.mark.nvrtc)])
+@pytest.mark.nvrtc
+@pytest.mark.parametrize("sm", [80, 90])
 def test_the_gemm_of_a_long_prompt(sm):
-    program = plan_gemm(Gpu(0, sm, 132), 4096, (4096, 1024, 1024), 4096, torch.bfloat16, None, True).program
-    if sm == 90:
-        assert_compiles_well(program)
-    else:
-        assert multiplies_int8(assembly(program)) and not accesses(program)[1]
+    assert_compiles_well(plan_gemm(Gpu(0, sm, 132), 4096, (4096, 1024, 1024), 4096, torch.bfloat16, None, True).program)
 
 
 # Masks, the weights of a few heads and single keys are narrow by nature.
@@ -112,10 +118,10 @@ NARROW_ACCESSES = {
     "RoPE into an INT8 cache": 3,
     "cache center": 68,
     "step on a float cache": 8,
+    "step of a fresh token": 40,
     "step on an INT8 cache": 2,
     "join of a step": 1,
     "step on codes": 16,
-    "packed mask": 8,
     "paged attention": 4,
     "guesses on an INT8 cache": 32,
     "turn on a float cache": 64,
@@ -156,16 +162,28 @@ def every_tile(sm):
 
 
 @pytest.mark.nvrtc
-def test_every_tile_of_hoppers_own_gemms_keeps_its_products_asynchronous():
-    programs = list(filter(is_cuda, every_tile(90)))
-    assert len(programs) >= 7
-    for program in programs:
-        assert_compiles_well(program)
+@pytest.mark.parametrize("sm", ARCHITECTURES)
+def test_every_tile_of_an_architecture_fits_it_and_compiles_well(sm):
+    if not has_nvrtc(sm):
+        pytest.skip("this NVRTC is older than that GPU")
+    gpu, operands = Gpu(0, sm, 132), Operands(4096, torch.bfloat16, None, 1, True, True, True)
+    assert gpu.shared_bytes == SHARED_MEMORY.get(sm, 99 * 1024)
+    for tile in ARCHITECTURES[sm].tiles:
+        assert tile.shared_bytes <= gpu.shared_bytes
+        if sm in (80, 86, 90):  # the others have no tile of their own
+            assert_compiles_well(plan_with_tile(gpu, tile, 4096, (4096,), operands).program)
+    for M in (1, 8, 300):
+        assert (
+            M > 8
+            or tiles.streaming_bytes(tiles.choose_tile(gpu, M, 4096, 2048, True).stages, M, 2048) <= gpu.shared_bytes
+        )
+        if is_cuda(program := plan_gemm(gpu, M, (4096,), 2048, torch.bfloat16, None, True).program):
+            assert_compiles_well(program)
 
 
 @each_target
-def test_every_gemm_tile_uses_int8_tensor_cores_and_asynchronous_loads(sm):
-    for program in filterfalse(is_cuda, every_tile(sm)):
+def test_without_nvrtc_every_tile_uses_int8_tensor_cores_and_asynchronous_loads(sm, without_nvrtc):
+    for program in every_tile(sm):
         ptx = assembly(program)
         assert multiplies_int8(ptx)
         assert "cp.async" in ptx
@@ -173,7 +191,9 @@ def test_every_gemm_tile_uses_int8_tensor_cores_and_asynchronous_loads(sm):
 
 
 @pytest.mark.nvrtc
-@pytest.mark.parametrize(("M", "name"), [(1, "streaming_gemm"), (4096, "hopper_gemm")])
+@pytest.mark.parametrize(
+    ("sm", "M", "name"), [(90, 1, "streaming_gemm"), (90, 4096, "hopper_gemm"), (86, 4096, "mma_gemm")]
+)
 @pytest.mark.parametrize(
     ("N", "dtype", "epilogue"),
     [
@@ -187,10 +207,26 @@ def test_every_gemm_tile_uses_int8_tensor_cores_and_asynchronous_loads(sm):
     ],
     ids=str,
 )
-def test_hoppers_own_gemms_take_every_epilogue(M, name, N, dtype, epilogue):
-    plan = plan_gemm(Gpu(0, 90, 132), M, (N,), 3456, dtype, torch.float16, True, **epilogue)
+def test_the_gemms_in_cuda_take_every_epilogue(sm, M, name, N, dtype, epilogue):
+    plan = plan_gemm(Gpu(0, sm, 132), M, (N,), 3456, dtype, torch.float16, True, **epilogue)
     assert plan.program.name == name and plan.width == (3456 if "gate" in epilogue else N)
     assert_compiles_well(plan.program)
+
+
+@pytest.mark.nvrtc
+@pytest.mark.parametrize("sm", [86, 90])
+@pytest.mark.parametrize(
+    "row",
+    [
+        RowForm(8, torch.bfloat16),
+        RowForm(4, torch.float16, "layer", True, True),
+        RowForm(2, torch.bfloat16, "rms", False, True),
+    ],
+)
+def test_the_streaming_gemm_holds_a_float_row_in_registers(sm, row):
+    assert_compiles_well(
+        plan_gemm(Gpu(0, sm, 132), 1, (4096,), 2048 * row.runs, row.dtype, None, True, row=row).program
+    )
 
 
 @pytest.mark.nvrtc
@@ -217,11 +253,11 @@ def test_quantize_rotates_on_tensor_cores(sm, K, dtype):
 
 @each_target
 def test_all_sequence_lengths_share_a_few_programs(sm):
-    assert len(programs_for(sm, 4096, 4096, range(1, 20000))) <= (11 if sm == 90 else 7)
+    assert len(programs_for(sm, 4096, 4096, range(1, 20000))) <= (12 if sm == 90 else 9)
 
 
 @pytest.mark.parametrize(("sm", "M"), [(80, 1), (80, 4096), (90, 16)])
-def test_merged_gemms_keep_wide_loads(sm, M):
+def test_merged_gemms_keep_wide_loads(sm, M, without_nvrtc):
     gpu, dtype = Gpu(0, sm, 132), torch.bfloat16
     qkv = plan_gemm(gpu, M, (4096, 1024, 1024), 4096, dtype, dtype, True, True)
     gated = plan_gemm(gpu, M, (14336, 14336), 4096, dtype, None, True, False, "silu")
@@ -236,8 +272,8 @@ def test_the_fused_quantizing_kernels_compile(sm):
     programs = [
         norm.norm_quantize_program(gpu, 8192, dtype, "layer", True, True, False),
         activation.activation_program(gpu, 28672, dtype, "gelu_tanh", True, True, False),
-        rope.rope_program(gpu, kv_cache.Heads(8, 256, dtype, True), HeadLayout(16, 8), 256, dtype, "rms"),
-        rope.rope_program(gpu, kv_cache.Heads(8, 128, dtype, True), HeadLayout(32, 8, True), 128, dtype, None),
+        rope.rope_program(gpu, kv_cache.Heads(8, 256, dtype, True), HeadLayout(16, 8), rope_form(256, "rms")),
+        rope.rope_program(gpu, kv_cache.Heads(8, 128, dtype, True), HeadLayout(32, 8, True), rope_form(128)),
     ]
     assert all("mma" in assembly(program) for program in programs)
 
@@ -267,8 +303,8 @@ def test_low_rank_branches_fit_and_load_asynchronously(sm, dtype):
 @pytest.mark.parametrize(("size", "dtype"), [(80, torch.bfloat16), (128, torch.float16), (128, torch.float32)], ids=str)
 def test_the_encoders_kernels_compile(sm, size, dtype):
     gpu = Gpu(0, sm, 132)
-    for tile in {choose_attention_tile(gpu, length, size, dtype.itemsize) for length in (64, 1024, 6400)}:
-        assert "mma" in assembly(segment_attention_program(gpu, tile, 16, size, dtype, True))
+    for tile in {choose_encoder_tile(gpu, length, size, dtype.itemsize) for length in (64, 1024, 6400)}:
+        assert "mma" in assembly(flash(gpu, tile, 16, 1, size, dtype, has_bounds=True))
     for program in (
         encoder_qk.norm_program(gpu, 3200, 3200, dtype),
         encoder_qk.rope_program(gpu, 16, size, dtype, dtype),
@@ -329,8 +365,8 @@ def test_the_attention_of_continuous_batching_fits(sm, size, dtype):
     gpu = Gpu(0, sm, 132)
     prompts, steps = (choose_packed_attention_tile(gpu, decodes, size, dtype.itemsize) for decodes in (False, True))
     programs = [
-        packed_attention_program(gpu, prompts, 8, 4, size, dtype, False, False),
-        packed_attention_program(gpu, steps, 8, 4, size, dtype, True, True),
+        flash(gpu, prompts, 8, 4, size, dtype, is_causal=True),
+        flash(gpu, steps, 8, 4, size, dtype, is_causal=True, has_bounds=True, is_capped=True, has_window=True),
         paged_attention_program(gpu, steps, torch.Size((256, 8, size)), 4, dtype, True, False),
     ]
     assert all("mma" in assembly(program) for program in programs)
@@ -340,7 +376,8 @@ def test_the_attention_of_continuous_batching_fits(sm, size, dtype):
 def test_wide_heads_and_the_delta_rule_fit(sm):
     gpu, wide = Gpu(0, sm, 132), kv_cache.Heads(1, 512, torch.bfloat16, True)
     programs = [
-        PROGRAMS[name](gpu) for name in ("step on latents", "packed attention of wide heads", "scan of the delta rule")
+        PROGRAMS[name](gpu)
+        for name in ("step on latents", "masked attention", "packed attention of wide heads", "scan of the delta rule")
     ]
     programs += chunk_programs(gpu, DELTA._replace(dtype=torch.float32))[1:3]
     programs.append(

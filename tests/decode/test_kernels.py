@@ -9,10 +9,12 @@ from hf_w8a8.kv_cache.cache import GrowingCache, Int8Cache, LayerKind, of_kinds
 from hf_w8a8.kv_cache.layer import GrowingLayer, KVShape
 from hf_w8a8.kv_cache.table import table_row
 from hf_w8a8.ops import dispatch, kv
-from hf_w8a8_kernels.operands import CacheRef, HeadLayout, MaskRef
+from hf_w8a8.ops.blocks import values_of
+from hf_w8a8_kernels.operands import CacheRef, Fresh, HeadLayout, MaskRef, Rope
 from tests.support import oracle
 from tests.support.attention import attend_to_cache
 from tests.support.backends import each_dtype
+from tests.support.blocks import assert_close, random_norm
 
 each_kind = pytest.mark.parametrize("int8", [False, True], ids=["float", "int8"])
 
@@ -135,6 +137,47 @@ def test_the_keys_shift_and_divisor_are_those_of_the_definition(kernel_device, s
     assert expected[:, :, 1].unique().numel() > 3
     (layer := GrowingLayer(int8=True)).lazy_initialization(keys, keys)
     torch.testing.assert_close(layer._buffers[3], expected)
+
+
+@pytest.mark.parametrize(
+    ("layout", "size", "angles", "pairs", "norm", "past", "window", "softcap"),
+    [
+        (HeadLayout(8, 2), 128, 128, "halves", "rms", 200, None, None),
+        (HeadLayout(6, 2, interleaved=True), 48, 32, "neighbours_compact", None, 64, 9, 2.0),
+        (HeadLayout(3, 1, gated=True), 64, 16, "halves_compact", "rms_plus_one", 1, None, None),
+        (HeadLayout(2, 2), 16, 0, None, None, 5, 1, None),
+    ],
+)
+def test_a_fresh_token_is_rotated_written_and_attended_to(
+    kernel_device, layout, size, angles, pairs, norm, past, window, softcap
+):
+    dtype, kernels, by_torch = (
+        torch.float16,
+        dispatch.kernels_for(torch.device(kernel_device)),
+        dispatch._torch_backend(""),
+    )
+    qkv, turns = (
+        torch.randn(2, 1, layout.stored * size).to(kernel_device, dtype),
+        torch.rand(2, 1, angles).to(kernel_device),
+    )
+    rope, norms = (
+        pairs and Rope(turns.cos(), turns.sin(), pairs),
+        norm and (random_norm(norm, size, dtype, kernel_device), random_norm(norm, size, dtype, kernel_device)),
+    )
+    heads = by_torch.blocks.queries_and_keys(qkv, layout, rope, norms)
+    queries, new = heads[:, :, : layout.heads], (heads[:, :, layout.heads :].transpose(1, 2), values_of(qkv, layout))
+    (layer := GrowingLayer()).update(*(old := states(2, layout.kv_heads, past, size, dtype, kernel_device)))
+    cache_ref, shown = layer.claim(KVShape.of(old[0]), 1), torch.ones(2, past + 1, dtype=torch.bool)
+    shown[1, -1 if window != 1 else 0] = False
+    mask = shown.to(kernel_device)
+    options = MaskRef(torch.bool, mask.data_ptr(), past + 1), 0.02, softcap, window, None, 0
+    out = kernels.attend(queries, layout.kv_heads, cache_ref, False, *options, Fresh(qkv, layout, rope, norms))
+
+    seen = layer.visible_to(0)
+    for held, before, added in zip(seen, old, new, strict=True):
+        assert_close(held, torch.cat([before, added], 2).cpu().double())
+    shown[:, : -(window or past + 1)] = False
+    assert oracle.relative_error(out, exact_attention(queries[:, 0], *seen, shown.double().log(), 0.02, softcap)) < 2e-3
 
 
 def check_several(device, dtype, int8, count, past=70, group=3, size=64, window=None, softcap=None, is_masked=False):

@@ -33,7 +33,7 @@ def rows(M, K):
 
 
 def test_layers_run_on_the_kernels():
-    assert str(backend_for(torch.device("cuda:0"))).startswith("Triton kernels for sm_")
+    assert str(backend_for(torch.device("cuda:0"))).startswith("kernels for sm_")
 
 
 @pytest.mark.parametrize(("N", "K"), [(4096, 4096), (11008, 3456), (3420, 1168), (1000, 3420), (4096, 11008)])
@@ -80,12 +80,12 @@ def test_a_product_that_ends_in_smaller_tiles_equals_the_definition(M, one_scale
 
 
 @pytest.mark.parametrize("M", [5, 300, 4096])
-def test_the_tiles_of_older_gpus_are_right(M, monkeypatch):
+def test_without_nvrtc_the_product_is_the_same(M, monkeypatch):
     from hf_w8a8_kernels import tiles
     from hf_w8a8_kernels.gemm import plan as gemm
 
     monkeypatch.setattr(gemm, "plan_gemm", gemm.plan_gemm.__wrapped__)
-    monkeypatch.setattr(gemm, "choose_tile", lambda gpu, *shape: tiles.choose_tile(gpu._replace(capability=80), *shape))
+    monkeypatch.setattr(tiles, "has_nvrtc", lambda capability: False)
     arguments = operands(M, 1000, 1168, "cuda")
     assert torch.equal(gemm.matmul(*arguments, torch.float16), reference.matmul(*arguments, torch.float16))
 

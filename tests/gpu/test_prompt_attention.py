@@ -67,16 +67,12 @@ def test_a_fused_layer_uses_it_for_causal_prompts_alone(attend, monkeypatch, opt
 
 
 @pytest.mark.parametrize(("past", "count"), [(128, 1), (256, 300), (1024, 128)])
-def test_a_chunk_after_earlier_tokens(past, count):
-    from hf_w8a8_kernels.attention.causal import attend_causally
-
-    if torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("needs a Hopper GPU")
+def test_a_chunk_after_earlier_tokens(attend, past, count):
     queries, keys, values = torch.randn(3, 2, 2, past + count + 9, 128, device="cuda").bfloat16()[
         ..., : past + count, :
     ]
     exact = torch.nn.functional.scaled_dot_product_attention(
         queries.double(), keys.double(), values.double(), is_causal=True
     )
-    out = attend_causally(queries[:, :, past:], keys, values, 128**-0.5)
+    out = attend(queries[:, :, past:], keys, values, 128**-0.5)
     torch.testing.assert_close(out.double(), exact[:, :, past:].transpose(1, 2).flatten(2), atol=0.004, rtol=0.01)

@@ -120,13 +120,15 @@ def test_merged_products_equal_separate_ones_bit_for_bit(ops, any_device, M, wid
         ("relu", 500, (1088, 1088), True),
         ("relu2", 2, (1088, 1088), False),
         ("gelu_tanh", 8, (65, 65), True),
+        ("silu", 9, (3420, 3420), True),
+        ("gelu", 40, (2 * 1001,), False),
     ],
 )
-def test_hoppers_gemms_apply_a_gate(function, M, widths, has_bias):
+def test_the_gemms_in_cuda_apply_a_gate(function, M, widths, has_bias):
     from hf_w8a8_kernels.gemm.plan import project
 
-    if torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("needs a Hopper GPU")
+    if torch.cuda.get_device_capability()[0] == 10:
+        pytest.skip("its GEMM is Triton's")
     codes, scales, _ = random_part(M, 320, False, torch.bfloat16, "cuda")
     parts = [random_part(N, 320, has_bias, torch.bfloat16, "cuda") for N in widths]
     gate, up = (

@@ -39,9 +39,30 @@ def test_hopper_without_nvrtc_gets_the_portable_gemm_and_says_so(monkeypatch):
 
     monkeypatch.setattr(self_test, "check_kernels", lambda device: None)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
-    monkeypatch.setattr(tiles, "has_nvrtc", lambda: False)
-    assert "need NVRTC" in str(dispatch.backend_for(torch.device("cuda:0")))
+    monkeypatch.setattr(tiles, "has_nvrtc", lambda capability: False)
+    assert "an NVRTC for this GPU" in str(dispatch.backend_for(torch.device("cuda:0")))
     assert tiles.choose_tile(program.Gpu(0, 90, 132), 4096, 4096, 4096, True).kind is tiles.Kind.PORTABLE
+
+
+@pytest.mark.parametrize("asked", ["86", "8.6", " sm_86", "SM86"])
+def test_a_gpu_can_imitate_an_older_one_and_says_so(monkeypatch, asked):
+    pytest.importorskip("triton")
+    from hf_w8a8_kernels.launch import self_test
+
+    monkeypatch.setattr(self_test, "check_kernels", lambda device: None)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
+    monkeypatch.setenv("HF_W8A8_CAPABILITY", asked)
+    backend = dispatch.backend_for(torch.device("cuda:0"))
+    assert backend.name == "kernels for sm_86, imitated by sm_90" and backend.attend_causally is None
+
+
+@pytest.mark.parametrize("asked", ["89", "75", "ampere"])
+def test_it_cannot_imitate_any_other(monkeypatch, asked):
+    pytest.importorskip("triton")
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (8, 6))
+    monkeypatch.setenv("HF_W8A8_CAPABILITY", asked)
+    with pytest.raises(ValueError, match=f"HF_W8A8_CAPABILITY is '{asked}', but this GPU can only run as 80, 86"):
+        dispatch.backend_for(torch.device("cuda:0"))
 
 
 def test_a_gpu_on_which_no_kernel_can_be_built_runs_through_torch_and_says_why(monkeypatch, caplog):
@@ -70,7 +91,7 @@ decoders.assert_same(*(decoders.generate(model, sequence_bias=[[[5], 1e4]]) for 
 print(hf_w8a8.summary(ours))
 """
     printed = python("-c", code, CC="/no/compiler", PATH="", TRITON_CACHE_DIR=str(tmp_path))
-    assert "Triton kernels" in printed and "1 captured" in printed and "plain torch" not in printed
+    assert "kernels for sm_" in printed and "1 captured" in printed and "plain torch" not in printed
     assert not list(tmp_path.rglob("*.so"))
 
 

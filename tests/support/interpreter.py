@@ -18,6 +18,7 @@ def install(monkeypatch, everything=False):
     """From now on the CPU's backend has the kernels that attend or touch a cache or, much slower, all of them."""
     from triton.runtime import interpreter
 
+    from hf_w8a8_kernels import tiles
     from hf_w8a8_kernels.launch import program
 
     backend, gpu = (
@@ -32,6 +33,7 @@ def install(monkeypatch, everything=False):
             monkeypatch.setattr(module, "describe_gpu", lambda index: gpu)
         if name.startswith("hf_w8a8.") and hasattr(module, "backend_for"):
             monkeypatch.setattr(module, "backend_for", lambda device: backend)
+    monkeypatch.setattr(tiles, "has_nvrtc", lambda capability: False)
     monkeypatch.setattr(program.Program, "launch", launch)
 
     # Triton 3.6 turns a loop's bounds into integers in a way that NumPy 2.4 refuses.

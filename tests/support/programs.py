@@ -3,17 +3,19 @@
 import torch
 
 from hf_w8a8_kernels import sampling, tiles
-from hf_w8a8_kernels.attention import decode, encoder_qk, kv_cache, latent, reorder, rope, through_table
+from hf_w8a8_kernels.architectures import Kind, Tile
+from hf_w8a8_kernels.attention import decode, encoder_qk, join, kv_cache, latent, reorder, rope, through_table
+from hf_w8a8_kernels.attention.flash import Layout, Variant, flash_program
 from hf_w8a8_kernels.attention.int8 import int8_attention_program
-from hf_w8a8_kernels.attention.int8_operands import pack_program, transpose_program
+from hf_w8a8_kernels.attention.int8_operands import transpose_program
+from hf_w8a8_kernels.attention.masks import pack_program
 from hf_w8a8_kernels.attention.paged import paged_attention_program
-from hf_w8a8_kernels.attention.varlen_causal import packed_attention_program
-from hf_w8a8_kernels.attention.varlen_encoder import segment_attention_program
+from hf_w8a8_kernels.attention.rope import RopeForm
 from hf_w8a8_kernels.delta.chunks import chunk_programs
 from hf_w8a8_kernels.delta.common import Shape
 from hf_w8a8_kernels.delta.step import step_program
 from hf_w8a8_kernels.gemm import low_rank
-from hf_w8a8_kernels.gemm.plan import plan_gemm
+from hf_w8a8_kernels.gemm.portable import Operands, portable_program
 from hf_w8a8_kernels.moe import router, routing
 from hf_w8a8_kernels.moe.grouped_gemm import grouped_program
 from hf_w8a8_kernels.operands import ClampedGate, Column, HeadLayout, Routing
@@ -27,7 +29,17 @@ DELTA = Shape(16, 32, 128, 128, 4, (12320,) * 5 + (32,), (128, 128, 256, 256, 2,
 
 
 def gemm(gpu, M, widths, has_addend=False):
-    return plan_gemm(gpu, M, widths, 4096, BF16, None, True, has_addend).program
+    operands = Operands(4096, BF16, None, len(widths), has_addend, True, True)
+    return portable_program(gpu, Tile(Kind.PORTABLE, M, 64, 128, 4), operands)
+
+
+def flash(gpu, tile, kv_heads, group, size, dtype=BF16, **variant):
+    steps = ((group + 2) * kv_heads * size,) * 3
+    return flash_program(gpu, tile, Layout(kv_heads, group, size, dtype, steps), Variant(**variant))
+
+
+def rope_form(channels, norm=None, pairs="halves"):
+    return RopeForm(channels, BF16, pairs, norm)
 
 
 def grouped(gpu, height):
@@ -77,18 +89,18 @@ PROGRAMS = {
         gpu, 4096, BF16, "sigmoid", (4096, 10240, 512, 256), True, True, False
     ),
     "RoPE of wide heads": lambda gpu: rope.rope_program(
-        gpu, WIDE_CACHE, HeadLayout(8, 4, kv_parts=1, value_eps=1e-6), 512, BF16, "rms"
+        gpu, WIDE_CACHE, HeadLayout(8, 4, kv_parts=1, value_eps=1e-6), rope_form(512, "rms")
     ),
     "RoPE by compact halves": lambda gpu: rope.rope_program(
-        gpu, kv_cache.Heads(8, 64, BF16, False), HeadLayout(64, 8), 64, BF16, None, "halves_compact"
+        gpu, kv_cache.Heads(8, 64, BF16, False), HeadLayout(64, 8), rope_form(64, None, "halves_compact")
     ),
     "step on wide heads": lambda gpu: decode.attention_program(gpu, WIDE_CACHE, 2, True, False, torch.bool),
     "step with sinks": lambda gpu: decode.attention_program(gpu, INT8_CACHE, 8, True, False, torch.bool, 0, BF16),
     "step on latents": lambda gpu: decode.attention_program(
         gpu, WIDE_CACHE._replace(kv_heads=2), 10, True, False, torch.bool, 0, None, 64
     ),
-    "packed attention of wide heads": lambda gpu: packed_attention_program(
-        gpu, tiles.choose_packed_attention_tile(gpu, False, 512, 2), 4, 2, 512, BF16, False, False, BF16
+    "packed attention of wide heads": lambda gpu: flash(
+        gpu, tiles.choose_packed_attention_tile(gpu, False, 512, 2), 4, 2, 512, is_causal=True, sinks=BF16
     ),
     "RoPE of latents": lambda gpu: latent.latent_rope_program(
         gpu, 20, 192, 512, 64, (5120, 1344), BF16, BF16, "neighbours_compact", True
@@ -106,13 +118,18 @@ PROGRAMS = {
     "sum of experts": lambda gpu: routing.weighted_sum_program(gpu, 2048, 8, BF16, torch.float32, True),
     "low rank, in": lambda gpu: low_rank_half(gpu, 0),
     "low rank, out": lambda gpu: low_rank_half(gpu, 1),
-    "RoPE into a float cache": lambda gpu: rope.rope_program(gpu, FLOAT_CACHE, GQA, 128, BF16, None),
-    "RoPE into an INT8 cache": lambda gpu: rope.rope_program(gpu, INT8_CACHE, GQA, 128, BF16, "rms"),
-    "RoPE by neighbours": lambda gpu: rope.rope_program(gpu, FLOAT_CACHE, GQA, 64, BF16, None, "neighbours_compact"),
-    "no RoPE": lambda gpu: rope.rope_program(gpu, FLOAT_CACHE, GQA, 0, BF16, None, None),
+    "RoPE into a float cache": lambda gpu: rope.rope_program(gpu, FLOAT_CACHE, GQA, rope_form(128)),
+    "RoPE into an INT8 cache": lambda gpu: rope.rope_program(gpu, INT8_CACHE, GQA, rope_form(128, "rms")),
+    "RoPE by neighbours": lambda gpu: rope.rope_program(
+        gpu, FLOAT_CACHE, GQA, rope_form(64, None, "neighbours_compact")
+    ),
+    "no RoPE": lambda gpu: rope.rope_program(gpu, FLOAT_CACHE, GQA, RopeForm()),
     "cache write": lambda gpu: kv_cache.write_program(gpu, INT8_CACHE),
     "cache center": lambda gpu: kv_cache.key_affine_program(gpu, 8, 128, BF16),
     "step on a float cache": lambda gpu: decode.attention_program(gpu, FLOAT_CACHE, 4, True, False, torch.bool),
+    "step of a fresh token": lambda gpu: decode.attention_program(
+        gpu, FLOAT_CACHE, 4, True, False, torch.bool, layout=GQA, rope=rope_form(128, "rms")
+    ),
     "step on an INT8 cache": lambda gpu: decode.attention_program(gpu, INT8_CACHE, 4, True, False, torch.bool),
     "guesses on an INT8 cache": lambda gpu: decode.attention_program(gpu, INT8_CACHE, 4, True, False, torch.bool, 32),
     "turn on a float cache": lambda gpu: decode.attention_program(gpu, FLOAT_CACHE, 4, False, False, torch.bool, 64),
@@ -121,19 +138,20 @@ PROGRAMS = {
     "sampling, out": lambda gpu: sampling.sampling_programs(gpu, 8192)[1],
     "LoRA of a step, in": lambda gpu: lora_half(gpu, 0),
     "LoRA of a step, out": lambda gpu: lora_half(gpu, 1),
-    "join of a step": lambda gpu: decode.join_program(gpu, 128, BF16, 16),
+    "join of a step": lambda gpu: join.join_program(gpu, 128, BF16, 16),
     "prompt on codes": lambda gpu: on_codes(gpu, 512),
     "step on codes": lambda gpu: on_codes(gpu, 1),
     "transposed codes": lambda gpu: transpose_program(gpu, 40, 128, 64),
     "packed mask": pack_program,
-    "packed attention": lambda gpu: packed_attention_program(
-        gpu, batching_tile(gpu, False), 8, 4, 128, BF16, False, False
-    ),
+    "packed attention": lambda gpu: flash(gpu, batching_tile(gpu, False), 8, 4, 128, is_causal=True, has_bounds=True),
     "paged attention": lambda gpu: paged_attention_program(
         gpu, batching_tile(gpu, True), torch.Size((256, 8, 128)), 4, BF16, True, False
     ),
-    "encoder attention": lambda gpu: segment_attention_program(
-        gpu, tiles.choose_attention_tile(gpu, 1024, 80, 2), 16, 80, BF16, True
+    "encoder attention": lambda gpu: flash(
+        gpu, tiles.choose_encoder_tile(gpu, 1024, 80, 2), 16, 1, 80, has_bounds=True
+    ),
+    "masked attention": lambda gpu: flash(
+        gpu, tiles.choose_encoder_tile(gpu, 512, 128, 2, True), 8, 2, 128, has_mask=True
     ),
     "encoder q/k norms": lambda gpu: encoder_qk.norm_program(gpu, 4096, 1024, BF16),
     "encoder RoPE": lambda gpu: encoder_qk.rope_program(gpu, 16, 80, BF16, BF16),

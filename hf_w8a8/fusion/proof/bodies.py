@@ -64,7 +64,7 @@ class Observed(NamedTuple):
         """Whether a bound body makes that input of its last projection."""
         self.twin.new_trace()
         given = body.for_call(x, self.arguments, self.arguments.get(self.twin.signature.cache), False)
-        return same_rows(body.middle(body.start(body.first.quantize(x), None), given).codes, expected)
+        return same_rows(body.middle(body.start(body.first.quantize(x), None), given)[0], expected)
 
 
 class Body(NamedTuple):

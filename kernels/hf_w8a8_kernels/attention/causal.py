@@ -1,4 +1,4 @@
-"""Builds and launches `cuda/causal_attention.cu`.
+"""Builds and launches `causal_attention.cu`.
 
 One program serves every length, where cuDNN makes a plan for each.
 """
@@ -9,7 +9,7 @@ import torch
 from triton import cdiv
 
 from hf_w8a8_kernels.common import with_aligned_rows
-from hf_w8a8_kernels.launch.cuda_program import SHARED_BYTES, CudaProgram
+from hf_w8a8_kernels.launch.cuda_program import CudaProgram
 from hf_w8a8_kernels.launch.cuda_source import assemble, product_from_registers, product_from_shared, type_name
 from hf_w8a8_kernels.launch.driver import tensor_map
 from hf_w8a8_kernels.launch.program import Gpu, describe_gpu
@@ -24,7 +24,7 @@ def causal_program(gpu: Gpu, size: int, dtype: torch.dtype) -> CudaProgram:
         product_from_registers(size, dtype),
         f"typedef {type_name(dtype)} T;",
     )
-    source = assemble({"SIZE": size}, generated, "attention/causal_attention.cu")
+    source = assemble({"SIZE": size}, generated, "launch/hopper.cuh", "attention/causal_attention.cu")
     return CudaProgram("causal_attention", source, gpu, threads=384, maps=4, fields="6qd")
 
 
@@ -46,5 +46,5 @@ def attend_causally(
     tiles = 1 if last_only else cdiv(tokens, _TOKENS)
     fields = tokens, heads, heads // keys.shape[1], batch * heads, tiles, (keys.shape[2] - tokens) // _TOKENS, scaling
     program = causal_program(gpu, size, queries.dtype)
-    program.launch(min(batch * heads * tiles, gpu.multiprocessors), SHARED_BYTES, *maps, *fields)
+    program.launch(min(batch * heads * tiles, gpu.multiprocessors), gpu.shared_bytes, *maps, *fields)
     return out.flatten(2)

@@ -1,5 +1,8 @@
 """Attention of new tokens to a float or INT8 cache, which holds them already.
 
+One token may instead come fresh from its projection. Each block then does the norms and RoPE of its own queries, and
+the first split writes the token to a float cache and takes it from its registers. That spares a launch.
+
 A block takes all the query heads of one KV head, for one token or a few, over one split of the cache. The grid depends
 on the queries alone, and the splits are worked out on the GPU, so a captured launch serves every length. A second
 kernel joins the partials.
@@ -9,12 +12,14 @@ query meets both, and the latents are what is averaged. Its heads go in groups, 
 """
 
 import functools
+from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from hf_w8a8_kernels.attention.join import count_splits, join_partials
 from hf_w8a8_kernels.attention.kv_cache import (
     CACHE_REF_TYPES,
     MASK_ADDRESS,
@@ -24,6 +29,8 @@ from hf_w8a8_kernels.attention.kv_cache import (
     locate_head,
     rotate_channels,
 )
+from hf_w8a8_kernels.attention.rope import NO_ROPE, RopeForm, rope_arguments, rotated, stored_head
+from hf_w8a8_kernels.attention.softmax import LOG2_E
 from hf_w8a8_kernels.common import float_product, prefetch, with_aligned_rows
 from hf_w8a8_kernels.launch.program import (
     Gpu,
@@ -34,13 +41,9 @@ from hf_w8a8_kernels.launch.program import (
     multiple_of_16,
     pointer_to,
 )
-from hf_w8a8_kernels.operands import CacheRef, MaskRef
+from hf_w8a8_kernels.operands import CacheRef, Fresh, HeadLayout, MaskRef
 from hf_w8a8_kernels.quantize.rows import magnitude_bits, scale_of
-from hf_w8a8_kernels.tiles import choose_query_rows
-
-_MAX_SPLITS = 64
-_JOINED = 128  # channels in a block
-_LOG2_E = tl.constexpr(1.4426950408889634)
+from hf_w8a8_kernels.tiles import choose_decode_tile, choose_query_rows
 
 # A code's bits are set into a mantissa. In float16: (1152 + code) - 1152.
 _TO_FLOAT16 = tl.constexpr("mov.b32 b, 0x64806480; lop3.b32 a, a, 0x00FF00FF, b, 0x6A; sub.f16x2 $0, a, b;}")
@@ -88,6 +91,18 @@ def _one_of_pair(pairs: tl.tensor, DTYPE: tl.constexpr, PACKED: tl.constexpr, HI
 
 
 @triton.jit
+def _capped(scores: tl.tensor, softcap: tl.tensor) -> tl.tensor:
+    return softcap - 2 * softcap / (1 + tl.exp(2 * scores / softcap))
+
+
+@triton.jit
+def _with_one_more(largest: tl.tensor, score: tl.tensor) -> tl.tuple:
+    """The factor of the weights so far, the new one, and the new largest score."""
+    new_largest = tl.maximum(largest, score)
+    return tl.exp2(largest - new_largest), tl.exp2(score - new_largest), new_largest
+
+
+@triton.jit
 def _attention_kernel(
     queries: tl.tensor,
     query_stride: tl.tensor,
@@ -109,6 +124,12 @@ def _attention_kernel(
     slot: tl.tensor,
     mask: tl.tensor,
     mask_stride: tl.tensor,
+    cos: tl.tensor,
+    sin: tl.tensor,
+    angle_rows: tl.tensor,
+    query_weight: tl.tensor,
+    key_weight: tl.tensor,
+    eps: tl.tensor,
     KV_HEADS: tl.constexpr,
     SIZE: tl.constexpr,
     PADDED: tl.constexpr,
@@ -123,6 +144,12 @@ def _attention_kernel(
     PACKED: tl.constexpr,
     ROPE_DIM: tl.constexpr,
     ROPE_PADDED: tl.constexpr,
+    FRESH: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+    GATED: tl.constexpr,
+    ANGLES: tl.constexpr,
+    PAIRS: tl.constexpr,
+    NORM: tl.constexpr,
 ) -> None:
     """A block has QUERIES of the T new tokens, each with a row for every query head. For one, T is None.
 
@@ -150,7 +177,7 @@ def _attention_kernel(
     first_tile = oldest // TOKENS
     tiles = tl.cdiv(newest // TOKENS + 1 - first_tile, splits)
     begin = (first_tile + split * tiles) * TOKENS
-    end = tl.minimum(begin + tiles * TOKENS, newest + 1)
+    end = tl.minimum(begin + tiles * TOKENS, newest + (0 if FRESH else 1))
     mask_end = tl.where(mask_address == 0, 0, end)
     group, channels = tl.arange(0, ROWS), tl.arange(0, PADDED)[None, :]
     if OVERLAP:
@@ -166,7 +193,8 @@ def _attention_kernel(
         gdc_wait()
 
     loaded = tl.arange(0, 2 * ROWS if ROTATION else ROWS)[:, None] % ROWS
-    queries += batch * query_stride + head % KV_HEADS * (GROUP * QUERY)
+    projected = queries + batch * query_stride
+    queries = projected + head % KV_HEADS * (GROUP * QUERY)
     if T is not None:
         rows = tl.minimum(T - first, QUERIES) * GROUP
         query_heads = ((batch * T + first + group // GROUP) * KV_HEADS + head % KV_HEADS) * GROUP + group % GROUP
@@ -178,11 +206,25 @@ def _attention_kernel(
     # Each partial is its mean of the values, then the base-2 logarithm of its weight.
     if partials is not None:
         records = partials + (query_heads * splits + split) * (SIZE + 16)
-        if begin >= end:
+        if (begin >= end) & ((split > 0) | (not FRESH)):
             tl.store(records + SIZE, float("-inf"), group < rows)
             return
 
-    query = tl.load(queries + channels, (loaded < rows) & (channels < SIZE), 0.0)
+    if FRESH:
+        HEADS: tl.constexpr = KV_HEADS * GROUP
+        kv_head, one = (head % KV_HEADS).to(tl.int32), tl.zeros((1, 1), tl.int32)
+        at = projected + stored_head(kv_head * GROUP + loaded, HEADS, KV_HEADS, INTERLEAVED, GATED, 2) * SIZE
+        key_at = projected + stored_head(HEADS + kv_head + one, HEADS, KV_HEADS, INTERLEAVED, GATED, 2) * SIZE
+        value_at = key_at + (SIZE if INTERLEAVED else KV_HEADS * SIZE)
+        rope = cos, sin, batch * angle_rows + one, one == 0
+        new_value = tl.load(value_at + channels, channels < SIZE, 0.0)
+        is_shown = tl.load(mask_row + newest, mask_address != 0, 1 if MASK == tl.uint8 else 0)
+        new_key = rotated(key_at, one == 0, rope, key_weight, eps, SIZE, PADDED, ANGLES, PAIRS, NORM)
+        query = rotated(at, loaded < rows, rope, query_weight, eps, SIZE, PADDED, ANGLES, PAIRS, NORM)
+        tl.store(key_rows + newest.to(tl.int64) * SIZE + channels, new_key, (split == 0) & (channels < SIZE))
+        tl.store(value_rows + newest.to(tl.int64) * SIZE + channels, new_value, (split == 0) & (channels < SIZE))
+    else:
+        query = tl.load(queries + channels, (loaded < rows) & (channels < SIZE), 0.0)
     if ROPE_DIM:
         rotating = tl.arange(0, ROPE_PADDED)[None, :]
         rotated_query = tl.load(queries + SIZE + rotating, (loaded < rows) & (rotating < ROPE_DIM), 0.0)
@@ -226,7 +268,7 @@ def _attention_kernel(
         if softcap is not None:
             if ROTATION:
                 scores += of_shift
-            scores = softcap - 2 * softcap / (1 + tl.exp(2 * scores / softcap))
+            scores = _capped(scores, softcap)
         if MASK == tl.uint8:
             visible &= this_mask != 0
         else:
@@ -234,7 +276,7 @@ def _attention_kernel(
         is_seen = visible[None, :]
         if T is not None:
             is_seen &= (slots[None, :] <= own) & (slots[None, :] > own - window)
-        scores = tl.where(is_seen, scores * _LOG2_E, float("-inf"))
+        scores = tl.where(is_seen, scores * LOG2_E, float("-inf"))
 
         new_largest = tl.maximum(largest, tl.max(scores, 1))
         rescale, weight = tl.exp2(largest - new_largest)[:, None], tl.exp2(scores - new_largest[:, None])
@@ -256,45 +298,26 @@ def _attention_kernel(
     if ROTATION:
         total = tl.interleave(even, odd)
     weight_sum = tl.sum(weights, 1)
+    if FRESH:
+        score = tl.sum(query.to(tl.float32) * new_key.to(tl.float32), 1) * scaling
+        if softcap is not None:
+            score = _capped(score, softcap)
+        score += tl.where(is_shown != 0, 0.0, float("-inf")) if MASK == tl.uint8 else is_shown.to(tl.float32)
+        score = tl.where(split == 0, score * LOG2_E, float("-inf"))
+        kept, share, largest = _with_one_more(largest, score)
+        total, weight_sum = total * kept[:, None] + share[:, None] * new_value.to(tl.float32), weight_sum * kept + share
     if sinks is not None:
         sink = tl.load(sinks + head % KV_HEADS * GROUP + group % GROUP).to(tl.float32)
         if ROTATION and softcap is None:
             sink -= tl.reshape(of_shift, (ROWS,))
-        sink = tl.where(split == 0, sink * _LOG2_E, float("-inf"))
-        kept = tl.exp2(largest - tl.maximum(largest, sink))
-        largest = tl.maximum(largest, sink)
-        total, weight_sum = total * kept[:, None], weight_sum * kept + tl.exp2(sink - largest)
+        kept, share, largest = _with_one_more(largest, tl.where(split == 0, sink * LOG2_E, float("-inf")))
+        total, weight_sum = total * kept[:, None], weight_sum * kept + share
     mean = total / (tl.where(weight_sum == 0, 1.0, weight_sum)[:, None] * (127 if ROTATION else 1))
     if partials is None:
         tl.store(out + query_heads[:, None] * SIZE + channels, mean, inside)
     else:
         tl.store(records[:, None] + channels, mean, inside)
         tl.store(records + SIZE, largest + tl.log2(weight_sum), group < rows)
-
-
-@triton.jit
-def _join_kernel(
-    partials: tl.tensor,
-    out: tl.tensor,
-    splits: tl.tensor,
-    SIZE: tl.constexpr,
-    SPAN: tl.constexpr,
-    MAX_SPLITS: tl.constexpr,
-    OVERLAP: tl.constexpr,
-) -> None:
-    if OVERLAP:
-        gdc_launch_dependents()
-        gdc_wait()
-    SPANS: tl.constexpr = (SIZE + SPAN - 1) // SPAN
-    head, split = tl.program_id(0) // SPANS, tl.arange(0, MAX_SPLITS)[:, None]
-    channels = tl.program_id(0) % SPANS * SPAN + tl.arange(0, SPAN)
-    records = partials + (head * splits + split) * (SIZE + 16)
-    logarithms = tl.load(records + SIZE, split < splits, float("-inf"))
-    means = tl.load(records + channels[None, :], (split < splits) & (channels[None, :] < SIZE))
-    weights = tl.exp2(logarithms - tl.maximum(tl.max(logarithms), -3e38))
-    total = tl.sum(tl.where(weights == 0, 0.0, means * weights), 0)  # an empty split wrote no mean
-    weight_sum = tl.sum(weights)
-    tl.store(out + head * SIZE + channels, total / tl.where(weight_sum == 0, 1.0, weight_sum), channels < SIZE)
 
 
 @functools.cache
@@ -308,13 +331,12 @@ def attention_program(
     rows: int = 0,
     sinks: torch.dtype | None = None,
     rope_dim: int = 0,
+    layout: HeadLayout | None = None,
+    rope: RopeForm = NO_ROPE,
 ) -> Program:
-    """For one token or, with the `rows` of a block, for several."""
+    """For one token or, with the `rows` of a block, for several. A fresh token has a `layout`."""
     row_bytes = triton.next_power_of_2(heads.size) * (1 if heads.int8 else heads.dtype.itemsize)
-    tokens = min(
-        max(16384 // row_bytes, 16 if rope_dim else 1), 32 if heads.dtype.itemsize == 4 else 64 if rows else 128
-    )
-    stages = 3 if gpu.capability in (90, 100) else 2  # the others have less shared memory
+    tile = choose_decode_tile(gpu, row_bytes, heads.size, heads.dtype.itemsize, rows, rope_dim > 0)
     tensor = multiple_of_16(pointer_to(heads.dtype))
     types = {
         "queries": tensor,
@@ -334,67 +356,29 @@ def attention_program(
         "ROWS": rows or max(triton.next_power_of_2(group), 8),
         "QUERIES": rows // group or 1,
         "MASK": element_type(mask_dtype),
-        "TOKENS": tokens,
-        "STAGES": stages,
+        "TOKENS": tile.keys,
+        "STAGES": tile.stages,
         "PACKED": gpu.capability >= 90,
         "ROPE_DIM": rope_dim,
         "ROPE_PADDED": max(triton.next_power_of_2(rope_dim), 16),
+        "FRESH": layout is not None,
+        "INTERLEAVED": bool(layout and layout.interleaved),
+        "GATED": bool(layout and layout.gated),
+        **rope.constants(),
     }
-    types |= CACHE_REF_TYPES | {"mask": "i64", "mask_stride": "i64"}
-    return Program(_attention_kernel, gpu, types, constants, warps=4 if heads.size <= 256 else 8, stages=stages)
-
-
-@functools.cache
-def join_program(gpu: Gpu, size: int, dtype: torch.dtype, max_splits: int) -> Program:
-    types: dict[str, str | None] = {
-        "partials": multiple_of_16(pointer_to(torch.float32)),
-        "out": multiple_of_16(pointer_to(dtype)),
-        "splits": "i32",
-    }
-    span = min(triton.next_power_of_2(size), _JOINED)
-    constants = {"SIZE": size, "SPAN": span, "MAX_SPLITS": max_splits, "OVERLAP": gpu.overlaps_launches}
-    return Program(_join_kernel, gpu, types, constants, warps=4)
-
-
-def join_partials(gpu: Gpu, partials: torch.Tensor, out: torch.Tensor, splits: int) -> None:
-    join = join_program(gpu, partials.shape[1] - 16, out.dtype, 16 if splits <= 16 else _MAX_SPLITS)
-    join.launch(
-        len(partials) // splits * triton.cdiv(partials.shape[1] - 16, _JOINED),
-        partials.data_ptr(),
-        out.data_ptr(),
-        splits,
-    )
-
-
-def count_splits(gpu: Gpu, all_heads: int) -> int:
-    """One block on each multiprocessor is fastest, unless that leaves many idle. Two fit."""
-    splits = gpu.multiprocessors // all_heads
-    if splits * all_heads < 0.9 * gpu.multiprocessors:
-        splits = 2 * gpu.multiprocessors // all_heads
-    return min(max(splits, 1), _MAX_SPLITS)
+    types |= CACHE_REF_TYPES | {"mask": "i64", "mask_stride": "i64"} | rope.types(heads.dtype)
+    return Program(_attention_kernel, gpu, types, constants, tile.warps, tile.stages)
 
 
 @functools.lru_cache(maxsize=1024)
 def _plan(
-    gpu: Gpu,
-    heads: Heads,
-    batch: int,
-    T: int,
-    group: int,
-    is_capped: bool,
-    mask_dtype: torch.dtype,
-    sinks: torch.dtype | None,
-    rope_dim: int,
+    gpu: Gpu, heads: Heads, batch: int, T: int, group: int, is_capped: bool, mask_dtype: torch.dtype, *kinds: Any
 ) -> tuple[Program, int, int]:
     """With the blocks of one split, and the splits."""
     rows = 0 if T == 1 else choose_query_rows(T * group, heads.size, heads.dtype.itemsize, heads.int8)
     blocks = batch * heads.kv_heads * triton.cdiv(T, rows // group or 1)
     splits = count_splits(gpu, blocks)
-    return (
-        attention_program(gpu, heads, group, splits > 1, is_capped, mask_dtype, rows, sinks, rope_dim),
-        blocks,
-        splits,
-    )
+    return attention_program(gpu, heads, group, splits > 1, is_capped, mask_dtype, rows, *kinds), blocks, splits
 
 
 def attend(
@@ -408,24 +392,30 @@ def attend(
     window: int | None,
     sinks: torch.Tensor | None = None,
     rope_dim: int = 0,
+    fresh: Fresh | None = None,
 ) -> torch.Tensor:
     """`queries` [batch, tokens, heads, size] are of the slots from `cache_ref`'s own on. Each attends to those up to
     its own, or to the last `window` of them.
 
     With a table, the mask is the one in it. The result is [batch, tokens, heads * size]. `sinks` [heads] are scores
     that take a share and add nothing. Latent attention's queries end in `rope_dim` channels, which the result lacks.
+    With a `fresh` token, only the queries' shape counts.
     """
     batch, T, query_heads, size = queries.shape
-    queries, located = with_aligned_rows(queries if queries.stride(2) == size else queries.contiguous())
+    rope, of_rope = rope_arguments(fresh and fresh.rope, fresh and fresh.norms, 1)
+    if fresh:
+        located = [fresh.qkv.data_ptr(), fresh.qkv.shape[2], 0]
+    else:
+        queries, located = with_aligned_rows(queries if queries.stride(2) == size else queries.contiguous())
     size -= rope_dim
     gpu, heads = describe_gpu(queries.get_device()), Heads(kv_heads, size, queries.dtype, int8)
     kinds = softcap is not None, mask.dtype, None if sinks is None else sinks.dtype, rope_dim
-    program, blocks, splits = _plan(gpu, heads, batch, T, query_heads // kv_heads, *kinds)
+    program, blocks, splits = _plan(gpu, heads, batch, T, query_heads // kv_heads, *kinds, fresh and fresh.layout, rope)
     out, records = queries.new_empty((batch, T, query_heads * size)), batch * T * query_heads * splits
     partials = queries.new_empty((records, size + 16), dtype=torch.float32) if splits > 1 else out
     tensors = *located[:3], T, out.data_ptr(), partials.data_ptr()
     options = splits, scaling, softcap, address_of(sinks), min(window or 2**30, 2**30)
-    program.launch(blocks * splits, *tensors, *options, *cache_ref, mask.address, mask.stride)
+    program.launch(blocks * splits, *tensors, *options, *cache_ref, mask.address, mask.stride, *of_rope)
     if splits > 1:
         join_partials(gpu, partials, out, splits)
     return out

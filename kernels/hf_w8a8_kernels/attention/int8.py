@@ -15,12 +15,9 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from hf_w8a8_kernels.attention.int8_operands import (
     load_tokens,
     load_values,
-    packed_mask,
     padded_size,
-    span_of_mask,
     to_operand_order,
     transposed_values,
-    unpack_mask,
 )
 from hf_w8a8_kernels.attention.kv_cache import (
     BUFFER,
@@ -33,6 +30,7 @@ from hf_w8a8_kernels.attention.kv_cache import (
     buffer_at,
     from_table,
 )
+from hf_w8a8_kernels.attention.masks import packed_mask, span_of_mask, unpack_mask
 from hf_w8a8_kernels.common import prefetch, with_aligned_rows
 from hf_w8a8_kernels.launch.program import (
     Gpu,
@@ -175,7 +173,7 @@ def _int8_attention_kernel(
         if not ONE_QUERY:
             mask_rows += real_rows.to(tl.int64) * mask_row_stride
         if MASK == tl.int32:
-            whole, end = span_of_mask(mask_rows, length, BLOCK_N)
+            whole, _, end = span_of_mask(mask_rows, length, BLOCK_N)
     context = (keys, stride, length, length - T + real_rows, mask_rows, tl.where(mask == 0, 0, length), unit)
 
     if MASK is None or MASK.is_int():
@@ -277,7 +275,7 @@ def attend_codes(
         if mask is not None:
             mask = mask if mask.stride(3) == 1 else mask.contiguous()
             if tile.is_tall and mask.dtype is torch.bool:
-                mask = packed_mask(gpu, mask)
+                mask = packed_mask(mask)
             mask_dtype, of_mask = mask.dtype, (mask.data_ptr(), mask.stride(0), mask.stride(2))
 
     dtype, out_scale = (out, None) if isinstance(out, torch.dtype) else (torch.int8, out)

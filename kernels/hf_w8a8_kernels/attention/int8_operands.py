@@ -1,6 +1,6 @@
-"""How the INT8 attention kernel reads its operands, and two quick passes that arrange them for a long prompt.
+"""How the INT8 attention kernel reads its operands, and a quick pass that arranges them for a long prompt.
 
-INT8 tensor cores want the summed axis contiguous, so values are transposed once. A bool mask is packed into bits.
+INT8 tensor cores want the summed axis contiguous, so values are transposed once.
 """
 
 import functools
@@ -12,8 +12,6 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from hf_w8a8_kernels.launch.program import Gpu, Program, multiple_of_16, pointer_to
-
-_MASK_ROWS = 32
 
 
 def padded_size(size: int) -> int:
@@ -106,63 +104,3 @@ def transposed_values(gpu: Gpu, values: torch.Tensor, located: Sequence[int], to
     out = values.new_empty((batch * heads * -(-length // tokens), padded_size(size), tokens))
     transpose_program(gpu, heads, size, tokens).launch(len(out), *located, out.data_ptr(), length)
     return out
-
-
-@triton.jit
-def _pack_kernel(
-    mask: tl.tensor,
-    batch_stride: tl.tensor,
-    row_stride: tl.tensor,
-    out: tl.tensor,
-    T: tl.tensor,
-    length: tl.tensor,
-    ROWS: tl.constexpr,
-    OVERLAP: tl.constexpr,
-) -> None:
-    if OVERLAP:
-        gdc_wait()
-        gdc_launch_dependents()
-    words, blocks = tl.cdiv(length, 64) * 2, tl.cdiv(T, ROWS)
-    word, block = tl.program_id(0) % words, (tl.program_id(0) // words).to(tl.int64)
-    batch, rows, bits = block // blocks, block % blocks * ROWS + tl.arange(0, ROWS), tl.arange(0, 32)[None, :]
-    at = mask.to(tl.pointer_type(tl.uint8)) + batch * batch_stride + rows[:, None] * row_stride + word * 32 + bits
-    seen = tl.load(at, (rows[:, None] < T) & (word * 32 + bits < length), 0) != 0
-    tl.store(out + (batch * T + rows) * words + word, tl.sum(seen.to(tl.int32) << bits, 1), rows < T)
-
-
-@functools.cache
-def pack_program(gpu: Gpu) -> Program:
-    types = dict.fromkeys(("mask", "batch_stride", "row_stride"), "i64")
-    types |= {"out": pointer_to(torch.int32), "T": "i32", "length": "i32"}
-    return Program(_pack_kernel, gpu, {**types}, {"ROWS": _MASK_ROWS, "OVERLAP": gpu.overlaps_launches}, 4, 1)
-
-
-def packed_mask(gpu: Gpu, mask: torch.Tensor) -> torch.Tensor:
-    """Bool [batch, 1, tokens, keys] with contiguous rows to int32, with two words for every 64 keys."""
-    batch, _, T, length = mask.shape
-    out = mask.new_empty((batch, 1, T, -(-length // 64) * 2), dtype=torch.int32)
-    located = mask.data_ptr(), mask.stride(0), mask.stride(2)
-    pack_program(gpu).launch(batch * -(-T // _MASK_ROWS) * out.shape[3], *located, out.data_ptr(), T, length)
-    return out
-
-
-@triton.jit
-def unpack_mask(rows: tl.tensor, start: tl.tensor, KEYS: tl.constexpr) -> tl.tensor:
-    """From pointers [rows, 1] into a packed mask to bool [rows, KEYS]."""
-    tl.static_assert(KEYS == 64)
-    slots = tl.arange(0, KEYS)[None, :]
-    words = tl.where(slots < 32, tl.load(rows + start // 32), tl.load(rows + start // 32 + 1))
-    return (words & (1 << (slots % 32))) != 0
-
-
-@triton.jit
-def span_of_mask(rows: tl.tensor, length: tl.tensor, KEYS: tl.constexpr) -> tl.tuple:
-    """The first tile of keys that any of the rows sees, and the end of the last."""
-    words = tl.cdiv(length, 32)
-    first, end = length, length * 0
-    for start in range(0, words, 16):
-        places = start + tl.arange(0, 16)
-        used = tl.max((tl.load(rows + places[None, :], places[None, :] < words, 0) != 0).to(tl.int32), 0) > 0
-        first = tl.minimum(first, tl.min(tl.where(used, places * 32 // KEYS * KEYS, length)))
-        end = tl.maximum(end, tl.max(tl.where(used, places * 32 + 1, 0)))
-    return first, end

@@ -7,8 +7,8 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from hf_w8a8_kernels.attention.decode import count_splits, join_partials
-from hf_w8a8_kernels.attention.varlen_causal import capped, online_softmax_step, token_types
+from hf_w8a8_kernels.attention.join import count_splits, join_partials
+from hf_w8a8_kernels.attention.softmax import capped, online_softmax_step
 from hf_w8a8_kernels.common import with_aligned_rows
 from hf_w8a8_kernels.launch.program import Gpu, Program, describe_gpu, multiple_of_16, pointer_to
 from hf_w8a8_kernels.tiles import AttentionTile, choose_packed_attention_tile
@@ -57,7 +57,7 @@ def _paged_attention_kernel(
     heads, inside = head * GROUP + rows, (rows < GROUP)[:, None] & (channels < SIZE)
     query = tl.load(queries + sequence * query_stride + heads[:, None] * query_head_stride + channels, inside, 0.0)
 
-    # The first tiles starts from the new token, so that no block reads what another writes.
+    # The first split starts from the new token, so that no block reads what another writes.
     takes_new = (split == 0) & (past >= 0)
     is_new = channels < tl.where(takes_new, SIZE, 0)
     key = tl.load(keys + sequence * key_stride + head * key_head_stride + channels, is_new, 0.0)
@@ -82,7 +82,9 @@ def _paged_attention_kernel(
             slots = tl.load(table + tokens // PAGE, tokens < end, 0).to(tl.int64) * PAGE + tokens % PAGE
         offsets, held = slots[:, None] * WIDTH + (head * SIZE + channels), (tokens < end)[:, None] & (channels < SIZE)
         key_tile, value_tile = tl.load(key_pages + offsets, held, 0.0), tl.load(value_pages + offsets, held, 0.0)
-        state = online_softmax_step(state, query, key_tile, value_tile, (tokens < end)[None, :], scaling, softcap)
+        state = online_softmax_step(
+            state, (query,), (key_tile,), (value_tile,), (tokens < end)[None, :], scaling, softcap
+        )
 
     heads += sequence * (KV_HEADS * GROUP)
     mean = state[2] * (1.0 / tl.maximum(state[1], 1e-30))[:, None]
@@ -100,7 +102,10 @@ def paged_attention_program(
 ) -> Program:
     """`page` is the shape of one: tokens, KV heads and their size."""
     floats, integers = multiple_of_16(pointer_to(dtype)), pointer_to(torch.int32)
-    types = token_types(dtype) | {"key_pages": floats, "value_pages": floats, "table": integers, "bounds": integers}
+    types: dict[str, str | None] = {}
+    for tensor, one in (("queries", "query"), ("keys", "key"), ("values", "value")):
+        types |= {tensor: floats} | dict.fromkeys((f"{one}_stride", f"{one}_head_stride"), multiple_of_16("i64"))
+    types |= {"key_pages": floats, "value_pages": floats, "table": integers, "bounds": integers}
     types |= {"out": floats, "partials": multiple_of_16(pointer_to(torch.float32)) if is_split else None}
     types |= {"table_stride": "i32", "splits": "i32", "scaling": "fp32", "softcap": "fp32" if is_capped else None}
     constants = {"KV_HEADS": page[1], "GROUP": group, "SIZE": page[2], "PADDED": triton.next_power_of_2(page[2])}

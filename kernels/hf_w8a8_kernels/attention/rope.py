@@ -1,6 +1,7 @@
 """From a merged q/k/v projection to attention's inputs: head norms, RoPE and the cache write."""
 
 import functools
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -70,13 +71,55 @@ def _angles(
 
 
 @triton.jit
-def _interleaved(head: tl.tensor, HEADS: tl.constexpr, KV_HEADS: tl.constexpr) -> tl.tensor:
-    """Where a head of the order queries, keys, values is, if each group has its queries, a key and a value."""
+def stored_head(
+    head: tl.tensor,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+    GATED: tl.constexpr,
+    KV_PARTS: tl.constexpr,
+) -> tl.tensor:
+    """Where a head of the order queries, keys, values is in a projection. See `HeadLayout`."""
     GROUP: tl.constexpr = HEADS // KV_HEADS
-    if head < HEADS:
-        return head + head // GROUP * 2
+    OF_QUERIES: tl.constexpr = 2 * HEADS if GATED else HEADS
+    of_kv = head - HEADS
+    if INTERLEAVED:
+        return tl.where(of_kv < 0, head + head // GROUP * 2, of_kv % KV_HEADS * (GROUP + 2) + GROUP + of_kv // KV_HEADS)
     else:
-        return (head - HEADS) % KV_HEADS * (GROUP + 2) + GROUP + (head - HEADS) // KV_HEADS
+        return tl.where(
+            of_kv < 0, head * (OF_QUERIES // HEADS), OF_QUERIES + (of_kv % KV_HEADS if KV_PARTS == 1 else of_kv)
+        )
+
+
+@triton.jit
+def rotated(
+    source: tl.tensor,
+    is_row: tl.tensor,
+    rope: tl.tuple,
+    weight: tl.tensor,
+    eps: tl.tensor,
+    SIZE: tl.constexpr,
+    PADDED: tl.constexpr,
+    ANGLES: tl.constexpr,
+    PAIRS: tl.constexpr,
+    NORM: tl.constexpr,
+) -> tl.tensor:
+    """The heads at `source` [rows, 1] after their norm and RoPE. `rope` is cos, sin, their rows, and which exist."""
+    channels = tl.arange(0, PADDED)[None, :]
+    own = tl.load(source + channels, is_row & (channels < SIZE), 0.0).to(tl.float32)
+    if PAIRS is not None:
+        partner = _partners(source, channels, is_row, ANGLES, PAIRS)
+        angles = rope[2] * (ANGLES // 2 if PAIRS == "halves_compact" else ANGLES)
+        cosine = _angles(rope[0] + angles, rope[3], 1.0, ANGLES, PADDED, PAIRS)
+        sine = _angles(rope[1] + angles, rope[3], 0.0, ANGLES, PADDED, PAIRS)
+    if NORM is not None:
+        factor = tl.rsqrt(tl.sum(own * own, 1) / SIZE + eps)[:, None]
+        own = with_weight(own * factor, tl.load(weight + channels, channels < SIZE, 0.0), NORM)
+        if PAIRS is not None:
+            partner = with_weight(partner * factor, _partners(weight, channels, True, ANGLES, PAIRS), NORM)
+    if PAIRS is not None:
+        own = own * cosine + tl.where(_is_first(channels, ANGLES, PAIRS), -partner, partner) * sine
+    return own.to(source.dtype.element_ty)
 
 
 @triton.jit
@@ -103,7 +146,7 @@ def _rope_kernel(
     ROTATION: tl.constexpr,
     OVERLAP: tl.constexpr,
     HEADS: tl.constexpr,
-    ROPE_DIM: tl.constexpr,
+    ANGLES: tl.constexpr,
     PAIRS: tl.constexpr,
     NORM: tl.constexpr,
     TOKENS: tl.constexpr,
@@ -130,11 +173,7 @@ def _rope_kernel(
     is_row = tokens[:, None] < T
     inside = is_row & (channels < SIZE)
     rows = batch * T + tokens[:, None]
-    if INTERLEAVED:
-        stored = _interleaved(head, HEADS, KV_HEADS)
-    else:
-        of_kv = (head - HEADS) % KV_HEADS if KV_PARTS == 1 else head - HEADS
-        stored = tl.where(head < HEADS, head * (OF_QUERIES // HEADS), OF_QUERIES + of_kv)
+    stored = stored_head(head, HEADS, KV_HEADS, INTERLEAVED, GATED, KV_PARTS)
     source = qkv + (rows * (OF_QUERIES + KV_PARTS * KV_HEADS) + stored) * SIZE
     target = out + (rows * COMPUTED + head) * SIZE + channels
     if head >= HEADS + KV_HEADS:
@@ -147,41 +186,54 @@ def _rope_kernel(
         elif has_cache:
             store_rows(tl.load(source + channels, inside, 0.0), located, tokens, tokens < T, False, SIZE, ROTATION)
     else:
-        own = tl.load(source + channels, inside, 0.0).to(tl.float32)
-        if PAIRS is not None:
-            partner = _partners(source, channels, is_row, ROPE_DIM, PAIRS)
-            angles = (batch * angle_rows + tokens[:, None]) * (ROPE_DIM // 2 if PAIRS == "halves_compact" else ROPE_DIM)
-            cosine = _angles(cos + angles, is_row, 1.0, ROPE_DIM, PADDED, PAIRS)
-            sine = _angles(sin + angles, is_row, 0.0, ROPE_DIM, PADDED, PAIRS)
+        rope, weight = (cos, sin, batch * angle_rows + tokens[:, None], is_row), key_weight
         if NORM is not None:
             weight = query_weight if head < HEADS else key_weight
-            factor = tl.rsqrt(tl.sum(own * own, 1) / SIZE + eps)[:, None]
-            own = with_weight(own * factor, tl.load(weight + channels, channels < SIZE, 0.0), NORM)
-            if PAIRS is not None:
-                partner = with_weight(partner * factor, _partners(weight, channels, True, ROPE_DIM, PAIRS), NORM)
-        if PAIRS is not None:
-            own = own * cosine + tl.where(_is_first(channels, ROPE_DIM, PAIRS), -partner, partner) * sine
-        result = own.to(out.dtype.element_ty)
+        result = rotated(source, is_row, rope, weight, eps, SIZE, PADDED, ANGLES, PAIRS, NORM)
         tl.store(target, result, inside)
         if has_cache & (head >= HEADS):
             store_rows(result, located, tokens, tokens < T, True, SIZE, ROTATION)
 
 
+class RopeForm(NamedTuple):
+    """What a kernel that calls `rotated` is compiled for."""
+
+    channels: int = 0
+    dtype: torch.dtype | None = None  # of the angles
+    pairs: str | None = None
+    norm: str | None = None
+
+    def types(self, dtype: torch.dtype) -> dict[str, str | None]:
+        angles = multiple_of_16(pointer_to(self.dtype)) if self.dtype else None
+        weights = dict.fromkeys(
+            ("query_weight", "key_weight"), multiple_of_16(pointer_to(dtype)) if self.norm else None
+        )
+        return {"cos": angles, "sin": angles, "angle_rows": "i32", **weights, "eps": "fp32"}
+
+    def constants(self) -> dict[str, Any]:
+        return {"ANGLES": self.channels, "PAIRS": self.pairs, "NORM": self.norm}
+
+
+NO_ROPE = RopeForm()
+
+
+def rope_arguments(rope: Rope | None, norms: tuple[Norm, Norm] | None, T: int) -> tuple[RopeForm, tuple[float, ...]]:
+    """The form, and the values for its `types`."""
+    form, angles, weights = NO_ROPE, (0, 0, 0), (0, 0, 0.0)
+    if rope:
+        cos, sin, pairs = rope
+        form, angles = RopeForm(rope.channels, cos.dtype, pairs), (cos.data_ptr(), sin.data_ptr(), T * (len(cos) > 1))
+    if norms:
+        form = RopeForm(*form[:3], norms[0].kind)
+        weights = norms[0].weight.data_ptr(), norms[1].weight.data_ptr(), norms[0].eps
+    return form, angles + weights
+
+
 @functools.cache
-def rope_program(
-    gpu: Gpu,
-    heads: Heads,
-    layout: HeadLayout,
-    rope_dim: int,
-    angle_dtype: torch.dtype,
-    norm: str | None,
-    pairs: str | None = "halves",
-) -> Program:
+def rope_program(gpu: Gpu, heads: Heads, layout: HeadLayout, form: RopeForm) -> Program:
     tensor = multiple_of_16(pointer_to(heads.dtype))
-    angles = multiple_of_16(pointer_to(angle_dtype)) if pairs else None
-    types: dict[str, str | None] = {"qkv": tensor, "out": tensor, "cos": angles, "sin": angles, "angle_rows": "i32"}
-    types |= dict.fromkeys(("query_weight", "key_weight"), tensor if norm else None) | {"eps": "fp32", "T": "i32"}
-    constants = heads.constants(gpu) | {"HEADS": layout.heads, "ROPE_DIM": rope_dim, "PAIRS": pairs, "NORM": norm}
+    types = {"qkv": tensor, "out": tensor} | form.types(heads.dtype) | {"T": "i32"}
+    constants = heads.constants(gpu) | {"HEADS": layout.heads} | form.constants()
     constants |= {"TOKENS": min(_TILE // triton.next_power_of_2(heads.size), 16), "INTERLEAVED": layout.interleaved}
     constants |= {"GATED": layout.gated, "KV_PARTS": layout.kv_parts, "VALUE_EPS": layout.value_eps}
     return Program(_rope_kernel, gpu, types | CACHE_REF_TYPES, constants, warps=4)
@@ -202,17 +254,10 @@ def queries_and_keys(
     """
     batch, T, width = qkv.shape
     size = width // layout.stored
-    kind, weights, eps = None, (0, 0), 0.0
-    if norms:
-        kind, weights, eps = norms[0].kind, (norms[0].weight.data_ptr(), norms[1].weight.data_ptr()), norms[0].eps
-    rope_dim, angle_dtype, pairs, angles = 0, qkv.dtype, None, (0, 0, 0)
-    if rope:
-        cos, sin, pairs = rope
-        rope_dim, angle_dtype = rope.channels, cos.dtype
-        angles = cos.data_ptr(), sin.data_ptr(), T if cos.shape[0] > 1 else 0
+    form, of_rope = rope_arguments(rope, norms, T)
     gpu, heads = describe_gpu(qkv.get_device()), Heads(layout.kv_heads, size, qkv.dtype, int8)
-    program = rope_program(gpu, heads, layout, rope_dim, angle_dtype, kind, pairs)
+    program = rope_program(gpu, heads, layout, form)
     out = qkv.new_empty((batch, T, sum(layout.computed), size))
     blocks = batch * -(-T // program.constants["TOKENS"]) * (layout.heads + 2 * layout.kv_heads * bool(layout.kv_parts))
-    program.launch(blocks, qkv.data_ptr(), out.data_ptr(), *angles, *weights, eps, T, *(cache_ref or CacheRef()))
+    program.launch(blocks, qkv.data_ptr(), out.data_ptr(), *of_rope, T, *(cache_ref or CacheRef()))
     return out

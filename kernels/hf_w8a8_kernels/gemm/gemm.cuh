@@ -1,4 +1,4 @@
-// What both GEMMs share. hopper.py defines `Out`, `Bias`, `Factor` and the names in capitals that no file here does.
+// What the GEMMs share. cuda.py defines `Out`, `Bias`, `Factor` and the names in capitals that no file here does.
 
 constexpr bool GATED = GATE != Gate::none, WRITES_CODES = sizeof(Out) == 1;
 

@@ -5,14 +5,22 @@
 //
 // A block has a few tiles of 16 of the weight's rows. A step takes 128 bytes of each for every warp. Warps load what
 // they multiply themselves, and meet only at the end, when each thread finishes one column.
+//
+// With RUNS, `Arguments::codes` is one row of floats, which each block rounds. With EXPERTS, each pair of a token and
+// an expert is a product of one row, and has blocks of its own.
 
-constexpr int ROWS = 8, WARPS = 8, THREADS = 32 * WARPS, STEP = 128 * WARPS;
+constexpr int ROWS = RUNS || EXPERTS ? 1 : 8, WARPS = 8, THREADS = 32 * WARPS, STEP = 128 * WARPS;
+
+struct Pairs {
+  const i64* index;
+  i64 experts, to_a_row, blocks;  // `blocks` for each
+};
 
 // `Arguments::M` rows of sums and of codes follow it.
 struct Shared {
   uint4 stages[STAGES][WARPS][16][8];
   const char* weight_rows[THREADS];
-  u64 codes_arrived;
+  u32 room[4 * WARPS];
 };
 
 // Counts steps along a tile's rows, and then tiles.
@@ -26,22 +34,35 @@ struct Cursor {
   }
 };
 
-extern "C" __global__ __launch_bounds__(THREADS, 2) void streaming_gemm(const __grid_constant__ Arguments a) {
+extern "C" __global__ __launch_bounds__(THREADS, RUNS > 4 ? 1 : 2) void streaming_gemm(
+    const __grid_constant__ Arguments a, const __grid_constant__ Rounding rounding, const __grid_constant__ Pairs pairs) {
   extern __shared__ __align__(128) char memory[];
-  const int M = a.M, K = a.K, lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+  const int M = ROWS == 1 ? 1 : a.M, K = a.K, lane = threadIdx.x % 32, warp = threadIdx.x / 32;
   const int stride = ceil_div(K, STEP) * STEP + 64;  // two rows of codes then fill the banks
   Shared& shared = *(Shared*)memory;
   int* totals = (int*)(memory + sizeof(Shared));
   char* codes = (char*)(totals + M * THREADS);
 
-  const int all_tiles = ceil_div(a.N, 16), share = ceil_div(all_tiles, gridDim.x);
-  const int tiles = min(share, all_tiles - blockIdx.x * share), column = 16 * blockIdx.x * share + threadIdx.x;
-  const Source<8> source(a, column);
+  // Without a quantizing kernel in between, the one before may have written the weights or chosen the experts.
+  const bool waits_first = RUNS ? !rounding.weights_are_steady : EXPERTS;
+  if (waits_first) wait_for_previous_kernel();
+  const int blocks = EXPERTS ? pairs.blocks : gridDim.x, pair = EXPERTS ? blockIdx.x / blocks : 0;
+  const int block = blockIdx.x - pair * blocks, input_row = EXPERTS ? pair / (int)pairs.to_a_row : 0;
+  const i64 expert = EXPERTS ? __ldcg(pairs.index + pair) : 0;
+  if (EXPERTS && (expert < 0 || expert >= pairs.experts)) return wait_for_previous_kernel();
+
+  RowRounder<Input, WARPS, RUNS ? RUNS : 1, NORM, HAS_OFFSETS, HAS_DIVISOR> rounder{rounding};
+  const Input* floats = (const Input*)a.codes + input_row * rounding.width;
+  if (RUNS && !OVERLAP) rounder.fetch_row(floats);
+  if (RUNS) rounder.fetch_weights();
+
+  const int all_tiles = ceil_div(a.N, 16), share = ceil_div(all_tiles, blocks);
+  const int tiles = min(share, all_tiles - block * share), column = 16 * block * share + threadIdx.x;
+  Source<8> source(a, column);
+  source.row += expert * (GATED ? 2 * a.half : a.N);
   const Part& part = a.parts[source.exists ? source.part : 0];
   shared.weight_rows[threadIdx.x] = part.weight + (source.exists ? (i64)source.row * K : 0);
   for (int row = 0; row < M; ++row) totals[row * THREADS + threadIdx.x] = 0;
-  const u32 arrived = address(&shared.codes_arrived);
-  if (threadIdx.x == 0) init_barrier(arrived, 1), publish_barriers();
   __syncthreads();
 
   const u64 policy = evicted_first();
@@ -58,30 +79,37 @@ extern "C" __global__ __launch_bounds__(THREADS, 2) void streaming_gemm(const __
     }
     end_pieces();
   };
-  for (int stage = 0; stage < STAGES; ++stage) {
+  for (int stage = 0; stage < AHEAD; ++stage) {
     // A longer queue would hold up the small kernels' own loads.
-    wait_for_pieces<1>();
+    if (OVERLAP && !waits_first) wait_for_pieces<QUEUED>();
     load_step();
   }
   const bool is_column = threadIdx.x < 16 * tiles;
-  const float2 factors = is_column ? source.scale_and_bias(a) : float2{};
+  float2 factors = is_column && OVERLAP && !waits_first ? source.scale_and_bias(a) : float2{};
 
   wait_for_previous_kernel();
   let_next_kernel_start();
-  if (threadIdx.x == 0) {
-    arrive_expecting(arrived, M * K);
-    for (int row = 0; row < M; ++row) load_run(address(codes + row * stride), a.codes + row * K, K, arrived);
-  }
+  if (RUNS && OVERLAP) rounder.fetch_row(floats);
   const int width = GATED ? a.N / 2 : a.N, out_column = GATED ? column / 16 * 8 + column % 8 : column;
   const bool writes = is_column && out_column < width && !(GATED && column & 8);
   float row_scales[ROWS];
   Out addends[ROWS] = {};
 #pragma unroll
   for (int row = 0; row < ROWS; ++row) {
-    if (row < M) row_scales[row] = __ldcg(a.scales + row * a.scale_stride);
+    if (!RUNS && row < M) row_scales[row] = __ldcg(a.scales + (input_row + row) * a.scale_stride);
     if (HAS_ADDEND && row < M && writes) addends[row] = a.addend[(i64)row * width + out_column];
   }
-  wait(arrived, 0);
+  if (!RUNS) {
+    const uint4* given = (const uint4*)(a.codes + (i64)input_row * K);
+#pragma unroll 4
+    for (int i = threadIdx.x; i < M * K / 16; i += THREADS) {
+      *(uint4*)(codes + 16 * i + (M == 1 ? 0 : i / (K / 16) * (stride - K))) = __ldcg(given + i);
+    }
+  }
+  for (int stage = AHEAD; stage < STAGES; ++stage) load_step();
+  if (is_column && (!OVERLAP || waits_first)) factors = source.scale_and_bias(a);
+  if (RUNS) row_scales[0] = rounder.round(codes, K, shared.room);
+  __syncthreads();
 
   // The order along K is free, so a thread takes its operands in pieces of 16 bytes. The weights past K are zeros.
   const int group = lane / 4, member = lane % 4;
@@ -117,6 +145,6 @@ extern "C" __global__ __launch_bounds__(THREADS, 2) void streaming_gemm(const __
     float result = (float)totals[row * THREADS + threadIdx.x] * factors.x * row_scales[row];
     if (HAS_BIAS) result += factors.y;
     if (GATED) result = activate<GATE, ROUGH>(result) * __shfl_down_sync(~0u, result, 8);
-    if (writes) a.out[(i64)row * width + out_column] = finish(result, addends[row]);
+    if (writes) a.out[(i64)(pair + row) * width + out_column] = finish(result, addends[row]);
   }
 }

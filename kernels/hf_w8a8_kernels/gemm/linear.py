@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import torch
 
-from hf_w8a8_kernels.gemm.plan import plan_gemm
+from hf_w8a8_kernels.gemm.plan import plan_gemm, row_form
 from hf_w8a8_kernels.launch.program import address_of, describe_gpu, weights_are_steady
 from hf_w8a8_kernels.quantize.rows import Calibrated, calibrated_by, count_blocks, quantize_program
 
@@ -49,6 +49,17 @@ def _plan(
         return lambda x, *unused: x.new_empty(out_shape)
 
     gpu = describe_gpu(device_index)
+    is_usual = M == 1 and rotate and x_aligned and weight_aligned and not calibrated.static_scale
+    if is_usual and (row := row_form(gpu, shape[-1], dtype, has_divisor=calibrated.divisor)):
+        stream = plan_gemm(gpu, M, (N,), width, dtype, bias_dtype, True, row=row).run
+
+        def run_on_floats(x: torch.Tensor, weight: torch.Tensor, of_input: tuple[int, ...], *part: int) -> torch.Tensor:
+            out, rounding = x.new_empty(out_shape), (0, 0, of_input[1], shape[-1], weights_are_steady.get(), 0.0)
+            stream(of_input[0], 0, 0, 0, out.data_ptr(), *part, rounding=rounding)
+            return out
+
+        return run_on_floats
+
     multiply = plan_gemm(gpu, M, (N,), width, dtype, bias_dtype, weight_aligned).run
     quantizer = quantize_program(gpu, shape[-1], dtype, rotate, x_aligned, calibrated)
     quantize, blocks = quantizer.launch, count_blocks(quantizer, M)

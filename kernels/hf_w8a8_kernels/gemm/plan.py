@@ -8,10 +8,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from hf_w8a8_kernels.gemm.portable import MAX_PARTS, NO_SCALES, Operands, portable_program
-from hf_w8a8_kernels.launch.program import Gpu, address_of, describe_gpu
-from hf_w8a8_kernels.operands import Weights
-from hf_w8a8_kernels.tiles import Kind, Tile, choose_tile, count_tiles, rows_in_whole_rounds
+from hf_w8a8_kernels.architectures import Kind, Tile
+from hf_w8a8_kernels.gemm.portable import MAX_PARTS, NO_SCALES, Operands, RowForm, portable_program
+from hf_w8a8_kernels.launch.program import Gpu, address_of, describe_gpu, weights_are_steady
+from hf_w8a8_kernels.operands import Unrounded, Weights
+from hf_w8a8_kernels.quantize.norm import norm_quantize
+from hf_w8a8_kernels.quantize.rows import padded_width, quantize_rows
+from hf_w8a8_kernels.tiles import choose_tile, count_tiles, rounds_in_gemm, rows_in_whole_rounds
 
 # Rows and columns are 32-bit in the kernels (addresses are 64-bit), with room for a last, partial tile.
 MAX_ROWS = 2**30
@@ -30,9 +33,9 @@ class Plan(NamedTuple):
 
 def plan_with_tile(gpu: Gpu, tile: Tile, M: int, widths: tuple[int, ...], operands: Operands) -> Plan:
     if tile.kind is not Kind.PORTABLE:
-        from hf_w8a8_kernels.gemm.hopper import plan_on_hopper
+        from hf_w8a8_kernels.gemm.cuda import plan_in_cuda
 
-        return Plan(*plan_on_hopper(gpu, tile, M, widths, operands))
+        return Plan(*plan_in_cuda(gpu, tile, M, widths, operands))
 
     *starts, N = accumulate(widths)
     absent, tiles = MAX_PARTS - len(widths), count_tiles(tile, M, N)
@@ -60,13 +63,14 @@ def plan_gemm(
     one_scale: bool = False,
     relu: bool = False,
     divides: bool = False,
+    row: RowForm | None = None,
 ) -> Plan:
     """The plan applies a `gate` only if its kernel can. If it then `divides`, it takes a divisor for a factor."""
     N = sum(widths)
     if max(M, N) > MAX_ROWS:
         raise ValueError(f"The INT8 GEMM takes at most {MAX_ROWS} rows and columns, not {M} x {N}.")
     operands = Operands(K, dtype, bias_dtype, len(widths), has_addend, aligned, N % 16 == 0)
-    operands = operands._replace(factor_dtype=factor_dtype, one_scale=one_scale, relu=relu)
+    operands = operands._replace(factor_dtype=factor_dtype, one_scale=one_scale, relu=relu, row=row)
     if gate and N >= 128:
         tile = choose_tile(gpu, M, N + -N % 128, K, aligned, gated=True)
         if tile.can_gate:
@@ -115,9 +119,35 @@ def project(
     the float32 `divisor`, padded with zeros to a multiple of 64. The result's width shows that.
     `scales` of shape [1] serves all rows.
     """
-    if factor is not None and not isinstance(factor, torch.Tensor):
-        factor = _repeated(factor, sum(len(codes) for codes, _, _ in parts), codes.device)
-    return _launch(codes, scales, parts, dtype, addend, gate, factor, divisor=divisor)
+    return _launch(codes, scales, parts, dtype, addend, gate, factor, divisor)
+
+
+def row_form(
+    gpu: Gpu, K: int, dtype: torch.dtype, norm: str | None = None, has_offsets: bool = False, has_divisor: bool = False
+) -> RowForm | None:
+    """None for a row that needs a quantizing kernel."""
+    fits = rounds_in_gemm(gpu, K, dtype.itemsize, norm is not None or has_divisor)
+    return RowForm(-(-K // 2048), dtype, norm, has_offsets, has_divisor) if fits else None
+
+
+def project_row(
+    row: Unrounded,
+    parts: Sequence[Weights],
+    dtype: torch.dtype,
+    addend: torch.Tensor | None = None,
+    gate: str | None = None,
+    factor: torch.Tensor | float | None = None,
+    divisor: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """`project` of what `norm_quantize` or `quantize_rows` would give. Mostly it is one kernel too."""
+    x, norm, of_row = row
+    kind, gains, offsets, eps = norm or (None, None, None, 0.0)
+    form = row_form(describe_gpu(x.get_device()), x.shape[-1], x.dtype, kind, offsets is not None, of_row is not None)
+    if form is None or any(weight.data_ptr() % 16 for weight, _, _ in parts):
+        rounded = norm_quantize(x, norm, True, False, of_row) if norm else quantize_rows(x, True, of_row)
+        return _launch(rounded[0], rounded[1], parts, dtype, addend, gate, factor, divisor)
+    rounding = address_of(gains), address_of(offsets), address_of(of_row), x.shape[-1], weights_are_steady.get(), eps
+    return _launch(x, x, parts, dtype, addend, gate, factor, divisor, row=form, rounding=rounding)
 
 
 _factors: dict[tuple[float, int, torch.device], torch.Tensor] = {}  # never dropped, since graphs hold their addresses
@@ -143,7 +173,7 @@ def project_to_codes(
 ) -> torch.Tensor:
     """`project` to saturating codes, at a float32 scale [1] for each part. It is not rounded to `dtype` on the way."""
     addresses = [scale.data_ptr() for scale in out_scales] + [0] * (MAX_PARTS - len(parts))
-    return _launch(codes, scales, parts, torch.int8, None, None, None, addresses, relu)
+    return _launch(codes, scales, parts, torch.int8, None, None, None, None, relu, out_scales=addresses)
 
 
 def _launch(
@@ -153,11 +183,13 @@ def _launch(
     dtype: torch.dtype,
     addend: torch.Tensor | None,
     gate: str | None,
-    factor: torch.Tensor | None,
-    out_scales: Sequence[int] = NO_SCALES,
+    factor: torch.Tensor | float | None,
+    divisor: torch.Tensor | None,
     relu: bool = False,
-    divisor: torch.Tensor | None = None,
+    row: RowForm | None = None,
+    **options: Sequence[float],
 ) -> torch.Tensor:
+    """With a `row`, the `codes` are its floats. The `options` are those of the plan's `run`."""
     address = low_bits = codes.data_ptr()
     widths, addresses = [], []
     for weight, weight_scale, bias in parts:
@@ -168,9 +200,14 @@ def _launch(
     M, N = math.prod(leading), sum(widths)
     if not (M and N):
         return codes.new_empty((*leading, N), dtype=dtype)
+    if factor is not None and not isinstance(factor, torch.Tensor):
+        factor = _repeated(factor, N, codes.device)
+    K = padded_width(K, row is not None)
     gpu, bias_dtype = describe_gpu(codes.get_device()), None if bias is None else bias.dtype
     epilogue = addend is not None, gate, None if factor is None else factor.dtype, scales.ndim == 1, relu
-    plan = plan_gemm(gpu, M, tuple(widths), K, dtype, bias_dtype, low_bits % 16 == 0, *epilogue, divisor is not None)
+    plan = plan_gemm(
+        gpu, M, tuple(widths), K, dtype, bias_dtype, low_bits % 16 == 0, *epilogue, divisor is not None, row
+    )
     out = codes.new_empty((*leading, plan.width), dtype=dtype)
     of_rows = (
         address,
@@ -179,7 +216,7 @@ def _launch(
         address_of(addend),
         out.data_ptr(),
     )
-    plan.run(*of_rows, *addresses, out_scales=out_scales)
+    plan.run(*of_rows, *addresses, **options)
     return out
 
 

@@ -1,4 +1,4 @@
-"""The INT8 GEMM for sm_80 and newer. It also serves decoding and unaligned operands on Hopper."""
+"""The INT8 GEMM in Triton: for unaligned operands, for sm_100, and where there is no NVRTC."""
 
 import functools
 import math
@@ -9,13 +9,23 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from hf_w8a8_kernels.architectures import Tile
 from hf_w8a8_kernels.common import prefetch, tile_origin
 from hf_w8a8_kernels.launch.program import Gpu, Program, multiple_of_16, pointer_to
 from hf_w8a8_kernels.quantize.rows import saturate_to_codes
-from hf_w8a8_kernels.tiles import Tile
 
 MAX_PARTS = 3
 NO_SCALES = (0,) * MAX_PARTS
+
+
+class RowForm(NamedTuple):
+    """Of a float row that the streaming GEMM rounds itself. Each thread holds `runs` runs of it."""
+
+    runs: int
+    dtype: torch.dtype
+    norm: str | None = None
+    has_offsets: bool = False
+    has_divisor: bool = False
 
 
 class Operands(NamedTuple):
@@ -33,6 +43,7 @@ class Operands(NamedTuple):
     factor_dtype: torch.dtype | None = None
     one_scale: bool = False  # for all rows of the codes
     relu: bool = False  # before an int8 output is rounded
+    row: RowForm | None = None
 
 
 @triton.jit

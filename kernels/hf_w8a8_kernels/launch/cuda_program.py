@@ -12,8 +12,6 @@ from triton.runtime.cache import get_cache_manager
 from hf_w8a8_kernels.launch import driver
 from hf_w8a8_kernels.launch.program import Gpu, Launch
 
-SHARED_BYTES = 227 * 1024
-
 
 def _checked(returned: tuple[Any, ...]) -> Any:
     if returned[0]:
@@ -23,7 +21,7 @@ def _checked(returned: tuple[Any, ...]) -> Any:
 
 @dataclass(eq=False)
 class CudaProgram:
-    """The kernel's parameters are tensor maps, and then one struct. `fields` describes that as `struct` does."""
+    """The kernel's parameters are tensor maps, and then structs. `fields` has a format of `struct` for each."""
 
     name: str
     source: str
@@ -32,10 +30,18 @@ class CudaProgram:
     maps: int
     fields: str
 
+    @property
+    def _target(self) -> str:
+        capability = self.gpu.capability
+        return f"compute_{capability}" if self.gpu.is_imitated else f"sm_{capability}" + "a" * (capability == 90)
+
     def compile(self, *options: str) -> tuple[bytes, str]:
         """The binary and the compiler's log. Needs no GPU."""
         # A fused multiply-add rounds once where the torch definitions round twice.
-        options += f"-arch=sm_{self.gpu.capability}a", "-std=c++17", "-default-device", "-fmad=false"
+        options += f"-arch={self._target}", "-std=c++17", "-default-device", "-fmad=false"
+        size_of, read = nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN
+        if self.gpu.is_imitated:
+            size_of, read = nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX
         program = _checked(nvrtc.nvrtcCreateProgram(self.source.encode(), f"{self.name}.cu".encode(), 0, [], []))
         try:
             (failure,) = nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])
@@ -43,20 +49,21 @@ class CudaProgram:
             nvrtc.nvrtcGetProgramLog(program, log)
             if failure:
                 raise RuntimeError(f"NVRTC cannot compile {self.name}:\n{log.decode()}")
-            binary = bytearray(_checked(nvrtc.nvrtcGetCUBINSize(program)))
-            nvrtc.nvrtcGetCUBIN(program, binary)
+            binary = bytearray(_checked(size_of(program)))
+            read(program, binary)
             return bytes(binary), log.decode()
         finally:
             nvrtc.nvrtcDestroyProgram(program)
 
     def binary(self) -> bytes:
         """Kept in Triton's cache on disk."""
-        key = repr((self.source, self.gpu.capability, nvrtc.nvrtcVersion()[1:]))
+        key = repr((self.source, self._target, nvrtc.nvrtcVersion()[1:]))
         cache, name = get_cache_manager(hashlib.sha256(key.encode()).hexdigest()), f"{self.name}.cubin"
         return Path(cache.get_file(name) or cache.put(self.compile()[0], name)).read_bytes()
 
     @functools.cached_property
     def launch(self) -> Launch:
         """`launch(blocks, shared_bytes, *maps, *fields)` queues the kernel on its GPU's current stream."""
-        formats = [*[driver.TENSOR_MAP] * self.maps, self.fields]
-        return driver.load(self.binary(), self.name, self.gpu.device_index, self.threads, SHARED_BYTES, True, formats)
+        formats, gpu = [*[driver.TENSOR_MAP] * self.maps, *self.fields.split()], self.gpu
+        placing = gpu.device_index, self.threads, gpu.shared_bytes, gpu.overlaps_launches
+        return driver.load(self.binary(), self.name, *placing, formats)

@@ -13,7 +13,7 @@ def type_name(dtype: torch.dtype) -> str:
 
 
 def assemble(constants: dict[str, int], generated: Iterable[str], *names: str) -> str:
-    common = "launch/hopper.cuh", "quantize/activation.cuh"
+    common = "launch/instructions.cuh", "quantize/activation.cuh"
     texts = [(files("hf_w8a8_kernels") / name).read_text("utf-8") for name in (*common, *names)]
     defined = [f"constexpr int {name} = {int(value)};" for name, value in constants.items()]
     return "\n".join([*texts[: len(common)], *defined, *generated, *texts[len(common) :]])

@@ -1,24 +1,8 @@
-// Hopper's instructions, one function each. Addresses in shared memory are 32-bit. No header is needed.
-
-typedef unsigned int u32;
-typedef unsigned long long u64;
-typedef long long i64;
-
-#define DEVICE __device__ __forceinline__
-
-DEVICE u32 address(const void* shared) { return __cvta_generic_to_shared(shared); }
-
-DEVICE int ceil_div(int a, int b) { return (a + b - 1) / b; }
+// The instructions that only Hopper has, one function each.
 
 struct alignas(64) TensorMap {
   u64 opaque[16];
 };
-
-// Programmatic dependent launch.
-
-DEVICE void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
-
-DEVICE void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;"); }
 
 // Barriers.
 
@@ -80,11 +64,6 @@ DEVICE void load_box_of_head(u32 target, const TensorMap* map, int batch, int he
       ::"r"(target), "l"(map), "r"(column), "r"(row), "r"(head), "r"(batch), "r"(barrier) : "memory");
 }
 
-DEVICE void load_run(u32 target, const void* source, int bytes, u32 barrier) {
-  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
-               ::"r"(target), "l"(source), "r"(bytes), "r"(barrier) : "memory");
-}
-
 DEVICE void show_writes_to_tma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 DEVICE void store_box(u32 source, const TensorMap* map, int row, int column) {
@@ -117,35 +96,6 @@ DEVICE void stage_rows(char* box, Pairs pair) {
                  ::"r"(piece), "r"(pair(run, 0)), "r"(pair(run, 1)), "r"(pair(run + 1, 0)), "r"(pair(run + 1, 1))
                  : "memory");
   }
-}
-
-// Pieces of 16 bytes, moved by their threads.
-
-// For what is read once, so that it pushes nothing else out of L2.
-DEVICE u64 evicted_first() {
-  u64 policy;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-  return policy;
-}
-
-// Zeros, unless the piece `exists`.
-DEVICE void load_piece(u32 target, const void* source, bool exists, u64 policy) {
-  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;"
-               ::"r"(target), "l"(source), "r"(exists ? 16 : 0), "l"(policy) : "memory");
-}
-
-DEVICE void end_pieces() { asm volatile("cp.async.commit_group;" ::: "memory"); }
-
-template <int PENDING>
-DEVICE void wait_for_pieces() {
-  asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
-}
-
-// A warp's product of 16 x 32 and 32 x 8 codes.
-DEVICE void multiply(int (&sums)[4], u32 upper, u32 lower, u32 next_upper, u32 next_lower, u32 right, u32 next_right) {
-  asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-      : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3])
-      : "r"(upper), "r"(lower), "r"(next_upper), "r"(next_lower), "r"(right), "r"(next_right));
 }
 
 // Products of four warps. cuda_source.py writes out their `multiply`.
@@ -183,40 +133,3 @@ DEVICE void forget(Sum (&sums)[COUNT]) {
 #pragma unroll
   for (int i = 0; i < COUNT; ++i) forget(sums[i]);
 }
-
-// Number types, under torch's names.
-
-struct bfloat16 {
-  unsigned short bits;
-  DEVICE operator float() const { return __uint_as_float((u32)bits << 16); }
-  static DEVICE u32 pack(float low, float high) {
-    u32 pair;
-    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-    return pair;
-  }
-  static DEVICE u32 add(u32 pair, u32 other) {
-    asm("add.rn.bf16x2 %0, %0, %1;" : "+r"(pair) : "r"(other));
-    return pair;
-  }
-};
-
-struct float16 {
-  unsigned short bits;
-  DEVICE operator float() const {
-    float value;
-    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
-    return value;
-  }
-  static DEVICE u32 pack(float low, float high) {
-    u32 pair;
-    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-    return pair;
-  }
-  static DEVICE u32 add(u32 pair, u32 other) {
-    asm("add.rn.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(other));
-    return pair;
-  }
-};
-
-typedef float float32;
-typedef signed char int8;

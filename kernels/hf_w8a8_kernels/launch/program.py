@@ -6,6 +6,7 @@ layer runs. A `Program` states its argument types once and is then launched with
 
 import contextlib
 import functools
+import os
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, CompiledKernel
 
+from hf_w8a8_kernels.architectures import architecture_of
 from hf_w8a8_kernels.launch import driver
 
 _TYPE_NAMES = {
@@ -44,6 +46,11 @@ class Gpu(NamedTuple):
     device_index: int
     capability: int  # 80 for sm_80
     multiprocessors: int
+    is_imitated: bool = False  # by a newer GPU, whose driver assembles this one's PTX
+
+    @property
+    def shared_bytes(self) -> int:
+        return architecture_of(self.capability).shared_bytes
 
     @property
     def overlaps_launches(self) -> bool:
@@ -68,10 +75,22 @@ def steady_weights(are_steady: bool = True) -> Iterator[None]:
         weights_are_steady.reset(token)
 
 
+def capability_of(device: torch.device | int) -> int:
+    """Its own, unless the environment names an older one for it to imitate."""
+    major, minor = torch.cuda.get_device_capability(device)
+    own, asked = 10 * major + minor, os.environ.get("HF_W8A8_CAPABILITY", "").strip()
+    if not asked:
+        return own
+    possible = sorted({str(each) for each in (80, 86, 89, own) if each <= own}, key=int)
+    if (number := asked.lower().removeprefix("sm").strip("_").replace(".", "")) not in possible:
+        raise ValueError(f"HF_W8A8_CAPABILITY is {asked!r}, but this GPU can only run as {', '.join(possible)}.")
+    return int(number)
+
+
 @functools.cache
 def describe_gpu(index: int) -> Gpu:
-    properties = torch.cuda.get_device_properties(index)
-    return Gpu(index, 10 * properties.major + properties.minor, properties.multi_processor_count)
+    about, capability = torch.cuda.get_device_properties(index), capability_of(index)
+    return Gpu(index, capability, about.multi_processor_count, capability != 10 * about.major + about.minor)
 
 
 def pointer_to(dtype: torch.dtype) -> str:
@@ -134,7 +153,8 @@ class Program:
         formats = [_FORMATS.get(kind.removesuffix(":16"), "Q") for kind in self.types.values() if kind]
         shared, is_present = about.shared, tuple(self.types.values())
         placing = gpu.device_index, 32 * about.num_warps, shared, gpu.overlaps_launches
-        run = driver.load(binary.kernel, about.name, *placing, [*formats, *_SCRATCH_POINTERS])
+        code = binary.asm["ptx"].encode() if gpu.is_imitated else binary.kernel
+        run = driver.load(code, about.name, *placing, [*formats, *_SCRATCH_POINTERS])
 
         def launch(blocks: int, *arguments: object) -> None:
             run(blocks, shared, *compress(arguments, is_present))

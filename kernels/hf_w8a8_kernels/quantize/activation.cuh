@@ -1,22 +1,11 @@
-// The activations of activation.py, for the gate of the Hopper GEMM.
+// The activations of activation.py, for the gate of a GEMM.
 
 enum class Gate { none, silu, gelu, gelu_tanh, gelu_quick, relu, relu2 };
 
-DEVICE float fast_exp2(float x) {
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
-}
-
 template <bool ROUGH>
 DEVICE float times_sigmoid(float x, float gate) {
-  if (ROUGH) {
-    float tanh;
-    asm("tanh.approx.f32 %0, %1;" : "=f"(tanh) : "f"(0.5f * gate));
-    return fmaf(0.5f * x, tanh, 0.5f * x);
-  }
-  float share;
-  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(share) : "f"(1.0f + fast_exp2(gate * -1.4426950408889634f)));
-  return x * share;
+  if (ROUGH) return fmaf(0.5f * x, fast_tanh(0.5f * gate), 0.5f * x);
+  return x * fast_reciprocal(1.0f + fast_exp2(gate * -1.4426950408889634f));
 }
 
 // ROUGH takes the hardware's tanh, which is good to 11 bits.
