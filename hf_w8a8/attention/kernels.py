@@ -19,6 +19,7 @@ from hf_w8a8.attention.problem import (
     Packed,
     Problem,
     cap_and_window,
+    flash_is_faster,
     is_plainly_causal,
     is_standard,
 )
@@ -113,7 +114,7 @@ def causal_prefill(problem: Problem[Dense]) -> torch.Tensor | None:
     queries, (keys, values), options = problem.queries, problem.context, problem.options
     if problem.mask is not None or problem.implementation != "sdpa" or not is_standard("sdpa"):
         return None
-    if backend_for(queries.device).attend_causally is None:
+    if (backend := backend_for(queries.device)).kernels is None:
         return None
     if options.get("softcap") is not None or options.get(BIAS) is not None or not problem.is_causal:
         return None
@@ -123,7 +124,9 @@ def causal_prefill(problem: Problem[Dense]) -> torch.Tensor | None:
     expected = (batch, kv_heads, tokens, size), queries.dtype, queries.device
     if heads % kv_heads or any((item.shape, item.dtype, item.device) != expected for item in (keys, values)):
         return None
-    return _on_hopper(problem, keys, values)
+    if not flash_is_faster(problem) or heads // kv_heads > MAX_GROUP:
+        return _on_hopper(problem, keys, values)
+    return backend.kernels.attend_densely(queries, keys, values, None, problem.scaling, True)
 
 
 def on_the_cpu(problem: Problem[Dense]) -> torch.Tensor | None:

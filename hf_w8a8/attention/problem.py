@@ -10,6 +10,7 @@ from hf_w8a8.compat.known_code import why_unknown_attention
 from hf_w8a8.fallback import Uncapturable
 from hf_w8a8.kv_cache.layer import GrowingLayer, KVShape
 from hf_w8a8.kv_cache.table import StandInLayer
+from hf_w8a8.ops.dispatch import backend_for
 from hf_w8a8.ops.protocols import CpuAttention, Kernels
 from hf_w8a8_kernels.operands import CacheRef, Expansion, Fresh
 
@@ -131,6 +132,13 @@ def is_plainly_causal(problem: Problem[Causal]) -> bool:
         and layer.packing is None
         and (window is None or window >= keys.shape[2])
     )
+
+
+def flash_is_faster(problem: Problem[Any]) -> bool:
+    """Than torch's, on a causal prompt. On Hopper it is not."""
+    queries = problem.queries
+    fits = queries.itemsize == 2 and queries.shape[3] <= 128 and problem.scaling > 0
+    return fits and backend_for(queries.device).attend_causally is None
 
 
 def is_standard(implementation: str | None) -> bool:

@@ -8,7 +8,16 @@ from typing import Any
 import torch
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from hf_w8a8.attention.problem import BIAS, Causal, Codes, Dense, Problem, is_plainly_causal, is_standard
+from hf_w8a8.attention.problem import (
+    BIAS,
+    Causal,
+    Codes,
+    Dense,
+    Problem,
+    flash_is_faster,
+    is_plainly_causal,
+    is_standard,
+)
 from hf_w8a8.compat.private import efficient_attention, flash_attention, why_missing
 from hf_w8a8.fallback import Uncapturable
 from hf_w8a8.ops.int8_attention import attend_codes
@@ -25,9 +34,9 @@ def sdpa_without_cudnn(problem: Problem[Dense]) -> torch.Tensor | None:
     queries, (keys, values), mask = problem.queries, problem.context, problem.mask
     if not queries.is_cuda or problem.implementation != "sdpa" or not is_standard("sdpa"):
         return None
-    if any(problem.options.get(name) is not None for name in ("softcap", BIAS)):
+    (batch, heads, count, size), added = queries.shape, problem.options.get(BIAS)
+    if problem.options.get("softcap") is not None or (added is not None and mask is None and problem.is_causal):
         return None
-    batch, heads, count, size = queries.shape
     expected = queries.dtype, queries.device, size
     if any(
         type(item) is not torch.Tensor or (item.dtype, item.device, item.shape[-1]) != expected
@@ -35,21 +44,20 @@ def sdpa_without_cudnn(problem: Problem[Dense]) -> torch.Tensor | None:
     ):
         return None
     length, backends = keys.shape[2], torch.backends.cuda
-    if batch * heads * count * length >= _PLAN_PAYS or why_missing(flash_attention, efficient_attention):
+    if (batch * heads * count * length >= _PLAN_PAYS and added is None) or why_missing(
+        flash_attention, efficient_attention
+    ):
         return None
 
-    if mask is None:
+    if mask is None and added is None:
         is_causal = count > 1 and problem.is_causal
         params = backends.SDPAParams(queries, keys, values, None, 0.0, is_causal, True)
         if size % 8 or (is_causal and count != length) or not backends.can_use_flash_attention(params):
             return None
         out = flash_attention(queries, keys, values, 0.0, is_causal, scale=problem.scaling)[0]
     else:
-        if type(mask) is not torch.Tensor or mask.ndim != 4 or mask.shape[3] != length or mask.device != queries.device:
+        if (bias := _as_bias(queries, length, mask, added)) is None:
             return None
-        # The kernel needs each row of the mask aligned.
-        bias = queries.new_zeros((*mask.shape[:3], length + -length % 16))[..., :length]
-        bias = bias.masked_fill_(~mask, -torch.inf) if mask.dtype is torch.bool else bias.copy_(mask)
         if heads != keys.shape[1]:
             keys, values = (item.repeat_interleave(heads // item.shape[1], 1) for item in (keys, values))
         if not backends.can_use_efficient_attention(
@@ -61,10 +69,25 @@ def sdpa_without_cudnn(problem: Problem[Dense]) -> torch.Tensor | None:
     return out.transpose(1, 2).reshape(batch, count, -1)
 
 
+def _as_bias(queries: torch.Tensor, length: int, mask: Any, added: Any) -> torch.Tensor | None:
+    """The mask and a position bias as one, in aligned rows. T5's has its heads last, which SDPA's kernels refuse."""
+    given = [each for each in (mask, added) if each is not None]
+    if any(
+        type(each) is not torch.Tensor or (each.shape[3:], each.device) != ((length,), queries.device) for each in given
+    ):
+        return None
+    leading = map(max, given[0].shape[:3], given[-1].shape[:3])
+    hidden = -torch.inf if added is None else torch.finfo(queries.dtype).min
+    bias = queries.new_full((*leading, length + -length % 16), hidden)[..., :length]
+    if mask is None or mask.dtype is not torch.bool:
+        return bias.copy_(given[0] if len(given) == 1 else mask + added)
+    return bias.masked_fill_(mask, 0) if added is None else torch.where(mask, added.to(bias.dtype), bias, out=bias)
+
+
 def causal_by_sdpa(problem: Problem[Causal]) -> torch.Tensor | None:
     """Below SDPA's public function, the flash kernel takes fewer queries than keys for the last ones."""
     queries, (keys, values, _), backends = problem.queries, problem.context, torch.backends.cuda
-    if not (queries.is_cuda and is_plainly_causal(problem)) or why_missing(flash_attention):
+    if not (queries.is_cuda and is_plainly_causal(problem)) or flash_is_faster(problem) or why_missing(flash_attention):
         return None
     if not backends.can_use_flash_attention(backends.SDPAParams(queries, keys, values, None, 0.0, False, True)):
         return None

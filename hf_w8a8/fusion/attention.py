@@ -17,7 +17,7 @@ from hf_w8a8.fusion.description import Attention
 from hf_w8a8.fusion.mlp import code_scale
 from hf_w8a8.fusion.parts import MISFIT, Parts, eps_of
 from hf_w8a8.fusion.projection import Projection, Rows
-from hf_w8a8.kv_cache.layer import GrowingLayer, KVShape
+from hf_w8a8.kv_cache.layer import KVShape
 from hf_w8a8.kv_cache.table import Handle, PromptLayer, StandInLayer, can_read_mask, kernel_layer
 from hf_w8a8.layers.partial_lora import ImageTokens
 from hf_w8a8.ops.blocks import dense, values_of
@@ -105,7 +105,7 @@ class FusedAttention(NamedTuple):
             and can_read_mask(layer, inputs.mask, kv_shape)
         )
         cache_ref = None if layer is None else layer.claim(kv_shape, count)
-        if layer is not None and cache_ref and is_step and self._can_stay_fresh(layer):
+        if layer is not None and cache_ref and is_step and self._can_stay_fresh:
             return self._fresh(qkv, norms, inputs, Cached(layer, cache_ref, kv_shape), inputs.mask)
         queries, keys, values = self._heads(qkv, norms, inputs, cache_ref, layer is not None and layer.int8)
 
@@ -129,7 +129,7 @@ class FusedAttention(NamedTuple):
         if not layer.is_blank(inputs.mask):
             raise Uncapturable("its attention takes a mask of its own")
         cache_ref = layer.claim(kv_shape, count)
-        if count == 1 and not (layer.is_dense or layer.in_float) and self._can_stay_fresh(layer):
+        if count == 1 and not (layer.is_dense or layer.is_empty) and self._can_stay_fresh:
             return self._fresh(qkv, norms, inputs, Cached(layer, cache_ref, kv_shape), None)
         # The keys' shift must be known before the first is rounded.
         writes_apart = packing is not None or (layer.int8 and layer.is_empty) or layer.in_float is not None
@@ -152,12 +152,10 @@ class FusedAttention(NamedTuple):
             raise Uncapturable("its attention is not causal")
         return problem
 
-    def _can_stay_fresh(self, layer: GrowingLayer | StandInLayer) -> bool:
+    @property
+    def _can_stay_fresh(self) -> bool:
         """Whether the attention kernel can do for one token what `_heads` does."""
-        is_usual = self.layout.kv_parts == 2 and self.layout.value_eps is None
-        from hf_w8a8_kernels.tiles import KNOBS
-
-        return is_usual and not layer.int8 and self.description.lends is None and KNOBS["fresh"]
+        return self.layout.kv_parts == 2 and self.layout.value_eps is None and self.description.lends is None
 
     def _fresh(
         self, qkv: torch.Tensor, norms: tuple[Norm, Norm] | None, inputs: Inputs, cached: Cached, mask: Any

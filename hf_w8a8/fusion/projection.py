@@ -9,7 +9,7 @@ from torch import nn
 from hf_w8a8.layers.adapters import mixed_batch
 from hf_w8a8.layers.linear import Rounding
 from hf_w8a8.layers.partial_lora import ImageTokens, PartialLora
-from hf_w8a8.ops.blocks import dense, normalize
+from hf_w8a8.ops.blocks import dense
 from hf_w8a8.ops.protocols import BlockOps, Kernels
 from hf_w8a8_kernels.operands import LowRank, Norm, Quantized, Unrounded, Weights
 
@@ -145,11 +145,7 @@ def like(result: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
 
 
 def normed(ops: BlockOps, x: torch.Tensor, norm: Norm | nn.Module | None) -> torch.Tensor:
-    """Where no GEMM follows. torch's LayerNorm is one launch too."""
-    if not isinstance(norm, Norm):
-        return x if norm is None else like(norm(x), x)
-    return (
-        normalize(x, norm)
-        if norm.kind == "layer"
-        else cast(torch.Tensor, ops.norm_quantize(x, norm, False, True).floats)
-    )
+    """Where no GEMM follows."""
+    if isinstance(norm, Norm):
+        return ops.normalize(x, norm)
+    return x if norm is None else like(norm(x), x)

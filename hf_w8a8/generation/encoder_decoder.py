@@ -1,4 +1,4 @@
-"""The steps of an encoder-decoder as a decoder's passes. The encoder and the first pass run as they are."""
+"""The steps of an encoder-decoder as a decoder's passes."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -37,10 +37,24 @@ def traits_of(model: PreTrainedModel) -> Traits | None:
     return _FAMILIES.get(model.config.model_type) if is_known else None
 
 
-def is_step(arguments: dict[str, Any]) -> bool:
+def has_both_caches(arguments: dict[str, Any]) -> bool:
+    """As `generate` passes them, with the decoder's tokens and the encoder's outputs."""
     cache, encoded, ids = (arguments.get(name) for name in (CACHE, "encoder_outputs", "decoder_input_ids"))
     has_both = type(cache) is EncoderDecoderCache and isinstance(encoded, ModelOutput) and torch.is_tensor(ids)
-    return has_both and arguments.get("decoder_inputs_embeds") is None and bool(arguments[CACHE].is_updated.get(0))
+    return has_both and arguments.get("decoder_inputs_embeds") is None
+
+
+def is_step(arguments: dict[str, Any]) -> bool:
+    return has_both_caches(arguments) and bool(arguments[CACHE].is_updated.get(0))
+
+
+def has_usual_inputs(of_a_loop: dict[str, Any]) -> bool:
+    return has_both_caches(of_a_loop | {"decoder_input_ids": torch.empty(0)})
+
+
+def own_cache(cache: Any) -> Any:
+    """That of the decoder's own tokens."""
+    return cache.self_attention_cache if type(cache) is EncoderDecoderCache else cache
 
 
 def as_a_decoders(arguments: dict[str, Any], traits: Traits) -> dict[str, Any]:

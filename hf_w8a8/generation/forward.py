@@ -107,10 +107,7 @@ def _uses_cache(model: PreTrainedModel, arguments: dict[str, Any]) -> bool:
     return getattr(decoder_config(model.config), "use_cache", True) if asked is None else asked
 
 
-def _inputs_of(model: PreTrainedModel, arguments: dict[str, Any], count: int, caller: Caller) -> dict[str, Any]:
-    """All but the cache and the mask. Raises for what the arguments alone rule out."""
-    inputs = {name: value for name, value in arguments.items() if name not in (CACHE, "attention_mask")}
-    cache = arguments.get(CACHE)
+def check_outputs(model: PreTrainedModel, arguments: dict[str, Any]) -> None:
     for name in ("output_attentions", "output_router_logits"):
         if arguments.get(name) or getattr(model.config, name, False):
             raise OtherCall(f"{name} is set")
@@ -118,6 +115,13 @@ def _inputs_of(model: PreTrainedModel, arguments: dict[str, Any], count: int, ca
         raise OtherCall("the call takes labels")
     if arguments.get("return_dict") is False or not model.config.return_dict:
         raise OtherCall("return_dict is off")
+
+
+def _inputs_of(model: PreTrainedModel, arguments: dict[str, Any], count: int, caller: Caller) -> dict[str, Any]:
+    """All but the cache and the mask. Raises for what the arguments alone rule out."""
+    inputs = {name: value for name, value in arguments.items() if name not in (CACHE, "attention_mask")}
+    cache = arguments.get(CACHE)
+    check_outputs(model, arguments)
     if getattr(cache, "is_compileable", False) or not isinstance(cache, Cache | None):
         raise OtherCall("the cache is static")
     if count == 1 and not (caller.allows_graphs and cache is not None and cache.get_seq_length()):

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from transformers import GenerationConfig, PreTrainedModel
-from transformers.generation import GenerateDecoderOnlyOutput
+from transformers.generation import GenerateDecoderOnlyOutput, GenerateEncoderDecoderOutput
 
 from hf_w8a8.compat.cache import CACHE, cache_keyword
 from hf_w8a8.compat.class_swap import original_class
@@ -28,8 +28,8 @@ _OF_SPECULATION = ("assistant_model", "inputs_tensor", "assistant_tokenizer", "t
 _OF_TEXT = ("attention_mask", "position_ids", "use_cache", "streamer", KEPT, CACHE)
 _OTHER_GUESSES = ("assistant_early_exit", "assistant_ensemble_weight", "speculation_type")
 
-# These prepare their inputs themselves, but only to drop what belongs to the prompt.
-_PREPARE_THE_PROMPT = {"gemma3", "gemma4", "gemma4_unified", "molmo2", "ovis2_5", "internlmxcomposer2"}
+# These prepare their inputs themselves, but only to drop what belongs to the prompt, or to count its positions.
+_PREPARE_THE_PROMPT = {"gemma3", "gemma4", "gemma4_unified", "molmo2", "ovis2_5", "internlmxcomposer2", "whisper"}
 # And these only to start again once their RoPE changes.
 _START_AGAIN = {"phi3", "phimoe", "phi4_multimodal"}
 
@@ -100,7 +100,7 @@ def decode(
     outputs = type(outputs)(**{**outputs, "logits": logits})  # those of all tokens may be large
 
     def first_inputs() -> dict[str, Any]:
-        updated = model._update_model_kwargs_for_generation(outputs, model_kwargs)
+        updated = model._update_model_kwargs_for_generation(outputs, model_kwargs, model.config.is_encoder_decoder)
         return model.prepare_inputs_for_generation(tokens[:, :start], next_sequence_length=1, **updated)
 
     steps, is_detailed = Steps(model, model_kwargs[CACHE], start, first_inputs), options.return_dict_in_generate
@@ -145,5 +145,5 @@ def decode(
     if streamer is not None:
         streamer.end()
     kept = {name: tuple(record) for name, record in records.items()}
-    of_cache = {cache_keyword(GenerateDecoderOnlyOutput): steps.cache}
-    return GenerateDecoderOnlyOutput(sequences=tokens, **kept, **of_cache) if is_detailed else tokens
+    kind = GenerateEncoderDecoderOutput if model.config.is_encoder_decoder else GenerateDecoderOnlyOutput
+    return kind(sequences=tokens, **kept, **{cache_keyword(kind): steps.cache}) if is_detailed else tokens

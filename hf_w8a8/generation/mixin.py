@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import Cache, DynamicCache, GenerationConfig, PreTrainedModel
+from transformers import Cache, DynamicCache, EncoderDecoderCache, GenerationConfig, PreTrainedModel
 
 from hf_w8a8.compat import private
 from hf_w8a8.compat.cache import CACHE
@@ -21,7 +21,7 @@ from hf_w8a8.compat.signatures import by_name
 from hf_w8a8.compat.snapshot import Outline, Snapshot
 from hf_w8a8.fallback import Fallback, log_once
 from hf_w8a8.fusion import last_token
-from hf_w8a8.generation import encoder_decoder, forward, late_stop, loop, stepper, text_model, trial
+from hf_w8a8.generation import encoder_decoder, first_pass, forward, late_stop, loop, stepper, text_model, trial
 from hf_w8a8.generation.decoder import Decoder, is_plain_call, unsupported_model
 from hf_w8a8.generation.options import add_special_tokens, merged
 from hf_w8a8.graphs.cache import OwnsGraphs, caches, graphs_of, report, undisturbed
@@ -170,11 +170,14 @@ class FastGeneration(OwnsGraphs):
         sample = functools.partial(super()._sample, *arguments, **kwargs)  # type: ignore[misc]
         if not is_enabled(self) or not _graphs_can_serve(self, kwargs.get(CACHE), generation_config):
             return sample()
-        cache, streamer = kwargs[CACHE], args[1] if len(args) > 1 else kwargs.get("streamer")
+        cache, streamer = encoder_decoder.own_cache(kwargs[CACHE]), args[1] if len(args) > 1 else kwargs.get("streamer")
         # A deferred check calls these once too often, which a user's own might show.
         is_plain = all(map(_is_transformers_own, (*logits_processor, *stopping_criteria)))
+        is_ours = is_plain and not args and loop.can_serve(self, input_ids, generation_config, kwargs)
+        if self.config.is_encoder_decoder and not (is_ours and encoder_decoder.has_usual_inputs(kwargs)):
+            return sample()  # its steps then get their graphs in `forward`
         with _stepping(cache, is_plain, streamer):
-            if is_plain and not args and loop.can_serve(self, input_ids, generation_config, kwargs):
+            if is_ours:
                 return loop.decode(self, input_ids, logits_processor, stopping_criteria, generation_config, **kwargs)
             cache.defers_stop_check = (
                 is_plain and input_ids.is_cuda and not (generation_config.is_assistant or cache.state_layers)
@@ -190,7 +193,7 @@ class FastGeneration(OwnsGraphs):
         if (
             is_tested()
             and is_enabled(self)
-            and not args
+            and not (args or self.config.is_encoder_decoder)
             and all(map(_is_transformers_own, (*processors, *criteria)))
             and _graphs_can_serve(self, rest.get(CACHE), options)
             and loop.can_serve(self, input_ids, options, rest)
@@ -252,24 +255,34 @@ def _from_a_pass(model: PreTrainedModel, args: tuple[Any, ...], kwargs: dict[str
         arguments[CACHE] = arguments.pop("past_key_values")
     if not (traits := encoder_decoder.traits_of(model)):
         return _served(model, arguments)
-    outputs = encoder_decoder.is_step(arguments) and _served(model, encoder_decoder.as_a_decoders(arguments, traits))
-    return encoder_decoder.with_the_encoders(outputs, arguments) if outputs else None
+    if not encoder_decoder.has_both_caches(arguments):
+        return None
+    if encoder_decoder.is_step(arguments):
+        outputs = _served(model, encoder_decoder.as_a_decoders(arguments, traits))
+        return outputs and encoder_decoder.with_the_encoders(outputs, arguments)
+    caller = _caller_of(model, arguments["decoder_input_ids"], 2)
+    is_first = caller and caller.allows_graphs and not arguments[CACHE].get_seq_length()
+    return first_pass.served(model, arguments, traits) if is_first else None
 
 
 def _served(model: PreTrainedModel, arguments: dict[str, Any]) -> Any:
     ids, embeds = arguments.get("input_ids"), arguments.get("inputs_embeds")
     tokens: Any = embeds if ids is None else ids
-    if (ids is None) == (embeds is None) or not is_on_the_kernels(tokens):
+    caller = (ids is None) != (embeds is None) and _caller_of(model, tokens, 2 + (ids is None))
+    return forward.served(model, arguments, tokens, caller) if caller else None
+
+
+def _caller_of(model: PreTrainedModel, tokens: torch.Tensor, axes: int) -> forward.Caller | None:
+    """None for a call that no pass may serve."""
+    if not is_on_the_kernels(tokens) or tokens.ndim != axes or not tokens.numel():
         return None
-    if tokens.ndim != 2 + (ids is None) or not tokens.numel() or torch.is_autocast_enabled(tokens.device.type):
+    if torch.is_autocast_enabled(tokens.device.type):
         return None
     if (call := _call.get()) and call.model is model:
-        if _note(model, "forward"):
-            return None
-        return forward.served(model, arguments, tokens, call.caller)
+        return None if _note(model, "forward") else call.caller
     if is_replica(model) or (not is_tested() and (why_no_cache(model) or _why_refused(model))):
         return None
-    return forward.served(model, arguments, tokens, forward.Caller())
+    return forward.Caller()
 
 
 def _why_refused(model: PreTrainedModel) -> str | None:
@@ -360,9 +373,9 @@ def _graphs_can_serve(model: PreTrainedModel, cache: Any, options: GenerationCon
     if options.disable_compile or not options.use_cache or getattr(cache, "is_compileable", False):
         graphs_of(model).last_obstacle = "it set disable_compile, or used a static cache or none"
         return False
-    if encoder_decoder.traits_of(model):  # its steps get their graphs in `forward`, which then takes this back
-        graphs_of(model).last_obstacle = "it had no step that a graph can serve"
-        return False
+    if encoder_decoder.traits_of(model) and type(cache) is EncoderDecoderCache and not _is_compiled(model):
+        with contextlib.suppress(Fallback):
+            adopt(cache := cache.self_attention_cache, Decoder.of(model).kinds)
     if obstacle := _unsupported_call(model, cache, options):  # only a replay takes it back: a call may have no step
         report(model, "decoding", obstacle)
     return obstacle is None

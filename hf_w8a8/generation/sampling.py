@@ -14,7 +14,7 @@ from transformers import (
 )
 
 from hf_w8a8.compat.known_code import is_plainly
-from hf_w8a8.ops.dispatch import kernels_for
+from hf_w8a8.ops.dispatch import backend_for, kernels_for
 from hf_w8a8_kernels.operands import Sampling
 
 MAX_TOP_K = 1024  # one block goes through all candidates
@@ -53,7 +53,8 @@ class Chooser:
             rows = zip(lengths, logits.split(1), strict=True)
             scores = torch.cat([_process(processors, tokens[:, :length], row) for length, row in rows])
         if not self._samples:
-            return scores.argmax(-1), scores
+            kernels = backend_for(scores.device).kernels if scores.dtype is torch.float32 else None
+            return kernels.most_likely(scores.contiguous()) if kernels else scores.argmax(-1), scores
         if sampling:
             noise = self._noise_for(lengths, logits)
             return kernels_for(scores.device).sample(scores.contiguous(), noise, sampling), scores

@@ -14,6 +14,7 @@ from hf_w8a8.compat.cache import CACHE
 from hf_w8a8.compat.snapshot import Outline
 from hf_w8a8.fallback import Fallback, Uncapturable
 from hf_w8a8.generation.decoder import Decoder, own_forward, plainly, unsupported_state, with_one_token
+from hf_w8a8.generation.encoder_decoder import as_a_decoders, traits_of
 from hf_w8a8.generation.spans import with_span
 from hf_w8a8.graphs.cache import SECONDS_BETWEEN_LOOKS, graph_lock, graphs_of, report
 from hf_w8a8.graphs.passes import CapturedPass
@@ -48,6 +49,8 @@ class Stepper:
 
     def replay(self, inputs: dict[str, Any]) -> Any:
         """None where no graph serves. The outputs count only if `keeps_step` says so."""
+        if traits := traits_of(self._model):
+            inputs = as_a_decoders(inputs, traits)
         tokens, self._room = inputs.get("input_ids"), 0
         is_prompt = tokens is None or tokens.shape[1] != 1 or not inputs[CACHE].get_seq_length()
         self._prompts = self._prompts + 1 if is_prompt else 0

@@ -9,19 +9,18 @@ import torch
 import torch.nn.functional as F
 from transformers import PreTrainedModel
 
+from hf_w8a8.generation.encoder_decoder import own_cache
 from hf_w8a8.generation.stepper import Stepper
 from hf_w8a8.graphs.passes import KEPT, last_logits
-from hf_w8a8.kv_cache.cache import GrowingCache
 
 
 class Steps:
     """`first` makes the inputs of the step for the last of `length` tokens. Logits are float32, in rows."""
 
-    def __init__(
-        self, model: PreTrainedModel, cache: GrowingCache, length: int, first: Callable[[], dict[str, Any]]
-    ) -> None:
+    def __init__(self, model: PreTrainedModel, cache: Any, length: int, first: Callable[[], dict[str, Any]]) -> None:
         self.cache, self._model, self._length, self._first = cache, model, length, functools.cache(first)
-        self._stepper = Stepper(model, cache.watch, follows_up=True)
+        self._stepper = Stepper(model, own_cache(cache).watch, follows_up=True)
+        self._prefix = "decoder_" if model.config.is_encoder_decoder else ""
         self._early: torch.Tensor | None = None
 
     @contextlib.contextmanager
@@ -55,11 +54,12 @@ class Steps:
         self.cache.crop(-count)
 
     def _inputs_for(self, tokens: torch.Tensor, count: int = 1) -> dict[str, Any]:
-        inputs: dict[str, Any] = self._first() | {"input_ids": tokens[:, -count:].contiguous(), "return_dict": True}
+        ids, positions, mask = (self._prefix + name for name in ("input_ids", "position_ids", "attention_mask"))
+        inputs: dict[str, Any] = self._first() | {ids: tokens[:, -count:].contiguous(), "return_dict": True}
         later = tokens.shape[1] - self._length
-        if inputs.get("position_ids") is not None:
+        if inputs.get(positions) is not None:
             offsets = later if count == 1 else torch.arange(later - count + 1, later + 1, device=tokens.device)
-            inputs["position_ids"] = inputs["position_ids"] + offsets
-        if inputs.get("attention_mask") is not None:
-            inputs["attention_mask"] = F.pad(inputs["attention_mask"], (0, later), value=1)
+            inputs[positions] = inputs[positions] + offsets
+        if inputs.get(mask) is not None:
+            inputs[mask] = F.pad(inputs[mask], (0, later), value=1)
         return inputs

@@ -31,12 +31,15 @@ class CapturedCall:
         # Tensors made in inference mode could not be refilled outside it.
         with torch.inference_mode(False), torch.no_grad():
             self._inputs = fixed = [tensor.clone(memory_format=torch.contiguous_format) for tensor in inputs]
+            dry_run = capture.DryRun(chain(fixed, self._held), device)
 
             def run_dry() -> None:
-                with capture.DryRun(chain(fixed, self._held), device):
+                with dry_run:
                     function(*fixed)
 
-            self._replay, self._outputs = capture.capture(run_dry, lambda: function(*fixed), device, memory)
+            with capture.Constants(dry_run) as constants:
+                self._replay, self._outputs = capture.capture(run_dry, lambda: function(*fixed), device, memory)
+            self._held += constants.kept
 
     def __call__(self, *inputs: torch.Tensor) -> Any:
         self._memory.wait_for_replays(inputs[0].device)

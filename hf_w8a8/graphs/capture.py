@@ -12,7 +12,13 @@ from typing import Any, TypeVar
 import torch
 from torch.overrides import TorchFunctionMode
 
-from hf_w8a8.compat.private import TorchDispatchMode, is_cuda_stream_capturing, tree_leaves, why_missing
+from hf_w8a8.compat.private import (
+    TorchDispatchMode,
+    disable_current_modes,
+    is_cuda_stream_capturing,
+    tree_leaves,
+    why_missing,
+)
 from hf_w8a8.fallback import Uncapturable
 
 Result = TypeVar("Result")
@@ -90,6 +96,30 @@ class ScalarsOnDevice(TorchFunctionMode):
             if value is not None and not (scalar.is_inference() or scalar._version):
                 return torch.full((), value, dtype=scalar.dtype, device=args[1])
         return func(*args, **kwargs)
+
+
+class Constants(TorchFunctionMode):
+    """Keeps what a dry run copies from the host, as MPNet does its table of distances, and hands it to the capture.
+
+    The dry run shows that it was made from shapes and settings alone.
+    """
+
+    def __init__(self, dry_run: DryRun) -> None:
+        super().__init__()
+        self.kept: list[torch.Tensor] = []
+        self._dry_run, self._left = dry_run, iter(self.kept)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_move = func is torch.Tensor.to and len(args) == 2 and isinstance(args[1], torch.device) and not kwargs
+        if not (is_move and args[0].is_cpu and args[1].type == "cuda"):
+            return func(*args, **(kwargs or {}))
+        if torch.cuda.is_current_stream_capturing():
+            return next(self._left).clone()
+        source = args[0].clone()  # which the dry run sees
+        with disable_current_modes():
+            self.kept.append(source.to(args[1]))
+        self._dry_run.admit(self.kept[-1:])
+        return self.kept[-1].clone()
 
 
 def overlap(one: torch.Tensor, other: torch.Tensor) -> bool:

@@ -21,7 +21,7 @@ MAX_WORK = 2**34
 
 
 class GraphedTower(OwnsGraphs):
-    """A mixin for a tower whose first tensor is [images, channels, height, width], or has a row for each token."""
+    """A mixin for a tower whose first tensor is images, spectrograms, or a row for each token."""
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         plain = super().forward  # type: ignore[misc]
@@ -30,7 +30,7 @@ class GraphedTower(OwnsGraphs):
         if tensors and all(map(is_on_the_kernels, tensors.values())):
             first = next(iter(tensors.values()))
             if is_bound_by_the_host(self.config, tokens := _count_tokens(self.config, first)):
-                with attempt(self, "the image tower"):
+                with attempt(self, "the tower"):
                     check_mode(first.device)
                     check_encoder(self, arguments)
                     if (outputs := replayed(self, plain, arguments, tokens, torch.clone)) is not None:
@@ -69,6 +69,8 @@ def _width(config: Any) -> int:
 
 
 def _count_tokens(config: Any, first: torch.Tensor) -> int:
+    if "max_source_positions" in vars(config):
+        return len(first) * config.max_source_positions
     if first.ndim != 4:
         return first.shape[:-1].numel()
     patch = config.patch_size

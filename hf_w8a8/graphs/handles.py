@@ -9,7 +9,8 @@ from torch import nn
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from hf_w8a8.attention.interface import attend
-from hf_w8a8.attention.problem import BIAS, Cached, Problem
+from hf_w8a8.attention.problem import BIAS, Cached, Dense, Problem
+from hf_w8a8.attention.stock import sdpa_without_cudnn
 from hf_w8a8.fallback import Uncapturable
 from hf_w8a8.kv_cache.cross import CrossHandle
 from hf_w8a8.kv_cache.layer import MAX_GROUP
@@ -18,7 +19,7 @@ from hf_w8a8.kv_cache.table import Handle
 
 @contextlib.contextmanager
 def serving_handles(implementation: str) -> Iterator[None]:
-    """Lets attention modules that we do not fuse reach our kernel. Calls with real keys pass through unchanged."""
+    """Lets attention modules that we do not fuse reach our kernel. Calls with real keys stay with torch."""
     if implementation not in ALL_ATTENTION_FUNCTIONS:  # eager attention belongs to each model
         yield
         return
@@ -26,6 +27,10 @@ def serving_handles(implementation: str) -> Iterator[None]:
 
     def attention(module: nn.Module, query: torch.Tensor, key: Any, value: Any, *rest: Any, **options: Any) -> Any:
         if not isinstance(key, Handle):
+            if len(rest) == 1 and options.get(BIAS) is not None and not options.get("dropout"):
+                problem = Problem(module, query, Dense(key, value), rest[0], options, implementation=implementation)
+                if (out := sdpa_without_cudnn(problem)) is not None:
+                    return out.unflatten(-1, (query.shape[1], -1)), None
             return stock(module, query, key, value, *rest, **options)
         layer, (mask,) = key.layer, rest or (options.pop("attention_mask"),)
         known = {"position_ids", "token_type_ids", "mm_token_type_ids", "image_grid_thw", "video_grid_thw"}

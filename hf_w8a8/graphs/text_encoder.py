@@ -16,7 +16,7 @@ from hf_w8a8.graphs.dynamic_rope import chooses_on_host
 from hf_w8a8.graphs.encoder import check_encoder, is_bound_by_the_host, mapped, replayed
 from hf_w8a8.graphs.model_state import PLAIN
 
-MAX_ROWS = 8192  # with the padding. Beyond it the GPU sets the pace even for a narrow model.
+MAX_ROWS = 32768  # with the padding. Beyond it the GPU sets the pace even for a narrow model.
 MIN_LENGTH = 16
 _IDS, _MASK = "input_ids", "attention_mask"
 _BY_TOKEN = {_IDS, _MASK, "token_type_ids"}
@@ -101,7 +101,9 @@ def _check_call(model: Any, arguments: dict[str, Any]) -> None:
     asked = arguments.get("use_cache")
     if hasattr(config, "num_key_value_heads") and (getattr(config, "use_cache", False) if asked is None else asked):
         raise Uncapturable("it returns a KV cache (pass use_cache=False)")
-    if (mask := arguments.get(_MASK)) is not None and not mask.any(1).all():
+    # Unless SDPA gives it zeros, such a row takes the mean of all tokens, and so of our padding.
+    takes_means = config._attn_implementation != "sdpa" or config.model_type == "t5"
+    if takes_means and (mask := arguments.get(_MASK)) is not None and not mask.any(1).all():
         raise Uncapturable("a row of its mask is empty")
 
 

@@ -210,6 +210,9 @@ class TorchBlocks:
             target[:, first : first + len(up)].add_(added, alpha=scaling)
         return base if gate is None else activate(base, ACTIVATIONS[gate], gated=True)
 
+    def normalize(self, x: torch.Tensor, norm: Norm) -> torch.Tensor:
+        return normalize(x, norm)
+
     def norm_add(
         self, x: torch.Tensor, norm: Norm, residual: torch.Tensor, scalar: torch.Tensor | None = None
     ) -> torch.Tensor:

@@ -94,6 +94,11 @@ class X86Blocks(TorchBlocks):
         rest = norm.weight.data_ptr(), _address(norm.bias), norm.eps
         return self._round(x, rotate, divisor, static_scale, _STEPS[norm.kind], keep_floats, False, *rest)
 
+    def normalize(self, x: torch.Tensor, norm: Norm) -> torch.Tensor:
+        """torch has one kernel for a LayerNorm, and several for the others."""
+        floats = None if norm.kind == "layer" else self.norm_quantize(x, norm, False, True).floats
+        return super().normalize(x, norm) if floats is None else floats
+
     def activate_quantize(
         self,
         x: torch.Tensor,

@@ -136,8 +136,9 @@ def describe(model: nn.Module) -> dict[str, str]:
         fields["graphs"] = _describe_graphs(
             generator, obstacle := unsupported_state(generator), "decode", graphs_of(generator).last_obstacle
         )
-        if not (obstacle or generator.config.is_encoder_decoder):
-            unfused = None if generator._w8a8_mixes_plainly else "its attention is not fused in every layer"
+        if not obstacle:
+            is_served = generator._w8a8_mixes_plainly or generator.config.is_encoder_decoder
+            unfused = None if is_served else "its attention is not fused in every layer"
             reader = next((part for part in generator.modules() if isinstance(part, GraphedText)), generator)
             fields["prompt_graphs"] = _describe_graphs(reader, unfused, "prefill", graphs_of(reader).prompt_obstacle)
         if batching := graphs_of(generator).batching:

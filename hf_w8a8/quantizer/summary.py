@@ -80,7 +80,7 @@ class Summary:
             "KV cache": self.kv_cache,
             "CUDA graphs": self.graphs,
         }
-        paths |= {"Graphs of the image tower": self.tower_graphs, "Graphs of prompts": self.prompt_graphs}
+        paths |= {"Graphs of the tower": self.tower_graphs, "Graphs of prompts": self.prompt_graphs}
         paths |= {"Graphs of the text encoder": self.text_graphs, "Continuous batching": self.batching}
         return "\n".join(lines + [f"{title}: {text}" for title, text in paths.items() if text])
 

@@ -51,41 +51,65 @@ class Architecture(NamedTuple):
     tiles: tuple[Tile, ...]
 
 
+# The rows for `mma.sync` began as vLLM's for CUTLASS, and were searched on a Hopper GPU that imitated sm_80.
 _FEW_ROWS = (
     mma(16, 32, 256, 6, slices=4),
-    mma(16, 64, 256, 4, slices=4),
     mma(32, 32, 256, 6, slices=4),
-    mma(32, 64, 256, 4, slices=4),
-    mma(64, 32, 256, 4, slices=4, warp_m=32),
-    mma(64, 64, 256, 3, slices=4, warp_m=32),
+    mma(32, 128, 128, 4, slices=2),
+)
+_MANY_ROWS = (
+    mma(64, 128, 128, 4, slices=2),
+    mma(128, 128, 64, 6),
+    mma(128, 256, 64, 4),
 )
 _IN_99_KB = Architecture(
     99 * 1024,
     (
         *_FEW_ROWS,
-        mma(64, 128, 128, 4, slices=2, warp_m=32),
-        mma(128, 128, 128, 3, slices=2),
-        mma(128, 256, 64, 4),
+        mma(64, 32, 256, 4, slices=2, warp_m=32),
+        mma(64, 64, 128, 6, slices=2, warp_m=32),
+        mma(128, 64, 128, 4, warp_m=32),
+        *_MANY_ROWS,
     ),
 )
+_UP_TO_64_ROWS = (
+    mma(16, 32, 512, 4, slices=4),
+    mma(32, 32, 256, 6, slices=4),
+    mma(32, 128, 128, 4, slices=2),
+    mma(64, 32, 256, 6, slices=2, warp_m=32),
+    mma(64, 64, 256, 4, slices=2, warp_m=32),
+    mma(64, 256, 128, 4, warp_m=32),
+)
 ARCHITECTURES = {
-    80: _IN_99_KB._replace(shared_bytes=163 * 1024),
+    80: Architecture(
+        163 * 1024,
+        (
+            *_FEW_ROWS,
+            mma(64, 32, 256, 6, slices=2, warp_m=32),
+            mma(64, 64, 256, 4, slices=2, warp_m=32),
+            mma(128, 64, 128, 6, slices=2),
+            *_MANY_ROWS,
+        ),
+    ),
     86: _IN_99_KB,
     89: _IN_99_KB,
     90: Architecture(
         227 * 1024,
         (
-            *_FEW_ROWS,
+            *_UP_TO_64_ROWS,
             warp_specialized(64, 64, 256, 6),
             warp_specialized(64, 128, 128, 8),
-            warp_specialized(128, 128, 128, 6, pair=2),
+            warp_specialized(64, 192, 128, 6),
+            warp_specialized(64, 256, 128, 5),
             warp_specialized(128, 128, 128, 6),
-            warp_specialized(128, 192, 128, 5, pair=2),
+            warp_specialized(128, 192, 128, 5),
             warp_specialized(192, 128, 128, 5),
+            warp_specialized(192, 192, 128, 4),
+            warp_specialized(128, 256, 128, 4),
             warp_specialized(128, 256, 128, 4, pair=2),
         ),
     ),
-    100: Architecture(227 * 1024, _FEW_ROWS),  # more rows go to Triton, which knows this one's own tensor cores
+    100: Architecture(227 * 1024, _UP_TO_64_ROWS),  # more go to Triton, which knows this one's own tensor cores
     120: _IN_99_KB,
 }
 

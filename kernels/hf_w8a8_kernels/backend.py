@@ -20,9 +20,9 @@ from hf_w8a8_kernels.moe.router import choose_experts, router_logits
 from hf_w8a8_kernels.moe.routing import group_pairs, weighted_sum
 from hf_w8a8_kernels.moe.streaming import through_experts
 from hf_w8a8_kernels.quantize.activation import activate_quantize, gate_quantize
-from hf_w8a8_kernels.quantize.norm import norm_add, norm_quantize
+from hf_w8a8_kernels.quantize.norm import norm_add, norm_quantize, normalize
 from hf_w8a8_kernels.quantize.rows import quantize_rows
-from hf_w8a8_kernels.sampling import sample
+from hf_w8a8_kernels.sampling import most_likely, sample
 
 __all__ = [
     "absorb",
@@ -44,9 +44,11 @@ __all__ = [
     "group_pairs",
     "latent_heads",
     "linear",
+    "most_likely",
     "norm_add",
     "norm_in_place",
     "norm_quantize",
+    "normalize",
     "project",
     "project_pairs",
     "project_row",

@@ -11,12 +11,14 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from hf_w8a8_kernels.launch.program import Gpu, Program, describe_gpu, pointer_to
+from hf_w8a8_kernels.common import first_row
+from hf_w8a8_kernels.launch.program import Gpu, Program, describe_gpu, multiple_of_16, pointer_to
 from hf_w8a8_kernels.operands import Sampling
 
 _GROUP = tl.constexpr(32)
 _GROUPS_AT_ONCE = tl.constexpr(64)
 _TILE = tl.constexpr(256)
+_AT_ONCE = tl.constexpr(16384)
 _LOWEST_FINITE = tl.constexpr(0x00800000)  # as a rank
 
 
@@ -172,4 +174,32 @@ def sample(logits: torch.Tensor, noise: torch.Tensor, sampling: Sampling) -> tor
     first.launch(batch * groups // _GROUPS_AT_ONCE.value, logits.data_ptr(), maxima.data_ptr(), V)
     addresses = (tensor.data_ptr() for tensor in (logits, maxima, noise, room, chosen))
     second.launch(batch, *addresses, V, *sampling)
+    return chosen
+
+
+@triton.jit
+def _most_likely_kernel(logits: tl.tensor, chosen: tl.tensor, V: tl.tensor, OVERLAP: tl.constexpr) -> None:
+    row, places = first_row(1, OVERLAP), tl.arange(0, _AT_ONCE)
+    best, tokens = tl.zeros((_AT_ONCE,), tl.uint32), tl.zeros((_AT_ONCE,), tl.int32)
+    for start in range(0, V, _AT_ONCE):
+        values = tl.load(logits + row * V + start + places, start + places < V, float("-inf"))
+        ranks = tl.where(values == values, _rank(values), _bit(0) | (_bit(0) - 1))
+        best, tokens = tl.maximum(best, ranks), tl.where(ranks > best, start + places, tokens)
+    tl.store(chosen + row, tl.min(tl.where(best == tl.max(best), tokens, V)))
+
+
+@functools.cache
+def most_likely_program(gpu: Gpu, aligned: bool) -> Program:
+    logits, V = (multiple_of_16(kind, aligned) for kind in (pointer_to(torch.float32), "i32"))
+    types: dict[str, str | None] = {"logits": logits, "chosen": pointer_to(torch.int64), "V": V}
+    return Program(_most_likely_kernel, gpu, types, {"OVERLAP": gpu.overlaps_launches}, 32)
+
+
+def most_likely(logits: torch.Tensor) -> torch.Tensor:
+    """`argmax` of contiguous float32 [batch, tokens]. torch's takes as long as a small model's layer, or two."""
+    (batch, V), address = logits.shape, logits.data_ptr()
+    chosen = logits.new_empty(batch, dtype=torch.int64)
+    most_likely_program(describe_gpu(logits.get_device()), (address | V) % 16 == 0).launch(
+        batch, address, chosen.data_ptr(), V
+    )
     return chosen

@@ -12,7 +12,7 @@ from hf_w8a8_kernels.architectures import Kind, Tile, architecture_of
 from hf_w8a8_kernels.launch.program import Gpu
 
 STREAMED_ROWS, DECODE_ROWS = 8, 64
-KNOBS = {"stages": 8, "small": 4, "rounds": True, "experts": True, "fresh": True}
+KNOBS = {"stages": 8, "small": 4}
 
 
 class FloatTile(NamedTuple):
@@ -68,11 +68,11 @@ def choose_tile(gpu: Gpu, M: int, N: int, K: int, aligned: bool, whole_boxes: bo
     if has_nvrtc(gpu.capability):
         if _can_stream(gpu, M, K):
             return choose_streaming_tile(gpu, M, N, K)
-        tiles = architecture_of(gpu.capability).tiles
-        if M <= DECODE_ROWS or gpu.capability not in (90, 100):
-            return cheapest(gpu, [tile for tile in tiles if tile.kind is Kind.MMA], M, N, gated)
-        if gpu.capability == 90 and whole_boxes:
-            return _warp_specialized_tile(gpu, M, N, gated)
+        kind = Kind.WARP_SPECIALIZED if gpu.capability == 90 and M > DECODE_ROWS else Kind.MMA
+        if M <= DECODE_ROWS or (gpu.capability != 100 and (whole_boxes or kind is Kind.MMA)):
+            return cheapest(
+                gpu, [tile for tile in architecture_of(gpu.capability).tiles if tile.kind is kind], M, N, gated
+            )
     if M <= DECODE_ROWS:
         m, n = 16 if M <= 16 else 64, 32 if N <= 32 * gpu.multiprocessors else 64
         return Tile(Kind.PORTABLE, m, n, 256 if m == 16 else 128, 4)
@@ -81,17 +81,25 @@ def choose_tile(gpu: Gpu, M: int, N: int, K: int, aligned: bool, whole_boxes: bo
 
 
 def cheapest(gpu: Gpu, tiles: list[Tile], M: int, N: int, gated: bool = False) -> Tile:
-    """By the products and the loads of the busiest multiprocessor."""
+    """By the time of the busiest multiprocessor. It takes as long to load a code as to multiply 56."""
 
-    def cost(tile: Tile) -> int:
-        return -(-count_tiles(tile, M, N) // gpu.multiprocessors) * (tile.m * tile.n + 64 * (tile.m + tile.n))
+    def cost(tile: Tile) -> float:
+        whole, rest = divmod(count_tiles(tile, M, N), gpu.multiprocessors)
+        is_cut = _is_hoppers_largest(tile) and 2 * rest <= gpu.multiprocessors  # into strips
+        loads, rounds = tile.m + tile.n, whole + (rest > 0) * (0.6 if is_cut and whole else 1)
+        # Over many rounds, the card's power and L2 favour pairs.
+        return rounds * (max(tile.m * tile.n, 56 * loads) + 4 * loads) * (0.94 if tile.pair == 2 and whole > 1 else 1)
 
     return min((tile for tile in tiles if tile.can_gate or not gated), key=cost)
 
 
+def _is_hoppers_largest(tile: Tile) -> bool:
+    return tile.kind is Kind.WARP_SPECIALIZED and tile.n == 256 and tile.m == 128
+
+
 def streaming_bytes(stages: int, M: int, K: int) -> int:
     """Of shared memory: the ring, and each row's sums and codes."""
-    return stages * 16384 + 2176 + M * (1024 + K + -K % 1024 + 64)
+    return stages * 16384 + 2496 + M * (1024 + K + -K % 1024 + 64)
 
 
 def _can_stream(gpu: Gpu, M: int, K: int) -> bool:
@@ -105,35 +113,35 @@ def choose_streaming_tile(gpu: Gpu, M: int, N: int, K: int) -> Tile:
     return Tile(Kind.STREAMING, STREAMED_ROWS, 16, 1024, stages if is_long else 4)
 
 
-def rounds_in_gemm(gpu: Gpu, K: int, itemsize: int, has_weights: bool) -> bool:
+def holds_row(gpu: Gpu, K: int, itemsize: int, has_weights: bool) -> bool:
     """Whether a block can hold one float row in registers, with the weights of its norm and its divisor."""
     fits = itemsize == 2 and K % 8 == 0 and 0 < K <= (8192 if has_weights else 16384)
-    return fits and has_nvrtc(gpu.capability) and KNOBS["rounds"]
+    return fits and has_nvrtc(gpu.capability)
 
 
 def streams_experts(gpu: Gpu, pairs: int, K: int) -> bool:
-    return 0 < pairs <= 16 and _can_stream(gpu, 1, K) and KNOBS["experts"]
+    return 0 < pairs <= 16 and _can_stream(gpu, 1, K)
 
 
-def _warp_specialized_tile(gpu: Gpu, M: int, N: int, gated: bool = False) -> Tile:
-    """The smallest tile that covers the output in one round. Over several, L2 keeps up only with the largest."""
-    *smaller, largest = (tile for tile in architecture_of(90).tiles if tile.kind is Kind.WARP_SPECIALIZED)
-    for tile in smaller:
-        if count_tiles(tile, M, N) <= gpu.multiprocessors and (tile.can_gate or not gated or tile.n == 64):
-            return tile
-    down = -(-M // largest.m)
-    return largest if down % 2 == 0 or down > 64 else largest._replace(pair=1)
+def choose_row_shape(gpu: Gpu, M: int, K: int) -> tuple[int, int]:
+    """The warps for a row, and the runs of 256 values for each. Few rows are spread widely, to finish early."""
+    runs = -(-K // 256)
+    warps = -(-runs // (-(-runs // 16) if M <= gpu.multiprocessors else 4))
+    return warps, -(-runs // warps)
 
 
 def rows_in_whole_rounds(gpu: Gpu, tile: Tile, M: int, N: int, K: int) -> int:
     """Less than M where a last round would leave half of the GPU idle: its rows then get a launch of smaller tiles."""
     rounds = -(-count_tiles(tile, M, N) // gpu.multiprocessors)
-    is_largest = tile.kind is Kind.WARP_SPECIALIZED and tile.n == 256
-    if not is_largest or rounds not in (3, 4) or K < 4096 or N > 8192:  # elsewhere it saves nothing, or costs
-        return M
+    if not _is_hoppers_largest(tile) or rounds not in (3, 4) or K < 4096 or N > 8192:
+        return M  # elsewhere it saves nothing, or costs
     rows = (rounds - 1) * gpu.multiprocessors // count_tiles(tile, 1, N) * tile.m * tile.pair
-    rest = _warp_specialized_tile(gpu, M - rows, N)
-    return rows if rows and 2 * rest.m * rest.n <= tile.m * tile.n else M
+    rest = choose_tile(gpu, M - rows, N, K, True)
+    return (
+        rows
+        if rows and count_tiles(rest, M - rows, N) <= gpu.multiprocessors and 2 * rest.m * rest.n <= tile.m * tile.n
+        else M
+    )
 
 
 def goes_in_pieces(M: int, K: int) -> bool:
@@ -183,16 +191,19 @@ def choose_encoder_tile(gpu: Gpu, length: int, size: int, itemsize: int, has_mas
     """`length` is the mean sequence's."""
     if itemsize == 4:
         return AttentionTile(32, 32, 1, 4)
-    if gpu.capability == 90 and length >= 2048 and 64 < size <= 80:
+    if gpu.capability == 90 and ((length >= 2048 and 64 < size <= 80) or (has_mask and length >= 384 and size <= 64)):
         return AttentionTile(128, 64, 3, 4)
     # Never one stage: the assembler of Triton 3.6 then miscompiles the product with a split head's values.
     return AttentionTile(64, 64, 2 if length <= 128 or gpu.capability != 90 else 3, 4)
 
 
-def choose_decode_tile(gpu: Gpu, row_bytes: int, size: int, itemsize: int, rows: int, is_latent: bool) -> AttentionTile:
-    """`rows` is 0 for one token."""
+def choose_decode_tile(
+    gpu: Gpu, row_bytes: int, size: int, itemsize: int, rows: int, is_latent: bool, is_split: bool
+) -> AttentionTile:
+    """`rows` is 0 for one token. A batch that fills the GPU unsplit needs more loads in flight."""
     tokens = min(max(16384 // row_bytes, 16 if is_latent else 1), 32 if itemsize == 4 else 64 if rows else 128)
-    return AttentionTile(rows, tokens, 3 if gpu.shared_bytes > 2**17 else 2, 4 if size <= 256 else 8)
+    is_deep = not (is_split or rows or size > 256) and gpu.shared_bytes > 200 * 1024
+    return AttentionTile(rows, tokens, 4 if is_deep else 3 if gpu.shared_bytes > 2**17 else 2, 4 if size <= 256 else 8)
 
 
 def choose_int8_attention_tile(gpu: Gpu, queries: int, sequences: int) -> AttentionTile:
@@ -213,6 +224,8 @@ def choose_packed_attention_tile(gpu: Gpu, is_decoding: bool, size: int, itemsiz
         return AttentionTile(16, min(2 * keys, 128), stages, 4)
     if is_decoding or itemsize == 4:
         return AttentionTile(16, keys, stages, 4)
+    if gpu.capability != 90 and size <= 128:  # on `mma.sync`, each warp must reuse the keys that it fetches
+        return AttentionTile(128, 32, 3, 4)
     return AttentionTile(64, keys, stages, 4)
 
 

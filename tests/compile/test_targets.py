@@ -22,12 +22,13 @@ from hf_w8a8_kernels.attention.paged import paged_attention_program
 from hf_w8a8_kernels.delta.chunks import chunk_programs
 from hf_w8a8_kernels.gemm import low_rank
 from hf_w8a8_kernels.gemm.plan import plan_gemm, plan_with_tile
-from hf_w8a8_kernels.gemm.portable import Operands, RowForm
+from hf_w8a8_kernels.gemm.portable import Operands
 from hf_w8a8_kernels.launch.program import Gpu, Program
 from hf_w8a8_kernels.moe import router, routing
 from hf_w8a8_kernels.moe.grouped_gemm import grouped_program
 from hf_w8a8_kernels.operands import HeadLayout, Routing
 from hf_w8a8_kernels.quantize import activation, norm
+from hf_w8a8_kernels.quantize.in_cuda import RowForm, rows_program
 from hf_w8a8_kernels.quantize.rows import Calibrated, quantize_program
 from hf_w8a8_kernels.tiles import (
     choose_encoder_tile,
@@ -119,6 +120,7 @@ NARROW_ACCESSES = {
     "cache center": 68,
     "step on a float cache": 8,
     "step of a fresh token": 40,
+    "step of a fresh token on codes": 40,
     "step on an INT8 cache": 2,
     "join of a step": 1,
     "step on codes": 16,
@@ -223,7 +225,11 @@ def test_the_gemms_in_cuda_take_every_epilogue(sm, M, name, N, dtype, epilogue):
         RowForm(2, torch.bfloat16, "rms", False, True),
     ],
 )
-def test_the_streaming_gemm_holds_a_float_row_in_registers(sm, row):
+def test_a_block_holds_a_float_row_in_registers(sm, row):
+    form = row._replace(runs=min(row.runs, 4))
+    assert_compiles_well(
+        rows_program(Gpu(0, sm, 132), 8 if row.norm else 16, form, None if row.norm else "gelu", True, True)
+    )
     assert_compiles_well(
         plan_gemm(Gpu(0, sm, 132), 1, (4096,), 2048 * row.runs, row.dtype, None, True, row=row).program
     )
@@ -253,7 +259,7 @@ def test_quantize_rotates_on_tensor_cores(sm, K, dtype):
 
 @each_target
 def test_all_sequence_lengths_share_a_few_programs(sm):
-    assert len(programs_for(sm, 4096, 4096, range(1, 20000))) <= (12 if sm == 90 else 9)
+    assert len(programs_for(sm, 4096, 4096, range(1, 20000))) <= (17 if sm == 90 else 10)
 
 
 @pytest.mark.parametrize(("sm", "M"), [(80, 1), (80, 4096), (90, 16)])

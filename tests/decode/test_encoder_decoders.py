@@ -6,6 +6,7 @@ import transformers as t
 
 import hf_w8a8
 from hf_w8a8.compat.cache import CACHE
+from hf_w8a8.generation import loop
 from hf_w8a8.graphs.cache import graphs_of
 from tests.support import decoders, models, oracle
 from tests.support.interpreter import INTERPRETED
@@ -83,6 +84,36 @@ def test_beams_take_both_caches_along(family, kernel_device):
     ours, plain = pair(family, kernel_device)
     assert_same(led(ours, source(ours), 2), led(plain, source(plain), 2))
     assert graphs_of(ours).count("decode") == 1
+
+
+@pytest.mark.parametrize("family", UNLIKE)
+def test_our_loop_and_a_graph_for_the_first_pass_give_the_same_logits(family, kernel_device, monkeypatch):
+    """Later calls must leave the first one's cache alone."""
+    (ours, plain), loops, decode = pair(family, kernel_device), [], loop.decode
+    monkeypatch.setattr(loop, "decode", lambda *args, **kwargs: loops.append(1) or decode(*args, **kwargs))
+    monkeypatch.setattr("hf_w8a8.generation.first_pass.log_once", pytest.fail)
+    options = {"max_new_tokens": 4, "return_dict_in_generate": True, "output_logits": True}
+    options["sequence_bias"] = [[[5], 50.0], [[5, 6], 100.0], [[6, 7], 200.0]]
+    calls = [source(ours, length, seed) for seed, length in enumerate([9, 12, 5])]
+    results = [ours.generate(**inputs, **options) for inputs in calls]
+    assert len(loops) == 3 and hf_w8a8.summary(ours).prompt_graphs == hf_w8a8.summary(ours).graphs == "1 captured"
+    for actual, inputs in zip(results, calls, strict=True):
+        expected = plain.generate(**inputs, **options)
+        assert type(actual) is type(expected) and actual.keys() == expected.keys()
+        assert_same(*((each.sequences, torch.stack(each.logits)) for each in (actual, expected)))
+        for name in ("self_attention_cache", "cross_attention_cache"):
+            keys = [getattr(each[CACHE], name).layers[-1].keys[0] for each in (actual, expected)]
+            assert keys[0].shape == keys[1].shape and oracle.relative_error(*keys) < 0.03
+
+
+@pytest.mark.parametrize("family", UNLIKE)
+def test_our_loop_takes_prompts_that_are_padded_on_the_left(family, kernel_device):
+    prompt = torch.tensor([[3, 8, 9], [1, 3, 9]], device=kernel_device)
+    options = {"decoder_input_ids": prompt, "decoder_attention_mask": (prompt != 1).long(), "max_new_tokens": 4}
+    options |= {"return_dict_in_generate": True, "output_logits": True, "sequence_bias": [[[5], 50.0]]}
+    # Whisper's own `generate` makes such prompts, and passes them to this one.
+    results = [t.GenerationMixin.generate(each, **source(each), **options) for each in pair(family, kernel_device)]
+    assert_same(*((each.sequences, torch.stack(each.logits)) for each in results))
 
 
 def test_whisper_detects_the_language_and_times_long_audio(kernel_device):

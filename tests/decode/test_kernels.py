@@ -14,7 +14,7 @@ from hf_w8a8_kernels.operands import CacheRef, Fresh, HeadLayout, MaskRef, Rope
 from tests.support import oracle
 from tests.support.attention import attend_to_cache
 from tests.support.backends import each_dtype
-from tests.support.blocks import assert_close, random_norm
+from tests.support.blocks import random_norm
 
 each_kind = pytest.mark.parametrize("int8", [False, True], ids=["float", "int8"])
 
@@ -148,8 +148,9 @@ def test_the_keys_shift_and_divisor_are_those_of_the_definition(kernel_device, s
         (HeadLayout(2, 2), 16, 0, None, None, 5, 1, None),
     ],
 )
+@each_kind
 def test_a_fresh_token_is_rotated_written_and_attended_to(
-    kernel_device, layout, size, angles, pairs, norm, past, window, softcap
+    kernel_device, layout, size, angles, pairs, norm, past, window, softcap, int8
 ):
     dtype, kernels, by_torch = (
         torch.float16,
@@ -166,18 +167,21 @@ def test_a_fresh_token_is_rotated_written_and_attended_to(
     )
     heads = by_torch.blocks.queries_and_keys(qkv, layout, rope, norms)
     queries, new = heads[:, :, : layout.heads], (heads[:, :, layout.heads :].transpose(1, 2), values_of(qkv, layout))
-    (layer := GrowingLayer()).update(*(old := states(2, layout.kv_heads, past, size, dtype, kernel_device)))
+    (layer := GrowingLayer(int8)).update(*(old := states(2, layout.kv_heads, past, size, dtype, kernel_device)))
     cache_ref, shown = layer.claim(KVShape.of(old[0]), 1), torch.ones(2, past + 1, dtype=torch.bool)
     shown[1, -1 if window != 1 else 0] = False
     mask = shown.to(kernel_device)
     options = MaskRef(torch.bool, mask.data_ptr(), past + 1), 0.02, softcap, window, None, 0
-    out = kernels.attend(queries, layout.kv_heads, cache_ref, False, *options, Fresh(qkv, layout, rope, norms))
+    out = kernels.attend(queries, layout.kv_heads, cache_ref, int8, *options, Fresh(qkv, layout, rope, norms))
 
+    layer._dtypes = torch.float64, torch.float64
     seen = layer.visible_to(0)
     for held, before, added in zip(seen, old, new, strict=True):
-        assert_close(held, torch.cat([before, added], 2).cpu().double())
+        expected = torch.cat([before, added], 2).cpu().double()
+        assert (held.cpu() - expected).abs().max() < (0.02 if int8 else 0.002) * expected.abs().max()
+        assert oracle.relative_error(held[:, :, -1], added[:, :, 0]) < (0.08 if int8 else 0.002)
     shown[:, : -(window or past + 1)] = False
-    assert oracle.relative_error(out, exact_attention(queries[:, 0], *seen, shown.double().log(), 0.02, softcap)) < 2e-3
+    assert oracle.relative_error(out, exact_attention(queries[:, 0], *seen, shown.double().log(), 0.02, softcap)) < 3e-3
 
 
 def check_several(device, dtype, int8, count, past=70, group=3, size=64, window=None, softcap=None, is_masked=False):

@@ -70,6 +70,14 @@ def test_ties_beyond_top_k_stay_and_bad_rows_get_no_token(kernel_device):
         stops.receive()
 
 
+@pytest.mark.parametrize("V", [7, 32784])
+def test_the_greedy_choice_is_that_of_argmax(kernel_device, V):
+    logits = torch.randn(5, V, device=kernel_device)
+    logits[1], logits[2], logits[3, [2, -1]], logits[4, 1] = -0.0, -torch.inf, 9, torch.inf
+    logits[1, 3], logits[4, [4, -2]] = 0.0, -torch.nan
+    assert Chooser([], False, False)(logits[:, :1], logits)[0].tolist() == [logits[0].argmax(), 0, 0, 2, 4]
+
+
 @pytest.mark.parametrize(
     "processors",
     [[t.TopPLogitsWarper(0.9)], [t.TopKLogitsWarper(5, -1e4)], [t.TopKLogitsWarper(5), t.TypicalLogitsWarper()]],

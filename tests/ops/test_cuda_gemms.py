@@ -100,6 +100,31 @@ def test_its_codes_are_those_of_the_definition(kernels, device, K, kind, divides
     assert difference.abs().max() <= 1 and difference.abs().mean() < 0.02
 
 
+@pytest.mark.parametrize(("K", "kind"), [(1288, "layer"), (384, "rms")])
+def test_a_row_gets_the_same_bits_alone_among_few_and_among_many(kernels, device, K, kind):
+    x, norm = (
+        torch.randn(40 if device == "cpu" else 5000, K).to(device, torch.bfloat16),
+        random_norm(kind, K, torch.bfloat16, device),
+    )
+    divisor = (0.5 + torch.rand(K)).to(device)
+    many, few = (kernels.norm_quantize(rows, norm, True, True, divisor) for rows in (x, x[-2:]))
+    assert all(torch.equal(among[-2:], alone) for among, alone in zip(many, few, strict=True))
+    assert torch.equal(
+        shown_codes(kernels, device, Unrounded(x[-1:], norm, divisor)), (few.codes * few.scales)[1:].cpu()
+    )
+    assert torch.equal(kernels.normalize(x, norm), many.floats)
+    assert_close(many.floats, exact_norm(x, norm), 1)
+    assert (many.codes - reference.quantize_rows(many.floats, True, divisor)[0]).abs().float().mean() < 0.002
+
+
+def test_an_activation_comes_before_the_rounding(kernels, device):
+    x = 3 * torch.randn(9, 520).to(device, torch.bfloat16)
+    codes, scales, floats = kernels.activate_quantize(x, "gelu", False, True, True)
+    assert_close(floats, F.gelu(x.cpu().double()), 1)
+    expected = reference.quantize_rows(floats, True)
+    assert (codes - expected[0]).abs().float().mean() < 0.002 and torch.allclose(scales, expected[1])
+
+
 @pytest.mark.parametrize("value", [0.0, torch.nan, torch.inf])
 def test_zeros_stay_zeros_and_what_is_not_finite_spoils_the_row(kernels, device, value):
     x = torch.zeros(1, 320, dtype=torch.bfloat16, device=device)

@@ -85,6 +85,7 @@ inline int ceil_div(int a, int b) { return (a + b - 1) / b; }
 inline void wait_for_previous_kernel() {}
 inline void let_next_kernel_start() {}
 inline u64 evicted_first() { return 0; }
+inline float larger_or_nan(float x, float y) { return x != x || x > y ? x : y; }
 inline float fast_exp2(float x) { return exp2f(x); }
 inline float fast_tanh(float x) { return tanhf(x); }
 inline float fast_reciprocal(float x) { return 1 / x; }

@@ -1,4 +1,4 @@
-"""Runs the GEMMs that are written for `mma.sync` on CPU tensors, built by g++ against `emulator.h`."""
+"""Runs the kernels that are written for `mma.sync` on CPU tensors, built by g++ against `emulator.h`."""
 
 import ctypes
 import functools
@@ -14,13 +14,17 @@ import pytest
 
 from hf_w8a8.ops import dispatch
 
-_STRUCTS = ("Arguments", "Rounding", "Pairs")
+_STRUCTS = {
+    "mma_gemm": ["Arguments"],
+    "streaming_gemm": ["Arguments", "Rounding", "Pairs"],
+    "quantize_rows": ["Rows", "Rounding"],
+}
 
 
 @functools.cache
-def _built(name, source, overlaps, structs):
+def _built(name, source, overlaps):
     instructions = (files("hf_w8a8_kernels") / "launch/instructions.cuh").read_text("utf-8")
-    arguments = ", ".join(f"*({kind}*)given[{place}]" for place, kind in enumerate(_STRUCTS[:structs]))
+    arguments = ", ".join(f"*({kind}*)given[{place}]" for place, kind in enumerate(_STRUCTS[name]))
     text = f"""#include "emulator.h"
         constexpr bool OVERLAP = {int(overlaps)};
         {source.removeprefix(instructions)}
@@ -38,7 +42,7 @@ def _launch(program, blocks, shared_bytes, *values):
     forms = program.fields.split()
     packed = ctypes.create_string_buffer(struct.pack("=" + "".join(forms), *values))
     starts = [ctypes.addressof(packed) + struct.calcsize("=" + "".join(forms[:place])) for place in range(len(forms))]
-    run = _built(program.name, program.source, program.gpu.overlaps_launches, len(forms))
+    run = _built(program.name, program.source, program.gpu.overlaps_launches)
     assert shared_bytes <= program.gpu.shared_bytes
     assert run(blocks, program.threads, shared_bytes, (ctypes.c_void_p * len(forms))(*starts))
 

@@ -130,10 +130,14 @@ PROGRAMS = {
     "step of a fresh token": lambda gpu: decode.attention_program(
         gpu, FLOAT_CACHE, 4, True, False, torch.bool, layout=GQA, rope=rope_form(128, "rms")
     ),
+    "step of a fresh token on codes": lambda gpu: decode.attention_program(
+        gpu, INT8_CACHE, 4, False, False, torch.bool, layout=GQA, rope=rope_form(128)
+    ),
     "step on an INT8 cache": lambda gpu: decode.attention_program(gpu, INT8_CACHE, 4, True, False, torch.bool),
     "guesses on an INT8 cache": lambda gpu: decode.attention_program(gpu, INT8_CACHE, 4, True, False, torch.bool, 32),
     "turn on a float cache": lambda gpu: decode.attention_program(gpu, FLOAT_CACHE, 4, False, False, torch.bool, 64),
     "order of beams": lambda gpu: reorder.reorder_program(gpu, INT8_CACHE, 8),
+    "most likely token": lambda gpu: sampling.most_likely_program(gpu, True),
     "sampling, in": lambda gpu: sampling.sampling_programs(gpu, 8192)[0],
     "sampling, out": lambda gpu: sampling.sampling_programs(gpu, 8192)[1],
     "LoRA of a step, in": lambda gpu: lora_half(gpu, 0),

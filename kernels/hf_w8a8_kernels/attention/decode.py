@@ -1,7 +1,7 @@
 """Attention of new tokens to a float or INT8 cache, which holds them already.
 
 One token may instead come fresh from its projection. Each block then does the norms and RoPE of its own queries, and
-the first split writes the token to a float cache and takes it from its registers. That spares a launch.
+one writes the token to the cache. That spares a launch. With a float cache, it takes the token from its registers.
 
 A block takes all the query heads of one KV head, for one token or a few, over one split of the cache. The grid depends
 on the queries alone, and the splits are worked out on the GPU, so a captured launch serves every length. A second
@@ -28,6 +28,7 @@ from hf_w8a8_kernels.attention.kv_cache import (
     from_table,
     locate_head,
     rotate_channels,
+    store_rows,
 )
 from hf_w8a8_kernels.attention.rope import NO_ROPE, RopeForm, rope_arguments, rotated, stored_head
 from hf_w8a8_kernels.attention.softmax import LOG2_E
@@ -157,6 +158,7 @@ def _attention_kernel(
     """
     QUERY: tl.constexpr = SIZE + ROPE_DIM
     DTYPE: tl.constexpr = queries.dtype.element_ty
+    KEEPS_NEW: tl.constexpr = FRESH and not ROTATION
     split, head = tl.program_id(0) % splits, (tl.program_id(0) // splits).to(tl.int64)
     if T is not None:  # the last tokens have the most keys, so they start first
         all_heads = tl.num_programs(0) // splits // tl.cdiv(T, QUERIES)
@@ -177,7 +179,7 @@ def _attention_kernel(
     first_tile = oldest // TOKENS
     tiles = tl.cdiv(newest // TOKENS + 1 - first_tile, splits)
     begin = (first_tile + split * tiles) * TOKENS
-    end = tl.minimum(begin + tiles * TOKENS, newest + (0 if FRESH else 1))
+    end = tl.minimum(begin + tiles * TOKENS, newest + (0 if KEEPS_NEW else 1))
     mask_end = tl.where(mask_address == 0, 0, end)
     group, channels = tl.arange(0, ROWS), tl.arange(0, PADDED)[None, :]
     if OVERLAP:
@@ -206,23 +208,31 @@ def _attention_kernel(
     # Each partial is its mean of the values, then the base-2 logarithm of its weight.
     if partials is not None:
         records = partials + (query_heads * splits + split) * (SIZE + 16)
-        if (begin >= end) & ((split > 0) | (not FRESH)):
+        if (begin >= end) & ((split > 0) | (not KEEPS_NEW)):
             tl.store(records + SIZE, float("-inf"), group < rows)
             return
 
     if FRESH:
         HEADS: tl.constexpr = KV_HEADS * GROUP
-        kv_head, one = (head % KV_HEADS).to(tl.int32), tl.zeros((1, 1), tl.int32)
+        # Keys are rotated on tensor cores, which take 16 rows.
+        kv_head, new = (head % KV_HEADS).to(tl.int32), tl.arange(0, 16 if ROTATION else 1)
+        is_new, one = new[:, None] == 0, tl.zeros((1, 1), tl.int32)
         at = projected + stored_head(kv_head * GROUP + loaded, HEADS, KV_HEADS, INTERLEAVED, GATED, 2) * SIZE
-        key_at = projected + stored_head(HEADS + kv_head + one, HEADS, KV_HEADS, INTERLEAVED, GATED, 2) * SIZE
-        value_at = key_at + (SIZE if INTERLEAVED else KV_HEADS * SIZE)
+        key_at = (
+            projected + stored_head(HEADS + kv_head + 0 * new[:, None], HEADS, KV_HEADS, INTERLEAVED, GATED, 2) * SIZE
+        )
         rope = cos, sin, batch * angle_rows + one, one == 0
-        new_value = tl.load(value_at + channels, channels < SIZE, 0.0)
+        new_value = tl.load(
+            key_at + (SIZE if INTERLEAVED else KV_HEADS * SIZE) + channels, is_new & (channels < SIZE), 0.0
+        )
         is_shown = tl.load(mask_row + newest, mask_address != 0, 1 if MASK == tl.uint8 else 0)
-        new_key = rotated(key_at, one == 0, rope, key_weight, eps, SIZE, PADDED, ANGLES, PAIRS, NORM)
+        new_key = rotated(key_at, is_new, rope, key_weight, eps, SIZE, PADDED, ANGLES, PAIRS, NORM)
         query = rotated(at, loaded < rows, rope, query_weight, eps, SIZE, PADDED, ANGLES, PAIRS, NORM)
-        tl.store(key_rows + newest.to(tl.int64) * SIZE + channels, new_key, (split == 0) & (channels < SIZE))
-        tl.store(value_rows + newest.to(tl.int64) * SIZE + channels, new_value, (split == 0) & (channels < SIZE))
+        writes = (new == 0) & (split == 0 if KEEPS_NEW else end > newest)
+        store_rows(new_key, located, new, writes, True, SIZE, ROTATION)
+        store_rows(new_value, located, new, writes, False, SIZE, ROTATION)
+        if ROTATION:
+            tl.debug_barrier()
     else:
         query = tl.load(queries + channels, (loaded < rows) & (channels < SIZE), 0.0)
     if ROPE_DIM:
@@ -298,7 +308,7 @@ def _attention_kernel(
     if ROTATION:
         total = tl.interleave(even, odd)
     weight_sum = tl.sum(weights, 1)
-    if FRESH:
+    if KEEPS_NEW:
         score = tl.sum(query.to(tl.float32) * new_key.to(tl.float32), 1) * scaling
         if softcap is not None:
             score = _capped(score, softcap)
@@ -336,7 +346,7 @@ def attention_program(
 ) -> Program:
     """For one token or, with the `rows` of a block, for several. A fresh token has a `layout`."""
     row_bytes = triton.next_power_of_2(heads.size) * (1 if heads.int8 else heads.dtype.itemsize)
-    tile = choose_decode_tile(gpu, row_bytes, heads.size, heads.dtype.itemsize, rows, rope_dim > 0)
+    tile = choose_decode_tile(gpu, row_bytes, heads.size, heads.dtype.itemsize, rows, rope_dim > 0, is_split)
     tensor = multiple_of_16(pointer_to(heads.dtype))
     types = {
         "queries": tensor,

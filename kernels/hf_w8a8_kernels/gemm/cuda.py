@@ -8,18 +8,19 @@ import torch
 from triton import cdiv
 
 from hf_w8a8_kernels.architectures import Kind, Tile
-from hf_w8a8_kernels.gemm.portable import MAX_PARTS, NO_SCALES, Operands, RowForm
+from hf_w8a8_kernels.gemm.portable import MAX_PARTS, NO_SCALES, Operands
 from hf_w8a8_kernels.launch.cuda_program import CudaProgram
 from hf_w8a8_kernels.launch.cuda_source import assemble, product_from_shared, type_name
 from hf_w8a8_kernels.launch.driver import tensor_map
 from hf_w8a8_kernels.launch.program import Gpu
+from hf_w8a8_kernels.quantize.in_cuda import ROUNDING_FIELDS, RowForm
 from hf_w8a8_kernels.tiles import count_tiles, streaming_bytes
 
 _OPERAND_BOX, _OUT_BOX = (64, 128), (16, 64)
 _PAST_THE_END = 2**31 - 1
 _FIELDS = f"5Q{5 * MAX_PARTS}Q5q"  # `Arguments` in gemm.cuh
 _NO_ROUNDING, _NO_PAIRS = (0,) * 6, (0,) * 3
-KNOBS = {"AHEAD": 8, "QUEUED": 1}
+KNOBS = {"AHEAD": 16, "QUEUED": 1, "EARLY": 0}
 
 
 def _source(operands: Operands, constants: dict[str, int], generated: Sequence[str], *files: str) -> str:
@@ -67,13 +68,11 @@ def mma_program(gpu: Gpu, tile: Tile, operands: Operands, has_whole_runs: bool) 
 
 @functools.cache
 def streaming_program(gpu: Gpu, tile: Tile, operands: Operands, has_experts: bool) -> CudaProgram:
-    row = operands.row or RowForm(0, torch.bfloat16)
-    constants = {"STAGES": tile.stages, "EXPERTS": has_experts, "RUNS": row.runs}
-    constants |= {"HAS_OFFSETS": row.has_offsets, "HAS_DIVISOR": row.has_divisor}
+    constants, generated = (operands.row or RowForm(0, torch.bfloat16)).definitions()
+    constants |= {"STAGES": tile.stages, "EXPERTS": has_experts}
     constants |= KNOBS | {"AHEAD": min(KNOBS["AHEAD"], tile.stages)}
-    generated = f"typedef {type_name(row.dtype)} Input;", f"#define NORM Norm::{row.norm or 'none'}"
     source = _source(operands, constants, generated, "quantize/row.cuh", "gemm/gemm_streaming.cu")
-    return CudaProgram("streaming_gemm", source, gpu, threads=256, maps=0, fields=f"{_FIELDS} 3Q2qd Q3q")
+    return CudaProgram("streaming_gemm", source, gpu, threads=256, maps=0, fields=f"{_FIELDS} {ROUNDING_FIELDS} Q3q")
 
 
 def plan_in_cuda(
@@ -98,9 +97,10 @@ def plan_in_cuda(
 
     if tile.kind is Kind.STREAMING:
         program, tiles = streaming_program(gpu, tile, of_any_shape, pairs > 0), cdiv(N, tile.n)
-        at_once, shared = max(gpu.multiprocessors // (pairs or 1), 1), streaming_bytes(tile.stages, M, K)
+        at_once = max(gpu.multiprocessors // (pairs or 1), 1)
         rounds = cdiv(tiles, 16 * at_once)  # a block has a thread for each of its columns
         blocks = cdiv(tiles, cdiv(tiles, rounds * at_once))
+        shared = streaming_bytes(min(tile.stages, cdiv(tiles, blocks) * cdiv(K, tile.k)), M, K)
 
         def stream(
             *addresses: int,

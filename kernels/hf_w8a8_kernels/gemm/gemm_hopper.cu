@@ -256,9 +256,9 @@ extern "C" __global__ __launch_bounds__(128 * CONSUMERS + 128, 1) CLUSTER void h
   __syncthreads();
   if (PAIR > 1) sync_cluster();
 
-  constexpr bool MOVES_REGISTERS = CONSUMERS * BLOCK_N > 256;
+  constexpr bool MOVES_REGISTERS = CONSUMERS * BLOCK_N > 256, IS_CROWDED = CONSUMERS * BLOCK_N > 512;
   if (threadIdx.x >= 128 * CONSUMERS) {
-    if (MOVES_REGISTERS) asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
+    if (MOVES_REGISTERS) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(IS_CROWDED ? 32 : 40));
     if (threadIdx.x == 128 * CONSUMERS) {
       const TensorMap* weights[3] = {&weight_0, &weight_1, &weight_2};
       load_operands(shared, a, &codes, weights);
@@ -267,7 +267,7 @@ extern "C" __global__ __launch_bounds__(128 * CONSUMERS + 128, 1) CLUSTER void h
       load_columns(shared, a);
     }
   } else {
-    if (MOVES_REGISTERS) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(CONSUMERS == 2 ? 232 : 152));
+    if (MOVES_REGISTERS) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(CONSUMERS == 2 ? 232 : IS_CROWDED ? 160 : 152));
     if (STAGED && threadIdx.x == 0) prefetch_map(&out);
     wait_for_previous_kernel();
     // A producer that starts beside this kernel keeps its small L1, and is then slower on wide rows.

@@ -16,12 +16,12 @@ struct Pairs {
   i64 experts, to_a_row, blocks;  // `blocks` for each
 };
 
-// `Arguments::M` rows of sums and of codes follow it.
-struct Shared {
-  uint4 stages[STAGES][WARPS][16][8];
+// `Arguments::M` rows of sums and of codes follow it, and then as many stages of the ring as the block will use.
+struct alignas(128) Shared {
   const char* weight_rows[THREADS];
-  u32 room[4 * WARPS];
+  Room room;
 };
+typedef uint4 Stage[WARPS][16][8];
 
 // Counts steps along a tile's rows, and then tiles.
 struct Cursor {
@@ -34,7 +34,7 @@ struct Cursor {
   }
 };
 
-extern "C" __global__ __launch_bounds__(THREADS, RUNS > 4 ? 1 : 2) void streaming_gemm(
+extern "C" __global__ __launch_bounds__(THREADS, RUNS > 2 && HAS_OFFSETS ? 1 : 2) void streaming_gemm(
     const __grid_constant__ Arguments a, const __grid_constant__ Rounding rounding, const __grid_constant__ Pairs pairs) {
   extern __shared__ __align__(128) char memory[];
   const int M = ROWS == 1 ? 1 : a.M, K = a.K, lane = threadIdx.x % 32, warp = threadIdx.x / 32;
@@ -42,10 +42,12 @@ extern "C" __global__ __launch_bounds__(THREADS, RUNS > 4 ? 1 : 2) void streamin
   Shared& shared = *(Shared*)memory;
   int* totals = (int*)(memory + sizeof(Shared));
   char* codes = (char*)(totals + M * THREADS);
+  Stage* stages = (Stage*)(codes + M * stride + M % 2 * 64);
 
   // Without a quantizing kernel in between, the one before may have written the weights or chosen the experts.
   const bool waits_first = RUNS ? !rounding.weights_are_steady : EXPERTS;
   if (waits_first) wait_for_previous_kernel();
+  if (EARLY && RUNS) let_next_kernel_start();
   const int blocks = EXPERTS ? pairs.blocks : gridDim.x, pair = EXPERTS ? blockIdx.x / blocks : 0;
   const int block = blockIdx.x - pair * blocks, input_row = EXPERTS ? pair / (int)pairs.to_a_row : 0;
   const i64 expert = EXPERTS ? __ldcg(pairs.index + pair) : 0;
@@ -72,7 +74,7 @@ extern "C" __global__ __launch_bounds__(THREADS, RUNS > 4 ? 1 : 2) void streamin
       const int k = loaded.k + 128 * warp + 16 * (lane % 8);
 #pragma unroll
       for (int row = lane / 8, i = 0; i < 4; ++i, row += 4) {
-        const uint4* target = &shared.stages[loaded.stage][warp][row][lane % 8 ^ row % 2 * 4];
+        const uint4* target = &stages[loaded.stage][warp][row][lane % 8 ^ row % 2 * 4];
         load_piece(address(target), shared.weight_rows[16 * loaded.tile + row] + min(k, K - 16), k < K, policy);
       }
       loaded.advance(K);
@@ -108,7 +110,12 @@ extern "C" __global__ __launch_bounds__(THREADS, RUNS > 4 ? 1 : 2) void streamin
   }
   for (int stage = AHEAD; stage < STAGES; ++stage) load_step();
   if (is_column && (!OVERLAP || waits_first)) factors = source.scale_and_bias(a);
-  if (RUNS) row_scales[0] = rounder.round(codes, K, shared.room);
+  if (RUNS) {
+    rounder.invert_divisors();
+    rounder.take_row();
+    rounder.compute(shared.room);
+    row_scales[0] = rounder.round(codes, K, shared.room);
+  }
   __syncthreads();
 
   // The order along K is free, so a thread takes its operands in pieces of 16 bytes. The weights past K are zeros.
@@ -118,7 +125,7 @@ extern "C" __global__ __launch_bounds__(THREADS, RUNS > 4 ? 1 : 2) void streamin
   for (Cursor read; read.tile < tiles;) {
     wait_for_pieces<STAGES - 1>();
     __syncwarp();
-    const auto& rows = shared.stages[read.stage][warp];
+    const auto& rows = stages[read.stage][warp];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int piece = (4 * half + member) ^ group % 2 * 4;

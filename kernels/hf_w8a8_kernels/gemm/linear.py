@@ -9,6 +9,7 @@ import torch
 
 from hf_w8a8_kernels.gemm.plan import plan_gemm, row_form
 from hf_w8a8_kernels.launch.program import address_of, describe_gpu, weights_are_steady
+from hf_w8a8_kernels.quantize.in_cuda import plan_rows, rounding_fields
 from hf_w8a8_kernels.quantize.rows import Calibrated, calibrated_by, count_blocks, quantize_program
 
 
@@ -49,20 +50,26 @@ def _plan(
         return lambda x, *unused: x.new_empty(out_shape)
 
     gpu = describe_gpu(device_index)
-    is_usual = M == 1 and rotate and x_aligned and weight_aligned and not calibrated.static_scale
-    if is_usual and (row := row_form(gpu, shape[-1], dtype, has_divisor=calibrated.divisor)):
+    is_usual = rotate and x_aligned and not calibrated.static_scale
+    if (
+        is_usual
+        and M == 1
+        and weight_aligned
+        and (row := row_form(gpu, shape[-1], dtype, has_divisor=calibrated.divisor))
+    ):
         stream = plan_gemm(gpu, M, (N,), width, dtype, bias_dtype, True, row=row).run
 
         def run_on_floats(x: torch.Tensor, weight: torch.Tensor, of_input: tuple[int, ...], *part: int) -> torch.Tensor:
-            out, rounding = x.new_empty(out_shape), (0, 0, of_input[1], shape[-1], weights_are_steady.get(), 0.0)
+            out, rounding = x.new_empty(out_shape), rounding_fields(None, of_input[1], shape[-1])
             stream(of_input[0], 0, 0, 0, out.data_ptr(), *part, rounding=rounding)
             return out
 
         return run_on_floats
 
     multiply = plan_gemm(gpu, M, (N,), width, dtype, bias_dtype, weight_aligned).run
+    in_cuda = plan_rows(gpu, M, shape[-1], dtype, has_divisor=calibrated.divisor) if is_usual else None
     quantizer = quantize_program(gpu, shape[-1], dtype, rotate, x_aligned, calibrated)
-    quantize, blocks = quantizer.launch, count_blocks(quantizer, M)
+    blocks = count_blocks(quantizer, M)
     scales_offset = M * width + -(M * width) % 16
     scratch_bytes = scales_offset + 4 * M
 
@@ -76,7 +83,10 @@ def _plan(
     ) -> torch.Tensor:
         scratch, out = weight.new_empty(scratch_bytes), x.new_empty(out_shape)
         codes = scratch.data_ptr()
-        quantize(blocks, *of_input, codes, codes + scales_offset, 0, M, weights_are_steady.get())
+        if in_cuda:
+            in_cuda(of_input[0], codes, codes + scales_offset, 0, M, *rounding_fields(None, of_input[1], shape[-1]))
+        else:
+            quantizer.launch(blocks, *of_input, codes, codes + scales_offset, 0, M, weights_are_steady.get())
         multiply(codes, codes + scales_offset, 0, 0, out.data_ptr(), weight_address, weight_scale, bias)
         return out
 

@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 import torch
 
 from hf_w8a8_kernels.architectures import Kind, Tile
-from hf_w8a8_kernels.gemm.portable import MAX_PARTS, NO_SCALES, Operands, RowForm, portable_program
-from hf_w8a8_kernels.launch.program import Gpu, address_of, describe_gpu, weights_are_steady
+from hf_w8a8_kernels.gemm.portable import MAX_PARTS, NO_SCALES, Operands, portable_program
+from hf_w8a8_kernels.launch.program import Gpu, address_of, describe_gpu
 from hf_w8a8_kernels.operands import Unrounded, Weights
+from hf_w8a8_kernels.quantize.in_cuda import RowForm, rounding_fields
 from hf_w8a8_kernels.quantize.norm import norm_quantize
 from hf_w8a8_kernels.quantize.rows import padded_width, quantize_rows
-from hf_w8a8_kernels.tiles import choose_tile, count_tiles, rounds_in_gemm, rows_in_whole_rounds
+from hf_w8a8_kernels.tiles import choose_tile, count_tiles, holds_row, rows_in_whole_rounds
 
 # Rows and columns are 32-bit in the kernels (addresses are 64-bit), with room for a last, partial tile.
 MAX_ROWS = 2**30
@@ -126,7 +127,7 @@ def row_form(
     gpu: Gpu, K: int, dtype: torch.dtype, norm: str | None = None, has_offsets: bool = False, has_divisor: bool = False
 ) -> RowForm | None:
     """None for a row that needs a quantizing kernel."""
-    fits = rounds_in_gemm(gpu, K, dtype.itemsize, norm is not None or has_divisor)
+    fits = holds_row(gpu, K, dtype.itemsize, norm is not None or has_divisor)
     return RowForm(-(-K // 2048), dtype, norm, has_offsets, has_divisor) if fits else None
 
 
@@ -141,12 +142,12 @@ def project_row(
 ) -> torch.Tensor:
     """`project` of what `norm_quantize` or `quantize_rows` would give. Mostly it is one kernel too."""
     x, norm, of_row = row
-    kind, gains, offsets, eps = norm or (None, None, None, 0.0)
-    form = row_form(describe_gpu(x.get_device()), x.shape[-1], x.dtype, kind, offsets is not None, of_row is not None)
+    kind, has_offsets = (norm.kind, norm.bias is not None) if norm else (None, False)
+    form = row_form(describe_gpu(x.get_device()), x.shape[-1], x.dtype, kind, has_offsets, of_row is not None)
     if form is None or any(weight.data_ptr() % 16 for weight, _, _ in parts):
         rounded = norm_quantize(x, norm, True, False, of_row) if norm else quantize_rows(x, True, of_row)
         return _launch(rounded[0], rounded[1], parts, dtype, addend, gate, factor, divisor)
-    rounding = address_of(gains), address_of(offsets), address_of(of_row), x.shape[-1], weights_are_steady.get(), eps
+    rounding = rounding_fields(norm, address_of(of_row), x.shape[-1])
     return _launch(x, x, parts, dtype, addend, gate, factor, divisor, row=form, rounding=rounding)
 
 

@@ -12,20 +12,11 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from hf_w8a8_kernels.architectures import Tile
 from hf_w8a8_kernels.common import prefetch, tile_origin
 from hf_w8a8_kernels.launch.program import Gpu, Program, multiple_of_16, pointer_to
+from hf_w8a8_kernels.quantize.in_cuda import RowForm
 from hf_w8a8_kernels.quantize.rows import saturate_to_codes
 
 MAX_PARTS = 3
 NO_SCALES = (0,) * MAX_PARTS
-
-
-class RowForm(NamedTuple):
-    """Of a float row that the streaming GEMM rounds itself. Each thread holds `runs` runs of it."""
-
-    runs: int
-    dtype: torch.dtype
-    norm: str | None = None
-    has_offsets: bool = False
-    has_divisor: bool = False
 
 
 class Operands(NamedTuple):
@@ -43,7 +34,7 @@ class Operands(NamedTuple):
     factor_dtype: torch.dtype | None = None
     one_scale: bool = False  # for all rows of the codes
     relu: bool = False  # before an int8 output is rounded
-    row: RowForm | None = None
+    row: RowForm | None = None  # of floats, which the streaming GEMM rounds itself
 
 
 @triton.jit

@@ -63,6 +63,11 @@ DEVICE void multiply(int (&sums)[4], u32 upper, u32 lower, u32 next_upper, u32 n
       : "r"(upper), "r"(lower), "r"(next_upper), "r"(next_lower), "r"(right), "r"(next_right));
 }
 
+DEVICE float larger_or_nan(float x, float y) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(y));
+  return x;
+}
+
 // Approximations.
 
 DEVICE float fast_exp2(float x) {

@@ -11,8 +11,16 @@ import torch
 import triton
 import triton.language as tl
 
-from hf_w8a8_kernels.common import first_row
-from hf_w8a8_kernels.launch.program import Gpu, Program, address_of, describe_gpu, multiple_of_16, pointer_to
+from hf_w8a8_kernels.common import first_row, wait_for_weights
+from hf_w8a8_kernels.launch.program import (
+    Gpu,
+    Program,
+    address_of,
+    describe_gpu,
+    multiple_of_16,
+    pointer_to,
+    weights_are_steady,
+)
 from hf_w8a8_kernels.tiles import choose_group_height
 
 _INDEX = pointer_to(torch.int64)
@@ -94,12 +102,14 @@ def _weighted_sum_kernel(
     shared_gate: tl.tensor,
     out: tl.tensor,
     experts: tl.tensor,
+    early: tl.tensor,
     N: tl.constexpr,
     TOP_K: tl.constexpr,
     SPAN: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     SPANS: tl.constexpr = (N + SPAN - 1) // SPAN
+    wait_for_weights(OVERLAP, early)
     block = first_row(1, OVERLAP)
     token, columns = block // SPANS, (block % SPANS).to(tl.int32) * SPAN + tl.arange(0, SPAN)
     total = tl.zeros((SPAN,), tl.float32)
@@ -137,6 +147,7 @@ def weighted_sum_program(
         "shared_gate": pointer_to(dtype) if has_gate else None,
         "out": rows,
         "experts": "i32",
+        "early": "i32",
     }
     return Program(_weighted_sum_kernel, gpu, types | rest, constants, warps=2)
 
@@ -158,5 +169,7 @@ def weighted_sum(
     )
     out = outputs.new_empty((tokens, N))
     inputs = map(address_of, (outputs, index, weights, addend, shared, shared_gate))
-    program.launch(tokens * -(-N // program.constants["SPAN"]), *inputs, out.data_ptr(), experts)
+    program.launch(
+        tokens * -(-N // program.constants["SPAN"]), *inputs, out.data_ptr(), experts, weights_are_steady.get()
+    )
     return out

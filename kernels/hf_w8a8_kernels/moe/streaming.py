@@ -7,8 +7,9 @@ import torch
 
 from hf_w8a8_kernels.gemm.plan import row_form
 from hf_w8a8_kernels.gemm.portable import Operands
-from hf_w8a8_kernels.launch.program import Gpu, address_of, describe_gpu, weights_are_steady
+from hf_w8a8_kernels.launch.program import Gpu, address_of, describe_gpu
 from hf_w8a8_kernels.operands import Quantized, Weights
+from hf_w8a8_kernels.quantize.in_cuda import rounding_fields
 from hf_w8a8_kernels.tiles import choose_streaming_tile, streams_experts
 
 
@@ -49,7 +50,7 @@ def through_experts(
         return None
     count, N, width = down.codes.shape
     middle, out = (index.new_empty((*index.shape, each), dtype=dtype) for each in (width, N))
-    experts, rounding = (index.data_ptr(), count), (0, 0, 0, width, weights_are_steady.get(), 0.0)
+    experts, rounding = (index.data_ptr(), count), rounding_fields(None, 0, width)
     of_rows = rows.codes.data_ptr(), rows.scales.data_ptr()
     plans[0](*of_rows, 0, 0, middle.data_ptr(), *of_up, experts=(*experts, index.shape[1]))
     plans[1](middle.data_ptr(), 0, 0, 0, out.data_ptr(), *of_down, rounding=rounding, experts=(*experts, 1))

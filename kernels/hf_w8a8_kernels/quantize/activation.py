@@ -9,6 +9,7 @@ import triton.language as tl
 from hf_w8a8_kernels.common import first_row, wait_for_weights
 from hf_w8a8_kernels.launch.program import Gpu, Program, describe_gpu, multiple_of_16, pointer_to
 from hf_w8a8_kernels.operands import ClampedGate, Quantized
+from hf_w8a8_kernels.quantize.in_cuda import quantized_in_cuda
 from hf_w8a8_kernels.quantize.rows import (
     UNCALIBRATED,
     Calibrated,
@@ -141,6 +142,9 @@ def activate_quantize(
     static_scale: torch.Tensor | None = None,
 ) -> Quantized:
     """`x` is contiguous and starts on a 16-byte boundary. If `gated`, its first half is the gate."""
+    is_usual = rotate and static_scale is None and not gated and function != "sigmoid"
+    if is_usual and isinstance(function, str) and (rows := quantized_in_cuda(x, None, function, keep_floats, divisor)):
+        return rows
     K = x.shape[-1] // (2 if gated else 1)
     gpu, calibrated = describe_gpu(x.get_device()), calibrated_by(divisor, static_scale)
     program = activation_program(gpu, K, x.dtype, function, gated, rotate, keep_floats, calibrated)

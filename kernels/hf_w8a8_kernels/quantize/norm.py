@@ -4,6 +4,7 @@ All tensors are contiguous, have one dtype and start on 16-byte boundaries.
 """
 
 import functools
+from typing import cast
 
 import torch
 import triton
@@ -12,6 +13,7 @@ import triton.language as tl
 from hf_w8a8_kernels.common import first_row, wait_for_weights
 from hf_w8a8_kernels.launch.program import Gpu, Program, address_of, describe_gpu, multiple_of_16, pointer_to
 from hf_w8a8_kernels.operands import Norm, Quantized
+from hf_w8a8_kernels.quantize.in_cuda import quantized_in_cuda
 from hf_w8a8_kernels.quantize.rows import (
     AHEAD,
     UNCALIBRATED,
@@ -219,12 +221,19 @@ def norm_quantize(
     divisor: torch.Tensor | None = None,
     static_scale: torch.Tensor | None = None,
 ) -> Quantized:
+    if rotate and static_scale is None and (rows := quantized_in_cuda(x, norm, None, keep_floats, divisor)):
+        return rows
     kind, weight, bias, eps = norm
     gpu, calibrated = describe_gpu(x.get_device()), calibrated_by(divisor, static_scale)
     K, has_bias = x.shape[-1], bias is not None
     in_pieces = static_scale is not None and goes_in_pieces(x.numel() // K, K)
     program = norm_quantize_program(gpu, K, x.dtype, kind, has_bias, rotate, keep_floats, calibrated, in_pieces)
     return launch_quantizing(program, x, divisor, static_scale, weight.data_ptr(), address_of(bias), eps)
+
+
+def normalize(x: torch.Tensor, norm: Norm) -> torch.Tensor:
+    rows = quantized_in_cuda(x, norm, None, True, None, rounds=False) or norm_quantize(x, norm, False, True)
+    return cast(torch.Tensor, rows.floats)
 
 
 def norm_add(x: torch.Tensor, norm: Norm, residual: torch.Tensor, scalar: torch.Tensor | None = None) -> torch.Tensor:

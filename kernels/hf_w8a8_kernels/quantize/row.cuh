@@ -1,5 +1,5 @@
-// `norm_quantize` of one row of 16-bit values, with the rotation, by all threads of a block. Each block of the streaming
-// GEMM does it for itself, which takes less time than another launch.
+// A block's way from one row of 16-bit values to its codes: a norm or an activation, the divisor, the rotation.
+// The bits do not depend on how many warps share the row.
 
 enum class Norm { none, rms, rms_plus_one, layer };
 
@@ -10,15 +10,16 @@ struct Rounding {
   double eps;
 };
 
-// Over the block. Each call needs a `room` of its own, for a value from each warp.
-template <int WARPS, typename Value, typename Join>
-DEVICE Value reduce(Value value, Value* room, Join join) {
-  if (threadIdx.x % 32 == 0) room[threadIdx.x / 32] = value;
-  __syncthreads();
-  value = room[0];
+// Where the warps meet. A row with a norm has at most 32 runs of a warp.
+struct Room {
+  float sums[32], squares[32];
+  u32 largest[16];
+};
+
+DEVICE float sum_over_warp(float sum) {
 #pragma unroll
-  for (int warp = 1; warp < WARPS; ++warp) value = join(value, room[warp]);
-  return value;
+  for (int distance = 16; distance; distance /= 2) sum += __shfl_xor_sync(~0u, sum, distance);
+  return sum;
 }
 
 // A thread has RUNS runs of 8 values, and a warp's run is four blocks of the rotation.
@@ -61,22 +62,35 @@ struct RowRounder {
     for (int i = 0; i < 8 * RUNS; ++i) job(values[i / 8][i % 8], i / 8, i % 8);
   }
 
-  DEVICE float mean(float sum, u32* room) const {
-#pragma unroll
-    for (int distance = 16; distance; distance /= 2) sum += __shfl_xor_sync(~0u, sum, distance);
-    return __fdividef(reduce<WARPS>(sum, (float*)room, [](float x, float y) { return x + y; }), width);
+  // The square of a fast reciprocal root, as in Triton's kernels.
+  DEVICE void invert_divisors() {
+    for_each([&](float&, int run, int i) {
+      const float root = HAS_DIVISOR ? fast_rsqrt(start_of(run) < width ? divisors[run].at[i] : 1.0f) : 1.0f;
+      divisors[run].at[i] = root * root;
+    });
   }
 
-  DEVICE void normalize(u32* room) {
+  // After it, the next row may be fetched.
+  DEVICE void take_row() {
+    for_each([&](float& value, int run, int i) { value = inputs[run].at[i]; });
+  }
+
+  template <bool OF_SQUARES>
+  DEVICE float mean(float (&room)[32]) {
+    float sums[RUNS] = {};
+    for_each([&](float& value, int run, int) { sums[run] = fmaf(value, OF_SQUARES ? value : 1.0f, sums[run]); });
+#pragma unroll
+    for (int run = 0; run < RUNS; ++run) room[WARPS * run + threadIdx.x / 32] = sum_over_warp(sums[run]);
+    __syncthreads();
+    return __fdividef(sum_over_warp(lane < WARPS * RUNS ? room[lane] : 0.0f), width);
+  }
+
+  DEVICE void normalize(Room& room) {
     if (KIND == Norm::layer) {
-      float sum = 0.0f;
-      for_each([&](float& value, int, int) { sum += value; });
-      const float shift = mean(sum, room + WARPS);
+      const float shift = mean<false>(room.sums);
       for_each([&](float& value, int run, int) { value = start_of(run) < width ? value - shift : 0.0f; });
     }
-    float squares[2] = {};
-    for_each([&](float& value, int, int i) { squares[i % 2] += value * value; });
-    const float factor = fast_rsqrt(mean(squares[0] + squares[1], room) + (float)rounding.eps);
+    const float factor = fast_rsqrt(mean<true>(room.squares) + (float)rounding.eps);
     for_each([&](float& value, int run, int i) {
       const float gain = gains[run].at[i];
       value = value * factor * (KIND == Norm::rms_plus_one ? 1.0f + gain : gain);
@@ -98,23 +112,41 @@ struct RowRounder {
     for (int i = 0; i < 4; ++i) run[i] = low[i] + high[i], run[4 + i] = low[i] - high[i];
   }
 
-  // Gives the scale. `room` is for 3 * WARPS words.
-  DEVICE float round(char* codes, int padded_width, u32* room) {
-    for_each([&](float& value, int run, int i) { value = inputs[run].at[i]; });
-    if (KIND != Norm::none) normalize(room + WARPS);
-    if (HAS_DIVISOR) {
-      for_each([&](float& value, int run, int i) {
-        const float root = fast_rsqrt(start_of(run) < width ? divisors[run].at[i] : 1.0f);
-        value = (KIND == Norm::none ? value : (float)T{(unsigned short)T::pack(value, 0.0f)}) * (root * root);
-      });
+  // The result is rounded to T, as that of a separate layer would be.
+  template <Gate FUNCTION = Gate::none>
+  DEVICE void compute(Room& room) {
+    if (KIND != Norm::none) normalize(room);
+    if (FUNCTION != Gate::none) for_each([&](float& value, int, int) { value = activate<FUNCTION, false>(value); });
+    for_each([&](float& value, int run, int i) {
+      if (i % 2 || !HAS_DIVISOR || (KIND == Norm::none && FUNCTION == Gate::none)) return;
+      const u32 pair = T::pack(value, values[run][i + 1]);
+      value = T{(unsigned short)pair}, values[run][i + 1] = T{(unsigned short)(pair >> 16)};
+    });
+  }
+
+  DEVICE void store(T* row) const {
+#pragma unroll
+    for (int run = 0; run < RUNS; ++run) {
+      auto pair = [&](int i) { return T::pack(values[run][i], values[run][i + 1]); };
+      if (start_of(run) < width) *(uint4*)(row + start_of(run)) = {pair(0), pair(2), pair(4), pair(6)};
     }
+  }
+
+  // Gives the scale.
+  DEVICE float round(char* codes, int padded_width, Room& room) {
+    if (HAS_DIVISOR) for_each([&](float& value, int run, int i) { value *= divisors[run].at[i]; });
 #pragma unroll
     for (int run = 0; run < RUNS; ++run) rotate(values[run]);
 
     // As an integer, the largest magnitude keeps a NaN.
-    u32 bits = 0x0D800000;
-    for_each([&](float& value, int, int) { bits = max(bits, __float_as_uint(value) & 0x7FFFFFFF); });
-    bits = reduce<WARPS>(__reduce_max_sync(~0u, bits), room, [](u32 x, u32 y) { return max(x, y); });
+    float largest = 0x1p-100f;
+    for_each([&](float& value, int, int) { largest = larger_or_nan(largest, fabsf(value)); });
+    u32 bits = __reduce_max_sync(~0u, __float_as_uint(largest));
+    if (WARPS > 1) {
+      room.largest[threadIdx.x / 32] = bits;
+      __syncthreads();
+      bits = __reduce_max_sync(~0u, room.largest[lane % WARPS]);
+    }
     const float scale = bits < 0x7F800000 ? __uint_as_float(bits) * (1.0f / 127.0f) : __uint_as_float(0x7FC00000);
     const float inverse = 1.0f / scale;
 #pragma unroll

@@ -23,6 +23,7 @@ from hf_w8a8_kernels.launch.program import (
     weights_are_steady,
 )
 from hf_w8a8_kernels.operands import Quantized
+from hf_w8a8_kernels.quantize.in_cuda import quantized_in_cuda
 
 AHEAD = tl.constexpr(4096)  # the widest span whose weights are held in registers beside its values
 
@@ -313,6 +314,8 @@ def quantize_rows(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Float [..., K] to int8 codes [..., K] and float32 scales [..., 1]. `rotate` pads K to a multiple of 64."""
     x = x.contiguous()
+    if rotate and static_scale is None and (rows := quantized_in_cuda(x, None, None, False, divisor)):
+        return rows[:2]
     gpu, calibrated = describe_gpu(x.get_device()), calibrated_by(divisor, static_scale)
     program = quantize_program(gpu, x.shape[-1], x.dtype, rotate, x.data_ptr() % 16 == 0, calibrated)
     return launch_quantizing(program, x, divisor, static_scale)[:2]
