@@ -77,7 +77,8 @@ def _as_bias(queries: torch.Tensor, length: int, mask: Any, added: Any) -> torch
     ):
         return None
     leading = map(max, given[0].shape[:3], given[-1].shape[:3])
-    hidden = -torch.inf if added is None else torch.finfo(queries.dtype).min
+    # Under a bias, a query that sees no key takes the mean. The kernel scales it, which must not overflow.
+    hidden = -torch.inf if added is None else max(torch.finfo(queries.dtype).min, -1e38)
     bias = queries.new_full((*leading, length + -length % 16), hidden)[..., :length]
     if mask is None or mask.dtype is not torch.bool:
         return bias.copy_(given[0] if len(given) == 1 else mask + added)

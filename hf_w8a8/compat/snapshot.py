@@ -13,7 +13,7 @@ from hf_w8a8.compat.private import Absent, RemovableHandle, why_missing
 
 _nbytes = operator.attrgetter("nbytes")
 _registrations = [0]
-_BOOKKEEPING = vars(nn.Module()).keys() - {"_modules", "_parameters", "training"}
+_BOOKKEEPING = vars(nn.Module()).keys() - {"_modules", "_parameters", "training"} | {"_is_hf_initialized"}
 # PEFT's switches are read through its properties on each call.
 _BOOKKEEPING |= {"_active_adapter", "_disable_adapters"}
 holders: weakref.WeakSet[Any] = weakref.WeakSet()  # of weights, beside their modules

@@ -250,6 +250,10 @@ def report(model: PreTrainedModel, title: str, obstacle: str | None) -> None:
 class OwnsGraphs:
     """A base for mixins."""
 
-    def _apply(self: Any, *args: Any, **kwargs: Any) -> Any:
-        caches.pop(self, None)  # `.cpu()` should leave nothing on the GPU
-        return super()._apply(*args, **kwargs)  # type: ignore[misc]
+    def _apply(self: Any, fn: Callable[[torch.Tensor], torch.Tensor], *args: Any, **kwargs: Any) -> Any:
+        def applied(tensor: torch.Tensor) -> torch.Tensor:
+            if (result := fn(tensor)) is not tensor:
+                caches.pop(self, None)  # `.cpu()` should leave nothing on the GPU
+            return result
+
+        return super()._apply(applied, *args, **kwargs)  # type: ignore[misc]

@@ -41,15 +41,16 @@ class KeepsScales(nn.Module):
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
         def without_casting(tensor: torch.Tensor) -> torch.Tensor:
-            result = fn(tensor)
+            if (result := fn(tensor)) is not tensor:  # sentence-transformers calls `to` and `eval` for each query
+                release_weights()
             protected = tensor.dtype == torch.int8 or any(tensor is buffer for buffer in self._buffers.values())
             return tensor.to(result.device) if protected and result.dtype != tensor.dtype else result
 
-        release_weights()
         return super()._apply(without_casting, recurse)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        release_weights()  # a new weight, or the hook with which accelerate offloads this one
+        if name != "training":
+            release_weights()  # a new weight, or the hook with which accelerate offloads this one
         super().__setattr__(name, value)
 
 

@@ -20,6 +20,7 @@ class Tile(NamedTuple):
     pair: int = 1  # 2 where the blocks of two tiles below each other share the loads of their weights
     slices: int = 1  # the warps that split K between them
     warp_m: int = 64
+    in_flight: int = 0  # the stages that the streaming kernel asks for at once, while the kernels before it run
 
     @property
     def can_gate(self) -> bool:
@@ -75,6 +76,7 @@ _IN_99_KB = Architecture(
 _UP_TO_64_ROWS = (
     mma(16, 32, 512, 4, slices=4),
     mma(32, 32, 256, 6, slices=4),
+    mma(32, 64, 256, 4, slices=4),
     mma(32, 128, 128, 4, slices=2),
     mma(64, 32, 256, 6, slices=2, warp_m=32),
     mma(64, 64, 256, 4, slices=2, warp_m=32),

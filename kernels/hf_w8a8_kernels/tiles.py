@@ -12,7 +12,6 @@ from hf_w8a8_kernels.architectures import Kind, Tile, architecture_of
 from hf_w8a8_kernels.launch.program import Gpu
 
 STREAMED_ROWS, DECODE_ROWS = 8, 64
-KNOBS = {"stages": 8, "small": 4}
 
 
 class FloatTile(NamedTuple):
@@ -87,8 +86,9 @@ def cheapest(gpu: Gpu, tiles: list[Tile], M: int, N: int, gated: bool = False) -
         whole, rest = divmod(count_tiles(tile, M, N), gpu.multiprocessors)
         is_cut = _is_hoppers_largest(tile) and 2 * rest <= gpu.multiprocessors  # into strips
         loads, rounds = tile.m + tile.n, whole + (rest > 0) * (0.6 if is_cut and whole else 1)
-        # Over many rounds, the card's power and L2 favour pairs.
-        return rounds * (max(tile.m * tile.n, 56 * loads) + 4 * loads) * (0.94 if tile.pair == 2 and whole > 1 else 1)
+        # Over many rounds, the card's power and L2 favour tall tiles and pairs.
+        rounds *= 0.94 if tile.pair == 2 and whole > 1 else 1.3 if tile.m == 64 < M and whole > 3 else 1
+        return rounds * (max(tile.m * tile.n, 56 * loads) + 4 * loads)
 
     return min((tile for tile in tiles if tile.can_gate or not gated), key=cost)
 
@@ -106,21 +106,24 @@ def _can_stream(gpu: Gpu, M: int, K: int) -> bool:
     return M <= STREAMED_ROWS and M * K <= 2**16 and streaming_bytes(4, M, K) <= gpu.shared_bytes
 
 
-def choose_streaming_tile(gpu: Gpu, M: int, N: int, K: int) -> Tile:
-    """A long ring pays where it fills during the kernels before."""
-    stages = KNOBS["stages"] if N * K >= 2**24 else KNOBS["small"]
+def choose_streaming_tile(gpu: Gpu, M: int, N: int, K: int, rounds: bool = False) -> Tile:
+    """A long ring pays where it fills during the kernels before. One that `rounds` follows another GEMM at once."""
+    stages, in_flight = ((12, 4) if rounds else (8, 2)) if N * K >= 2**24 else (4, 1 if rounds else 2)
     is_long = gpu.overlaps_launches and streaming_bytes(stages, M, K) <= gpu.shared_bytes
-    return Tile(Kind.STREAMING, STREAMED_ROWS, 16, 1024, stages if is_long else 4)
+    return Tile(Kind.STREAMING, STREAMED_ROWS, 16, 1024, stages if is_long else 4, in_flight=in_flight)
+
+
+def choose_experts_tile(gpu: Gpu, pairs: int, K: int) -> Tile | None:
+    """None where the grouped GEMM is faster. The rings of both projections fit beside each other."""
+    stages = 6 if gpu.shared_bytes > 200 * 1024 else 4
+    streams = 0 < pairs <= 16 and streaming_bytes(stages, 1, K) <= gpu.shared_bytes
+    return Tile(Kind.STREAMING, STREAMED_ROWS, 16, 1024, stages, in_flight=2) if streams else None
 
 
 def holds_row(gpu: Gpu, K: int, itemsize: int, has_weights: bool) -> bool:
     """Whether a block can hold one float row in registers, with the weights of its norm and its divisor."""
     fits = itemsize == 2 and K % 8 == 0 and 0 < K <= (8192 if has_weights else 16384)
     return fits and has_nvrtc(gpu.capability)
-
-
-def streams_experts(gpu: Gpu, pairs: int, K: int) -> bool:
-    return 0 < pairs <= 16 and _can_stream(gpu, 1, K)
 
 
 def choose_row_shape(gpu: Gpu, M: int, K: int) -> tuple[int, int]:
@@ -191,7 +194,7 @@ def choose_encoder_tile(gpu: Gpu, length: int, size: int, itemsize: int, has_mas
     """`length` is the mean sequence's."""
     if itemsize == 4:
         return AttentionTile(32, 32, 1, 4)
-    if gpu.capability == 90 and ((length >= 2048 and 64 < size <= 80) or (has_mask and length >= 384 and size <= 64)):
+    if gpu.capability == 90 and length >= 2048 and 64 < size <= 80 and not has_mask:
         return AttentionTile(128, 64, 3, 4)
     # Never one stage: the assembler of Triton 3.6 then miscompiles the product with a split head's values.
     return AttentionTile(64, 64, 2 if length <= 128 or gpu.capability != 90 else 3, 4)

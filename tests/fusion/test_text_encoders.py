@@ -9,6 +9,7 @@ import torch
 import hf_w8a8
 from hf_w8a8.attention import interface, kernels
 from hf_w8a8.attention.problem import Dense
+from hf_w8a8.fusion.switch import fusion_of
 from hf_w8a8.graphs import text_encoder
 from hf_w8a8.graphs.cache import graphs_of
 from hf_w8a8.ops import cpu
@@ -129,6 +130,17 @@ def test_a_hook_sees_no_padding_and_a_new_weight_takes_effect(kernel_device):
     for model in (ours, plain):
         model.embeddings.LayerNorm.weight = torch.nn.Parameter(-model.embeddings.LayerNorm.weight)
     assert worst_row(ours(**inputs), plain(**inputs)) < TIE
+
+
+def test_a_move_that_moves_nothing_keeps_the_graphs_and_the_bound_layers(kernel_device):
+    """sentence-transformers makes one for each query."""
+    ours, inputs = pair("bert", kernel_device)[0], batch(kernel_device, 1, 5)
+    for _ in range(2):
+        ours.to(kernel_device).eval()(**inputs)
+    ours.to(kernel_device).eval()
+    assert graphs_of(ours).count("encoder") == 1 and fusion_of(ours.encoder.layer[0]).bindings
+    ours.half()
+    assert graphs_of(ours).count("encoder") == 0 and not fusion_of(ours.encoder.layer[0]).bindings
 
 
 def test_the_stack_of_a_model_that_generates_is_no_text_encoder():

@@ -136,7 +136,7 @@ def test_a_gpu_with_memory_and_disk_behind_it(family, tmp_path):
     original = decoders.build(family, num_hidden_layers=3)
     for model, _ in check(original, W8A8Config(**UNFUSED), (0, "cpu", "disk"), tmp_path):
         paths = [layer.path for layer in hf_w8a8.summary(model).layers if layer.quantized]
-        assert all("Triton" in path for path in paths)
+        assert all("kernels for sm_" in path for path in paths)
         assert 3 * sum(path.endswith("offloaded") for path in paths) == 2 * len(paths)
 
 

@@ -20,7 +20,6 @@ _OPERAND_BOX, _OUT_BOX = (64, 128), (16, 64)
 _PAST_THE_END = 2**31 - 1
 _FIELDS = f"5Q{5 * MAX_PARTS}Q5q"  # `Arguments` in gemm.cuh
 _NO_ROUNDING, _NO_PAIRS = (0,) * 6, (0,) * 3
-KNOBS = {"AHEAD": 16, "QUEUED": 1, "EARLY": 0}
 
 
 def _source(operands: Operands, constants: dict[str, int], generated: Sequence[str], *files: str) -> str:
@@ -69,8 +68,7 @@ def mma_program(gpu: Gpu, tile: Tile, operands: Operands, has_whole_runs: bool) 
 @functools.cache
 def streaming_program(gpu: Gpu, tile: Tile, operands: Operands, has_experts: bool) -> CudaProgram:
     constants, generated = (operands.row or RowForm(0, torch.bfloat16)).definitions()
-    constants |= {"STAGES": tile.stages, "EXPERTS": has_experts}
-    constants |= KNOBS | {"AHEAD": min(KNOBS["AHEAD"], tile.stages)}
+    constants |= {"STAGES": tile.stages, "IN_FLIGHT": tile.in_flight, "EXPERTS": has_experts}
     source = _source(operands, constants, generated, "quantize/row.cuh", "gemm/gemm_streaming.cu")
     return CudaProgram("streaming_gemm", source, gpu, threads=256, maps=0, fields=f"{_FIELDS} {ROUNDING_FIELDS} Q3q")
 

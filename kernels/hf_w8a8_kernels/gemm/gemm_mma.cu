@@ -33,27 +33,33 @@ struct alignas(WRITES_CODES ? 8 : 16) Run {
 
 struct Loader {
   const char* rows[LOADS];
+  u32 existing = 0;  // a bit for each
   const int K, row = threadIdx.x / PIECES, piece = threadIdx.x % PIECES;
   const u32 stages;
 
   DEVICE Loader(const Arguments& a, int first_row, int first_column, u32 stages) : K(a.K), stages(stages) {
 #pragma unroll
-    for (int i = 0; i < CODE_LOADS; ++i) rows[i] = a.codes + (i64)min(first_row + row + i * PASS, (int)a.M - 1) * K;
+    for (int i = 0; i < CODE_LOADS; ++i) {
+      const int own = first_row + row + i * PASS;
+      rows[i] = a.codes + (own < (int)a.M ? (i64)own * K : 0);
+      existing |= (own < (int)a.M) << i;
+    }
 #pragma unroll
     for (int i = CODE_LOADS; i < LOADS; ++i) {
       const Source<32> source(a, first_column + column_at(row + (i - CODE_LOADS) * PASS));
       rows[i] = source.exists ? a.parts[source.part].weight + (i64)source.row * K : a.parts[0].weight;
+      existing |= source.exists << i;
     }
   }
 
-  // Past K it gives zeros.
+  // Past any edge it gives zeros. Many loads of one last row would queue up in L2.
   DEVICE void load(int stage, int k, int begin, int end) const {
     k += 16 * piece;
-    const u32 offset = min(k, K - 16);
+    const u32 offset = min(k, K - 16), wanted = k < K ? existing : 0;
 #pragma unroll
     for (int i = begin; i < end; ++i) {
       const u32 target = stages + stage * STAGE + place(row + i * PASS % 8, piece) + i * PASS / 8 * 8 * BLOCK_K;
-      load_piece(target, rows[i] + offset, k < K);
+      load_piece(target, rows[i] + offset, wanted >> i & 1);
     }
   }
 };

@@ -47,7 +47,7 @@ extern "C" __global__ __launch_bounds__(THREADS, RUNS > 2 && HAS_OFFSETS ? 1 : 2
   // Without a quantizing kernel in between, the one before may have written the weights or chosen the experts.
   const bool waits_first = RUNS ? !rounding.weights_are_steady : EXPERTS;
   if (waits_first) wait_for_previous_kernel();
-  if (EARLY && RUNS) let_next_kernel_start();
+  if (RUNS && !EXPERTS) let_next_kernel_start();
   const int blocks = EXPERTS ? pairs.blocks : gridDim.x, pair = EXPERTS ? blockIdx.x / blocks : 0;
   const int block = blockIdx.x - pair * blocks, input_row = EXPERTS ? pair / (int)pairs.to_a_row : 0;
   const i64 expert = EXPERTS ? __ldcg(pairs.index + pair) : 0;
@@ -81,9 +81,9 @@ extern "C" __global__ __launch_bounds__(THREADS, RUNS > 2 && HAS_OFFSETS ? 1 : 2
     }
     end_pieces();
   };
-  for (int stage = 0; stage < AHEAD; ++stage) {
+  for (int stage = 0; stage < STAGES; ++stage) {
     // A longer queue would hold up the small kernels' own loads.
-    if (OVERLAP && !waits_first) wait_for_pieces<QUEUED>();
+    if (OVERLAP && !waits_first) wait_for_pieces<IN_FLIGHT - 1>();
     load_step();
   }
   const bool is_column = threadIdx.x < 16 * tiles;
@@ -108,7 +108,6 @@ extern "C" __global__ __launch_bounds__(THREADS, RUNS > 2 && HAS_OFFSETS ? 1 : 2
       *(uint4*)(codes + 16 * i + (M == 1 ? 0 : i / (K / 16) * (stride - K))) = __ldcg(given + i);
     }
   }
-  for (int stage = AHEAD; stage < STAGES; ++stage) load_step();
   if (is_column && (!OVERLAP || waits_first)) factors = source.scale_and_bias(a);
   if (RUNS) {
     rounder.invert_divisors();

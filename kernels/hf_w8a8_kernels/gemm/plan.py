@@ -15,7 +15,7 @@ from hf_w8a8_kernels.operands import Unrounded, Weights
 from hf_w8a8_kernels.quantize.in_cuda import RowForm, rounding_fields
 from hf_w8a8_kernels.quantize.norm import norm_quantize
 from hf_w8a8_kernels.quantize.rows import padded_width, quantize_rows
-from hf_w8a8_kernels.tiles import choose_tile, count_tiles, holds_row, rows_in_whole_rounds
+from hf_w8a8_kernels.tiles import choose_streaming_tile, choose_tile, count_tiles, holds_row, rows_in_whole_rounds
 
 # Rows and columns are 32-bit in the kernels (addresses are 64-bit), with room for a last, partial tile.
 MAX_ROWS = 2**30
@@ -72,15 +72,16 @@ def plan_gemm(
         raise ValueError(f"The INT8 GEMM takes at most {MAX_ROWS} rows and columns, not {M} x {N}.")
     operands = Operands(K, dtype, bias_dtype, len(widths), has_addend, aligned, N % 16 == 0)
     operands = operands._replace(factor_dtype=factor_dtype, one_scale=one_scale, relu=relu, row=row)
+    for_a_row = row and choose_streaming_tile(gpu, M, N, K, rounds=True)
     if gate and N >= 128:
-        tile = choose_tile(gpu, M, N + -N % 128, K, aligned, gated=True)
+        tile = for_a_row or choose_tile(gpu, M, N + -N % 128, K, aligned, gated=True)
         if tile.can_gate:
             gated = operands._replace(
                 even_n=True, gate=gate, half=N // 2, factor_dtype=torch.float32 if divides else None
             )
             return plan_with_tile(gpu, tile, M, widths, gated)
     whole_boxes = all(width % 64 == 0 for width in widths[:-1])
-    tile = choose_tile(gpu, M, N, K, aligned, whole_boxes)
+    tile = for_a_row or choose_tile(gpu, M, N, K, aligned, whole_boxes)
     rows = rows_in_whole_rounds(gpu, tile, M, N, K)
     plan = plan_with_tile(gpu, tile, rows, widths, operands)
     if rows == M:

@@ -10,7 +10,7 @@ from hf_w8a8_kernels.gemm.portable import Operands
 from hf_w8a8_kernels.launch.program import Gpu, address_of, describe_gpu
 from hf_w8a8_kernels.operands import Quantized, Weights
 from hf_w8a8_kernels.quantize.in_cuda import rounding_fields
-from hf_w8a8_kernels.tiles import choose_streaming_tile, streams_experts
+from hf_w8a8_kernels.tiles import choose_experts_tile
 
 
 @functools.lru_cache(maxsize=256)
@@ -24,17 +24,15 @@ def _plan(
     bias_dtypes: tuple[torch.dtype | None, ...],
 ) -> list[Callable[..., None]] | None:
     (_, doubled, K), (_, N, middle) = of_up, of_down
-    if not (streams_experts(gpu, pairs, K) and (row := row_form(gpu, middle, dtype))):
+    tile, row = choose_experts_tile(gpu, pairs, max(K, middle)), row_form(gpu, middle, dtype)
+    if tile is None or row is None:
         return None
 
     from hf_w8a8_kernels.gemm.cuda import plan_in_cuda
 
     up = Operands(K, dtype, bias_dtypes[0], 1, False, True, True, gate, doubled // 2)
     down = Operands(middle, dtype, bias_dtypes[1], 1, False, True, True, row=row)
-    return [
-        plan_in_cuda(gpu, choose_streaming_tile(gpu, 1, pairs * width, each.K), 1, (width,), each, pairs)[1]
-        for width, each in ((doubled, up), (N, down))
-    ]
+    return [plan_in_cuda(gpu, tile, 1, (width,), each, pairs)[1] for width, each in ((doubled, up), (N, down))]
 
 
 def through_experts(
