@@ -139,7 +139,7 @@ def test_a_move_that_moves_nothing_keeps_the_graphs_and_the_bound_layers(kernel_
         ours.to(kernel_device).eval()(**inputs)
     ours.to(kernel_device).eval()
     assert graphs_of(ours).count("encoder") == 1 and fusion_of(ours.encoder.layer[0]).bindings
-    ours.half()
+    ours.to("meta")
     assert graphs_of(ours).count("encoder") == 0 and not fusion_of(ours.encoder.layer[0]).bindings
 
 
