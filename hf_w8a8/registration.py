@@ -132,4 +132,8 @@ def _let_own_code_run() -> None:
 def _go_around_saving() -> None:
     PreTrainedModel.save_pretrained = on_save.saving_by_layers(PreTrainedModel.save_pretrained)
     PreTrainedTokenizerBase.save_pretrained = on_save.without_our_config(PreTrainedTokenizerBase.save_pretrained)
+    if reason := private.why_missing(private.upload_modified_files):
+        log_once(f"push_to_hub writes no model card of ours: {reason}")
+    else:
+        PreTrainedModel._upload_modified_files = on_save.uploading_a_card(private.upload_modified_files)
     state_dicts.check_for_class(PreTrainedModel)

@@ -9,7 +9,7 @@ import typer
 from typer.core import TyperCommand
 
 from hf_w8a8_cli import __version__
-from hf_w8a8_cli.commands import Chat, Check, Quantize, Serve
+from hf_w8a8_cli.commands import Chat, Check, Eval, Quantize, Serve
 
 _PASS_THROUGH = {"allow_extra_args": True, "ignore_unknown_options": True}
 
@@ -61,7 +61,7 @@ def _command(options: type, **settings: Any) -> Callable[[Callable[[Any], None]]
 
         vars(parse)["__signature__"] = inspect.Signature(ordered)
         parse.__annotations__ = {field.name: field.annotation for field in ordered}
-        app.command(run.__name__, help=inspect.getdoc(options), **settings)(parse)
+        app.command(options.__name__.lower(), help=inspect.getdoc(options), **settings)(parse)
 
     return add
 
@@ -84,6 +84,13 @@ def check(given: Check) -> None:
 @_command(Chat, cls=_JsonCommand)
 def chat(given: Chat) -> None:
     from hf_w8a8_cli.chat.command import run
+
+    run(given)
+
+
+@_command(Eval, context_settings=_PASS_THROUGH, short_help="Run lm-evaluation-harness on a model in INT8.")
+def evaluate(given: Eval) -> None:
+    from hf_w8a8_cli.evaluate import run
 
     run(given)
 

@@ -52,13 +52,24 @@ class Quantize(ModelCommand):
 class Check(ModelCommand):
     """Compare a float language or embedding model with its INT8 version, on your text and this machine."""
 
-    text: Annotated[Path, Option(metavar="FILE", help="A few pages like those the model will see, or a data set.")]
+    text: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="A few pages like those the model will see, or a data set. By default, our own."),
+    ] = None
     text_column: TextColumn = None
     tokens: Annotated[int, Option(min=LEAST_TOKENS, max=MOST_TOKENS, help="How much of the text to use.")] = 4096
     window: Annotated[int, Option(min=LEAST_TOKENS, help="The tokens in one pass of the model.")] = 512
     plot: Annotated[Path, Option(metavar="FILE", help="A .png, .svg or .pdf.")] = Path("error-by-layer.png")
     no_plot: Annotated[bool, Option("--no-plot", help="Write no file.")] = False
     layers: Annotated[bool, Option(help="Estimate each layer's error, which takes a backward pass.")] = True
+    image: Annotated[
+        list[Path] | None, Option(metavar="FILE", help="A picture to compare the models on too. It may be repeated.")
+    ] = None
+    original: Annotated[
+        str | None,
+        Option(metavar="MODEL", help="The float model, where MODEL is a checkpoint that is already in INT8."),
+    ] = None
+    to_card: Annotated[bool, Option("--to-card", help="Put the figures into that checkpoint's README.md.")] = False
 
 
 @dataclass(kw_only=True)
@@ -78,6 +89,18 @@ class Chat(ModelCommand):
         float | None, Option(min=0, help="0 takes the likeliest token. The default is the model's.")
     ] = None
     seed: Annotated[int | None, Option(min=0, max=2**63 - 1, help="Makes sampling repeatable.")] = None
+    int8_kv_cache: Int8KvCache = False
+
+
+@dataclass
+class Eval(ModelCommand):
+    """Run lm-evaluation-harness on a model in INT8. A float checkpoint is quantized as it loads.
+
+    MODEL comes first. All other options, such as --tasks and --batch_size, go to `lm_eval`, whose --help lists them.
+    """
+
+    context: Context
+    _: KW_ONLY
     int8_kv_cache: Int8KvCache = False
 
 

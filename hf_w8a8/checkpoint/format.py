@@ -8,9 +8,10 @@ from hf_w8a8.checkpoint.compressed_tensors import METHOD
 
 FORMAT_VERSION = 4
 MARKER = "hf_w8a8"
+INSTALL = "pip install hf-w8a8"
 
 # The stock loader validates this field against a list, so it fails and prints the sentence.
-NEEDS_US = "import hf_w8a8 to load this model"
+NEEDS_US = f"import hf_w8a8 to load this model ({INSTALL})"
 # The engines do not read that field. Both validate this one, which we never read.
 _STOPS_ALL = {"actorder": f"{NEEDS_US}, or write it for this engine with hf_w8a8.export"}
 # SGLang alone fails on these: it takes the first for a string under any `--quantization`, and the second for a dict.
@@ -34,6 +35,11 @@ class Layout:
 
 def is_ours(entry: Mapping[str, Any]) -> bool:
     return MARKER in entry
+
+
+def needs_us(entry: Mapping[str, Any]) -> bool:
+    """The first releases wrote the sentence without its brackets."""
+    return str(entry.get("quantization_status")).startswith(NEEDS_US.partition(" (")[0])
 
 
 def is_imported(entry: Mapping[str, Any]) -> bool:

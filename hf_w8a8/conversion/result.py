@@ -1,4 +1,4 @@
-"""What a conversion made. The command prints it, and the model card shows part of it."""
+"""What a conversion made. The command prints it."""
 
 from dataclasses import dataclass
 from pathlib import Path

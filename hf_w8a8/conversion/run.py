@@ -2,6 +2,7 @@
 
 import copy
 import os
+import shutil
 import warnings
 from pathlib import Path
 
@@ -13,7 +14,6 @@ from hf_w8a8.checkpoint.float_weights import in_files
 from hf_w8a8.checkpoint.staging import staged_folder
 from hf_w8a8.config import W8A8Config
 from hf_w8a8.conversion import pushing
-from hf_w8a8.conversion.card import BASE_CARD_NAME, write_card
 from hf_w8a8.conversion.companions import copy_companions
 from hf_w8a8.conversion.offloaded import calibrate_from_files
 from hf_w8a8.conversion.result import EXPORTED, OURS, Converted
@@ -22,10 +22,13 @@ from hf_w8a8.conversion.skeleton import empty_model
 from hf_w8a8.conversion.source import Source
 from hf_w8a8.conversion.weights import WeightStream
 from hf_w8a8.quantizer import saving, to_compressed_tensors
+from hf_w8a8.quantizer.card import CARD_NAME, Origin, card_of
 from hf_w8a8.quantizer.hf_quantizer import W8A8Quantizer
 from hf_w8a8.quantizer.summary import summary
 
 LARGEST_DEFAULT_SHARD = 2 * 10**9
+
+BASE_CARD_NAME = "BASE_MODEL_CARD.md"
 
 
 def convert(
@@ -103,12 +106,22 @@ def convert(
             unused_tensors=unused,
         )
         block_floats.warn_if_larger(source.entry, result.bytes_before, result.bytes_after)
-        write_card(folder, source, model, result, location=repository or output.name)
-        result.copied_files += [BASE_CARD_NAME] * (folder / BASE_CARD_NAME).exists()
+        _write_card(folder, source, model, result, repository or output.name)
         _write_configs(folder, source, model, export)
     if repository:
         result.url = pushing.push(output, repository)
     return result
+
+
+def _write_card(folder: Path, source: Source, model: PreTrainedModel, result: Converted, location: str) -> None:
+    name, remark = source.repository or source.folder.resolve().name, ""
+    origin = Origin(name, source.repository, source.commit, source.folder / CARD_NAME)
+    if (source.folder / CARD_NAME).is_file():
+        shutil.copyfile(source.folder / CARD_NAME, folder / BASE_CARD_NAME)
+        result.copied_files.append(BASE_CARD_NAME)
+        remark = f" Its own card is [{BASE_CARD_NAME}]({BASE_CARD_NAME})."
+    is_export, stored_bytes = result.format == EXPORTED, (result.bytes_before, result.bytes_after)
+    card_of(model, result.settings, origin, folder, location, is_export, stored_bytes, remark).save(folder / CARD_NAME)
 
 
 def _check_export_without_calibration(model: PreTrainedModel, config: W8A8Config) -> None:

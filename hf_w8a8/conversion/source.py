@@ -16,9 +16,8 @@ from hf_w8a8.checkpoint.format import is_ours
 from hf_w8a8.checkpoint.headers import read_headers, read_tensors
 from hf_w8a8.checkpoint.hub import Checkpoint
 from hf_w8a8.conversion import companions
+from hf_w8a8.quantizer.card import CARD_NAME
 from hf_w8a8.selection.rules import PUBLISHED_OPT
-
-CARD_NAME = "README.md"
 
 
 class Source:

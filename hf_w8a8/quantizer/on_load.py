@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from hf_w8a8.checkpoint import block_floats, compressed_tensors
-from hf_w8a8.checkpoint.format import NEEDS_US, is_imported, is_ours
+from hf_w8a8.checkpoint.format import is_imported, is_ours, needs_us
 from hf_w8a8.checkpoint.headers import refuse_other_method
 from hf_w8a8.checkpoint.identity import entry_beside
 from hf_w8a8.checkpoint.key_mapping import match_to_model
@@ -55,7 +55,7 @@ def _check_files_first(quantizer: Any) -> None:
     def preprocess_model(*args: Any, **kwargs: Any) -> Any:
         del quantizer.preprocess_model
         entry = entry_beside(files[0]) if (files := kwargs.get("checkpoint_files")) else {}
-        if entry.get("quantization_status") == NEEDS_US or compressed_tensors.is_misread_by_transformers(entry):
+        if needs_us(entry) or compressed_tensors.is_misread_by_transformers(entry):
             raise ValueError("The config is of another checkpoint than these INT8 weights. Read it from their folder.")
         return quantizer.preprocess_model(*args, **kwargs)
 

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from torch import distributed
 from transformers import PreTrainedModel
 
 from hf_w8a8.checkpoint import identity
@@ -21,7 +22,7 @@ from hf_w8a8.integrations.disk_offload import files_in_use
 from hf_w8a8.layers import lm_head
 from hf_w8a8.layers.experts import stack_names
 from hf_w8a8.layers.linear import is_linear
-from hf_w8a8.quantizer import saving
+from hf_w8a8.quantizer import card, saving
 from hf_w8a8.quantizer.hf_quantizer import W8A8Quantizer
 from hf_w8a8.selection import rules
 
@@ -39,9 +40,30 @@ def saving_by_layers(stock: Callable[..., Any]) -> Callable[..., Any]:
             raise ValueError(f"This model reads its offloaded layers from {folder}. Save it to another folder.")
         replacing = _without_the_older_save(single) if is_int8 or _holds_ours(single) else contextlib.nullcontext()
         with described(self, given.get("state_dict")), replacing:
-            return stock(self, *args, **kwargs)
+            result = stock(self, *args, **kwargs)
+        is_main = given.get("is_main_process", True) and not _is_a_later_rank()
+        if is_int8 and is_main and folder.is_dir():
+            offer_card(self, folder, folder.resolve().name)
+        return result
 
     return save_pretrained
+
+
+def uploading_a_card(stock: Callable[..., Any]) -> Callable[..., Any]:
+    """Just before, transformers has put the repository's card into the folder, or else a blank form."""
+
+    @functools.wraps(stock)
+    def upload(self: PreTrainedModel, working_dir: str, repo_id: str, *args: Any, **kwargs: Any) -> Any:
+        if rules.int8_modules(self) and not getattr(self, "_hf_peft_config_loaded", False):
+            offer_card(self, Path(working_dir), repo_id)
+        return stock(self, working_dir, repo_id, *args, **kwargs)
+
+    return upload
+
+
+def offer_card(model: PreTrainedModel, folder: Path, location: str, is_export: bool = False) -> None:
+    settings = _options_of(model)._options()
+    card.offer(card.card_of(model, settings, card.Origin.of(model), folder, location, is_export), folder)
 
 
 class _Saver(W8A8Quantizer):
@@ -84,6 +106,10 @@ def described(model: PreTrainedModel, state_dict: Any = None, for_export: bool =
             table.pop(key, None)
         for table, key, value in before:
             table[key] = value
+
+
+def _is_a_later_rank() -> bool:
+    return distributed.is_available() and distributed.is_initialized() and distributed.get_rank() > 0
 
 
 def _is_ours(value: object) -> bool:

@@ -3,8 +3,9 @@
 import math
 import re
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
+from typing import Any
 
 import torch
 from torch import nn
@@ -92,14 +93,18 @@ def summary(model: nn.Module) -> Summary:
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"summary() takes a model, not {type(model).__name__}.")
+    paths: dict[str, Any] = describe(model)
+    return replace(sizes_of(model), smoothing=_smoothing(model), **paths)
+
+
+def sizes_of(model: nn.Module) -> Summary:
+    """The layers and the bytes alone."""
     float_size = next((p.element_size() for p in model.parameters() if p.is_floating_point()), 4)
     layers = [_summarize(name, layer, float_size) for name, layer in linear_layers(model).items()]
     layers += (_summarize_stack(model, name, float_size) for name in stacked_experts(model))
     total = _bytes(model)
     saved = sum(layer.bytes_before - layer.bytes_after for layer in layers)
-    return Summary(
-        type(model).__name__, tuple(layers), total + saved, total, smoothing=_smoothing(model), **describe(model)
-    )
+    return Summary(type(model).__name__, tuple(layers), total + saved, total)
 
 
 def record_reasons(model: nn.Module, reasons: dict[str, str]) -> None:

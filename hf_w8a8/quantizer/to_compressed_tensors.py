@@ -24,7 +24,7 @@ from hf_w8a8.layers.partial_lora import PartialLora
 from hf_w8a8.layers.state_dicts import rotation_of
 from hf_w8a8.quantizer import saving
 from hf_w8a8.quantizer.hf_quantizer import W8A8Quantizer
-from hf_w8a8.quantizer.on_save import described
+from hf_w8a8.quantizer.on_save import described, offer_card
 from hf_w8a8.selection import rules
 
 # Sibling layers that vLLM joins into one.
@@ -81,6 +81,7 @@ def export(model: PreTrainedModel, path: str | os.PathLike[str], *, tokenizer: A
         if tokenizer is not None:
             tokenizer.save_pretrained(folder)
         write_config(model, folder)
+        offer_card(model, folder, Path(path).name, is_export=True)
         code = (getattr(model.config, "auto_map", None) or {}).get("AutoConfig", "--")
         if "--" not in code and not (folder / f"{code.partition('.')[0]}.py").exists():  # "--" names a repository
             warnings.warn(

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import os
+import re
 import sys
 from collections.abc import Generator, Iterator
 from pathlib import Path
@@ -48,7 +49,12 @@ def run(given: Chat) -> None:
                     conversation.turns, pictures = [], []
                 elif line.lower() in ("/exit", "/quit"):
                     break
+                elif re.fullmatch(r"/\w+", command):
+                    raise ValueError(
+                        f"{command} is no command, or takes nothing after it. {COMMANDS} To send it, write /{command}."
+                    )
                 elif line:
+                    line = line[1:] if re.fullmatch(r"//\w+", command) else line
                     _print_answer(output, line, conversation.ask(loaded, Turn(line, pictures), generation))
                     pictures = []
 

@@ -38,7 +38,9 @@ def passages_of(source: inputs.Checkpoint, text: str, most: int, width: int) -> 
     return passages
 
 
-def measure(source: inputs.Checkpoint, config: W8A8Config, passages: list[str], **placement: Any) -> dict[str, Any]:
+def measure(
+    source: inputs.Checkpoint, int8: W8A8Config | inputs.Checkpoint, passages: list[str], **placement: Any
+) -> dict[str, Any]:
     """Holds one model at a time."""
     if importlib.util.find_spec("sentence_transformers") is None:
         raise ImportError(
@@ -48,11 +50,13 @@ def measure(source: inputs.Checkpoint, config: W8A8Config, passages: list[str], 
 
     result: dict[str, Any] = {"passages": len(passages)}
     embeddings = {}
-    for column, options in {"float": {}, "int8": {"quantization_config": config}}.items():
+    quantized = (source, {"quantization_config": int8}) if isinstance(int8, W8A8Config) else (int8, {})
+    loads: dict[str, tuple[inputs.Checkpoint, dict[str, Any]]] = {"float": (source, {}), "int8": quantized}
+    for column, (checkpoint, options) in loads.items():
         gc.collect()  # models have cycles, which would keep the last one in memory
         device = None if placement["device_map"] == "auto" else placement["device_map"]
         options |= {"dtype": placement["dtype"]}
-        model = SentenceTransformer(source.name, device=device, model_kwargs=options, **source.hub)
+        model = SentenceTransformer(checkpoint.name, device=device, model_kwargs=options, **checkpoint.hub)
         embeddings[column] = F.normalize(_encode(model, passages).double())
         if not embeddings["float"].isfinite().all():
             raise ValueError("The float model's embeddings are not finite. Use bfloat16 or float32.")
@@ -70,6 +74,8 @@ def _agreement(actual: torch.Tensor, expected: torch.Tensor) -> dict[str, float]
     cosines, same = (actual * expected).sum(-1), _nearest(actual) == _nearest(expected)
     return {
         "mean_cosine": cosines.mean().item(),
+        "mean_cosine_error": cosines.std().item() / len(cosines) ** 0.5,
+        "nearest_agreement_error": same.double().std().item() / len(same) ** 0.5,
         "worst_cosine": cosines.min().item(),
         "nearest_agreement": same.double().mean().item(),
     }

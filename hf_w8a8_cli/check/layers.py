@@ -24,7 +24,8 @@ from hf_w8a8.config import W8A8Config
 from hf_w8a8.layers import experts
 from hf_w8a8.layers.linear import as_rows
 from hf_w8a8.selection import rules
-from hf_w8a8_cli.check.predictions import logits_of
+from hf_w8a8_cli.check.predictions import Sample, logits_of
+from hf_w8a8_cli.check.verdict import Estimate
 
 # A layer is worth its float bytes if it causes this share of the divergence, and this many times its share of weights.
 LEAST_SHARE, LEAST_RATIO = 0.03, 5
@@ -35,6 +36,7 @@ class LayerError:
     name: str
     kl: float  # nats for a token, were this layer alone INT8
     weights: int
+    kl_error: float
 
 
 def layer_errors(model: Any, config: W8A8Config, windows: Iterable[torch.Tensor]) -> list[LayerError]:
@@ -62,6 +64,7 @@ def layer_errors(model: Any, config: W8A8Config, windows: Iterable[torch.Tensor]
         return output + probes[-1][1] * error.to(output)
 
     sums: dict[str, float] = defaultdict(float)
+    squares: dict[str, float] = defaultdict(float)
     tokens, generator = 0, torch.Generator().manual_seed(0)
     with contextlib.ExitStack() as stack, torch.enable_grad():
         for name, layer in layers.items():
@@ -70,21 +73,30 @@ def layer_errors(model: Any, config: W8A8Config, windows: Iterable[torch.Tensor]
             stack.callback(parameter.requires_grad_, parameter.requires_grad)
             parameter.requires_grad_(False)
         for window in windows:
-            surprise = _surprise_at_own_samples(logits_of(model, window)[0], generator)
+            surprise = _surprise_at_own_samples(logits_of(model, Sample(window))[0], generator)
             gradients = torch.autograd.grad(surprise, [probe for _, probe in probes], materialize_grads=True)
             for (name, _), gradient in zip(probes, gradients, strict=True):
-                sums[name] += gradient.float().square().sum().item() / 2
+                terms = gradient.cpu().double().square() / 2
+                sums[name] += terms.sum().item()
+                squares[name] += terms.square().sum().item()
             tokens += len(window)
             probes.clear()
-    return [LayerError(name, sum_ / tokens, _weights(layers[name])) for name, sum_ in sums.items()]
+    return [
+        LayerError(name, sum_ / tokens, _weights(layers[name]), squares[name] ** 0.5 / tokens)
+        for name, sum_ in sums.items()
+    ]
 
 
 def worth_leaving_in_float(errors: list[LayerError]) -> list[str]:
-    """The worst first."""
+    """The worst first. One that a few tokens alone have lifted over the bar is left out."""
     if overflowing := [error.name for error in errors if not math.isfinite(error.kl)]:
         raise ValueError(f"The gradient at {overflowing[-1]} is not finite. Use bfloat16 or float32.")
     kl, weights = sum(error.kl for error in errors), sum(error.weights for error in errors)
-    chosen = (error for error in errors if error.kl > kl * max(LEAST_SHARE, LEAST_RATIO * error.weights / weights))
+    chosen = (
+        error
+        for error in errors
+        if Estimate(error.kl, error.kl_error).bounds[0] > kl * max(LEAST_SHARE, LEAST_RATIO * error.weights / weights)
+    )
     return [error.name for error in sorted(chosen, key=lambda error: -error.kl)]
 
 

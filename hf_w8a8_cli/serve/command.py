@@ -24,6 +24,11 @@ def run(given: commands.Serve) -> None:
                 raise ImportError("Serving needs more packages. Install them with: pip install 'hf-w8a8[serve]'")
             from hf_w8a8_cli.serve.loader import quantizing
 
+            ignored = (
+                "response_format and logprobs"
+                + ", and with continuous batching stop" * theirs.params["continuous_batching"]
+            )
+            print(f"Note: transformers' server ignores a request's {ignored}.")
             with quantizing(config):
                 command.invoke(theirs)
 

@@ -145,6 +145,7 @@ print(torch.equal(models.run(AutoModelForCausalLM.from_pretrained("team/model"))
         assert python("-c", code, float_folder("llama"), **isolated, **online).strip() == "True"
     assert {"README.md", "config.json", "model.safetensors.index.json"} < server.files.keys()
     assert b'"hf_w8a8"' in server.files["config.json"]
+    assert b"from_pretrained('team/model'" in server.files["README.md"]
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from hf_w8a8 import W8A8Config
 from hf_w8a8_cli.chat import command as chat_command
 from hf_w8a8_cli.commands import Chat
-from tests.support import commands, internlm, internvl, models
+from tests.support import commands, internlm, internvl
 from tests.support.commands import answer, error_of, invoke, results
 
 SHORT = ("--max-new-tokens", 8, "--temperature", 0, "--device", "cpu")
@@ -26,6 +26,11 @@ def test_a_conversation(folder, int8, device):
     assert first == answer(model, "system w9 user w1 w2 assistant")
     assert second == answer(model, f"system w9 user w1 w2 assistant {first} user w3 assistant")
     assert anew == answer(model, "system w9 user w3 assistant") != second
+
+
+def test_an_unknown_command_is_not_sent_and_a_second_slash_sends_it(folder, int8):
+    assert "/claer is no command" in error_of("chat", folder, *SHORT, input="/claer\n")
+    assert answers(folder, "//claer\n") == [answer(int8(), "user /claer assistant")]
 
 
 def test_stdout_holds_the_answers_alone(folder, int8):
@@ -52,13 +57,7 @@ def photos(tmp_path):
 
 
 def test_images_through_a_processor(photos, tmp_path):
-    config = models.llava()
-    config.text_config.initializer_range = 0.2
-    t.AutoModelForImageTextToText.from_config(config).save_pretrained(folder := tmp_path / "llava")
-    images = t.CLIPImageProcessorPil(size={"shortest_edge": 32}, crop_size=32)
-    patches = {"patch_size": 8, "num_additional_image_tokens": 1, "vision_feature_select_strategy": "default"}
-    processor = t.LlavaProcessor(images, commands.tokenizer(), chat_template=commands.TEMPLATE, **patches)
-    processor.save_pretrained(folder)
+    processor = commands.llava(folder := tmp_path / "llava")
     model = t.AutoModelForImageTextToText.from_pretrained(folder, quantization_config=W8A8Config())
 
     def expected(prompt, *seeds):

@@ -1,16 +1,21 @@
 """`hf-w8a8 check` against the two models side by side, in float64."""
 
 import copy
+import math
 import random
 import shlex
+import statistics
 from xml.etree import ElementTree
 
 import pytest
 import torch
+import transformers
 from PIL import Image
 
 from hf_w8a8 import W8A8Config, quantize
+from hf_w8a8_cli.check import pictures
 from hf_w8a8_cli.check.layers import layer_errors
+from hf_w8a8_cli.check.verdict import Estimate, estimate, verdict
 from tests.support import commands, internlm, models
 from tests.support.commands import error_of, invoke, results
 
@@ -94,6 +99,9 @@ def with_an_outlier(tmp_path):
 
 
 def test_the_harmful_layer_is_named_and_the_advice_works(with_an_outlier, tmp_path):
+    short = invoke("check", with_an_outlier, "--text", "text.txt", "--no-smooth", "--no-plot").stdout
+    assert "150 tokens are too few" in short and "down_proj" not in short and "mixed" not in short
+    (tmp_path / "text.txt").write_text(" ".join(random.Random(0).choices(commands.WORDS[6:-1], k=1024)))
     done = invoke(
         "check", with_an_outlier, "--text", "text.txt", "--device", "CPU", "--plot", "Errors.SVG", "--no-smooth"
     )
@@ -104,6 +112,7 @@ def test_the_harmful_layer_is_named_and_the_advice_works(with_an_outlier, tmp_pa
 
     first, second = check(with_an_outlier, "--no-smooth"), check(with_an_outlier, *advice, "--no-layers", "--no-smooth")
     assert second["int8"]["kl"] == first["mixed"]["kl"] < first["int8"]["kl"] / 10
+    assert first["verdict"] == "a clear loss" != second["verdict"]
     assert Image.open(first["plot"]).format == "PNG" and (second["layers"], second["plot"]) == ([], None)
 
 
@@ -116,6 +125,50 @@ def test_the_layers_errors_are_those_of_the_smoothed_model(with_an_outlier):
 def test_a_model_with_a_tower_is_checked_on_its_language_model(tmp_path):
     result = check(commands.saved(models.build("llava"), tmp_path / "float"), "--tokens", 50)
     assert result["tokens"] == 50 and len(result["layers"]) == 14 and 0 < result["int8"]["kl"] < 1e-3
+
+
+def test_the_error_bar_is_the_spread_between_texts():
+    """Tokens of one block are alike here, so an error from single tokens would be far too small."""
+    draw, found = random.Random(0), []
+    for _ in range(400):
+        counts = [draw.randint(30, 64) for _ in range(16)]
+        found.append(estimate([count * draw.gauss(1, 0.5) for count in counts], counts))
+    assert statistics.mean(each.error for each in found) == pytest.approx(
+        statistics.stdev(each.mean for each in found), rel=0.15
+    )
+
+
+@pytest.mark.parametrize(
+    ("kl", "error", "words"),
+    [
+        (0.002, 1e-4, "nearly lossless"),
+        (0.004, 0.001, "between nearly lossless and a small"),
+        (math.nan, math.nan, "broken"),
+    ],
+)
+def test_a_verdict_says_no_more_than_the_error_allows(kl, error, words):
+    assert verdict(Estimate(kl, error), 4096).startswith(words)
+
+
+def test_without_a_text_ours_is_long_enough_for_a_verdict(folder):
+    (result,) = results("check", folder, "--no-layers", "--device", "cpu")
+    assert result["tokens"] >= 1024 and result["text"] is None and "too few" not in result["verdict"]
+
+
+def test_a_saved_checkpoint_is_compared_with_its_original_and_gets_the_figures_in_its_card(folder, int8, tmp_path):
+    saved = commands.saved(int8(rotate=False), tmp_path / "int8")
+    result = check(saved, "--original", folder, "--to-card")
+    assert result["int8"]["kl"] == check(folder, "--no-rotate", "--no-layers")["int8"]["kl"]
+    assert f"| KL from float, nats | 0 | {result['int8']['kl']:.3g} +/- " in (saved / "README.md").read_text()
+    for arguments, message in [
+        ([folder, "--original", folder], "must be a checkpoint in INT8"),
+        ([saved, "--original", saved], "already quantized"),
+        ([saved, "--original", folder, "--no-rotate"], "as it is"),
+        ([saved, "--original", commands.saved(commands.chat_model(vocab_size=99), tmp_path / "other")], "other tokens"),
+        ([folder, "--to-card"], "--to-card needs"),
+        ([folder, "--image", "absent.png"], "--image is for"),
+    ]:
+        assert message in error_of("check", *arguments)
 
 
 def test_a_stand_in(tmp_path):
@@ -183,3 +236,21 @@ def test_a_mistyped_folder_is_not_blamed_on_the_network(monkeypatch):
 def test_a_usage_error_is_json_too(folder):
     done = invoke("check", folder, "--text", "text.txt", "--tokens", "3", "--json")
     assert done.exit_code == 2 and done.stdout.startswith('{"error": ') and "--tokens" in done.stdout
+
+
+@torch.no_grad()
+def test_pictures_are_compared_along_the_float_models_description(folder, tmp_path):
+    processor = commands.llava(tmp_path / "llava")
+    internlm.photo().save("photo.png")
+    result = check(tmp_path / "llava", "--image", "photo.png", "--no-layers")
+    load = transformers.AutoModelForImageTextToText.from_pretrained
+    original, model = load(tmp_path / "llava"), load(tmp_path / "llava", quantization_config=W8A8Config())
+    prompt = processor(text=f"user <image> {pictures.QUESTION} assistant", images=internlm.photo(), return_tensors="pt")
+    ids = original.generate(**prompt, max_new_tokens=pictures.ANSWER_TOKENS, min_new_tokens=2, do_sample=False)
+    expected, actual = (
+        each(ids, pixel_values=prompt.pixel_values).logits[0, prompt.input_ids.shape[1] - 1 :].double().log_softmax(-1)
+        for each in (original, model)
+    )
+    kl = (expected.exp() * (expected - actual)).sum(-1).mean().item()
+    assert result["pictures"] == 1 and result["int8"]["picture_kl"] == pytest.approx(kl, rel=0.01) and kl > 0
+    assert "models of images and text" in error_of("check", folder, "--image", "photo.png")

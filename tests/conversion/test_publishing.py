@@ -91,7 +91,7 @@ def test_the_card_is_true_and_its_example_runs(source_of, tmp_path, monkeypatch)
     assert "| 0.3 MiB | 0.1 MiB |" in card.text and "14 of 15" in card.text
     assert (tmp_path / "out" / "BASE_MODEL_CARD.md").read_bytes() == BASE_CARD.encode()
     monkeypatch.chdir(tmp_path)
-    exec("\n".join(block.content for block in blocks_of(card) if block.type == "fence"), names := {})
+    exec("\n".join(block.content for block in blocks_of(card) if block.info == "python"), names := {})
     assert (names["rotate"], names["kv_cache"], len(models.int8_layers(names["model"]))) == (False, "int8", 14)
 
 
@@ -101,7 +101,7 @@ def test_the_users_text_stays_text_in_the_card(source_of, tmp_path):
     quantize(source, tmp_path / f"{text}2", "--keep-float", text)
     blocks = blocks_of(ModelCard.load(tmp_path / f"{text}2" / "README.md"))
     assert not any("<b>" in block.content for block in blocks if block.type != "fence")
-    code = ast.parse("\n".join(block.content for block in blocks if block.type == "fence"))
+    code = ast.parse("\n".join(block.content for block in blocks if block.info == "python"))
     strings = [node.value for node in ast.walk(code) if isinstance(node, ast.Constant)]
     assert strings.count(text) == 2 and f"{text}2" in strings
 

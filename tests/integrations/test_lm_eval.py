@@ -27,16 +27,16 @@ TASKS = {
 }
 # The command of docs/serving.md on a saved model, and then the Python interface on one that is quantized on load.
 RUNS = """
-import hf_w8a8, json, sys, transformers, lm_eval.__main__
+import hf_w8a8, json, sys, transformers, lm_eval
+from hf_w8a8_cli.app import app
 from lm_eval.models.huggingface import HFLM
 from lm_eval.tasks import TaskManager
 
 root = sys.argv[1]
 # Indexing the thousands of built-in tasks would take most of the time.
 TaskManager.__init__.__defaults__ = tuple(False if item is True else item for item in TaskManager.__init__.__defaults__)
-sys.argv[1:] = ["--model=hf", f"--model_args=pretrained={root}/int8", "--tasks=choose,write", "--device=cpu"]
-sys.argv += [f"--include_path={root}/tasks", "--batch_size=2", "--log_samples", f"--output_path={root}/results"]
-lm_eval.__main__.cli_evaluate()
+options = [f"--include_path={root}/tasks", "--batch_size", "2", "--log_samples", f"--output_path={root}/results"]
+app(["eval", f"{root}/int8", "--tasks=choose,write", "--device=cpu", *options], standalone_mode=False)
 
 model = transformers.AutoModelForCausalLM.from_pretrained(f"{root}/float", quantization_config=hf_w8a8.W8A8Config())
 tasks = TaskManager(include_path=f"{root}/tasks")

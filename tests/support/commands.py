@@ -9,6 +9,7 @@ from typer.testing import CliRunner
 
 from hf_w8a8_cli.app import app
 from tests.support.models import DECODER
+from tests.support.models import llava as llava_config
 
 WORDS = ["<pad>", "<s>", "</s>", "system", "user", "assistant", *(f"w{number}" for number in range(89)), "<image>"]
 TEMPLATE = (
@@ -68,3 +69,15 @@ def answer(model, prompt, new_tokens=8):
     inputs = words(prompt, return_tensors="pt").to(model.device)
     ids = model.generate(**inputs, max_new_tokens=new_tokens, do_sample=False)[0, inputs.input_ids.shape[1] :]
     return words.decode(ids, skip_special_tokens=True)
+
+
+def llava(folder):
+    """Saves a model of images and text. Returns its processor."""
+    config = llava_config()
+    config.text_config.initializer_range = 0.2
+    t.AutoModelForImageTextToText.from_config(config).save_pretrained(folder)
+    images = t.CLIPImageProcessorPil(size={"shortest_edge": 32}, crop_size=32)
+    patches = {"patch_size": 8, "num_additional_image_tokens": 1, "vision_feature_select_strategy": "default"}
+    processor = t.LlavaProcessor(images, tokenizer(), chat_template=TEMPLATE, **patches)
+    processor.save_pretrained(folder)
+    return processor
