@@ -58,7 +58,14 @@ def test_an_embedder_follows_its_float_model_and_survives_saving(embedder, devic
     assert hf_w8a8.summary(ours).fusion == "2 of 2"
     ours.save(str(tmp_path))
     assert torch.equal(encoded(st.SentenceTransformer(str(tmp_path), device=device)), encoded(ours))
-    assert device == "cpu" or re.match(r"\d+ captured", hf_w8a8.summary(ours).text_graphs)
+
+
+def test_queries_replay_one_graph(embedder, kernel_device, monkeypatch):
+    ours = in_int8(st.SentenceTransformer, embedder, device=kernel_device)
+    first, second = (ours.encode("ba ce di", convert_to_tensor=True) for _ in range(2))
+    monkeypatch.setattr("hf_w8a8.graphs.cache.GraphCache._walk", pytest.fail)  # the library moves the model each time
+    assert torch.equal(ours.encode("ba ce di", convert_to_tensor=True), first) and torch.equal(second, first)
+    assert hf_w8a8.summary(ours).text_graphs == "1 captured"
 
 
 def test_a_reranker_follows_its_float_model(device, tmp_path):

@@ -95,7 +95,8 @@ def test_the_towers_graph_follows_changes(pair):
     assert_encode_alike(ours, plain)
     assert len(graphs_of(towers[0]).captured) == 1
     assert not graphs_of(copy.deepcopy(towers[0])).captured
-    assert not graphs_of(ours.cpu().vit.vision_tower.vision_model).captured
+    assert graphs_of(ours.to(ours.device).vit.vision_tower.vision_model).captured
+    assert not graphs_of(ours.to("meta").vit.vision_tower.vision_model).captured
 
 
 def test_where_the_tower_has_no_graph(pair, monkeypatch):
