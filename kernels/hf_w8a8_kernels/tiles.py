@@ -1,6 +1,6 @@
 """Which kernel and tile serve a shape: pure functions, so nothing is tuned at run time.
 
-The Hopper numbers were measured on an H100. The others are sized to fit their architecture's shared memory.
+The rule's numbers were fitted on Hopper GPUs, also while they imitated sm_80.
 """
 
 import functools
