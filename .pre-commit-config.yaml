@@ -16,11 +16,11 @@ repos:
         name: mypy
         entry: mypy
         language: system
-        files: ^(hf_w8a8|hf_w8a8_cli|kernels)/
+        files: ^(hf_w8a8|hf_w8a8_cli|hf_w8a8_vllm|kernels)/
         pass_filenames: false
       - id: import-linter
         name: lint-imports
         entry: lint-imports
         language: system
-        files: ^(hf_w8a8|hf_w8a8_cli|kernels)/
+        files: ^(hf_w8a8|hf_w8a8_cli|hf_w8a8_vllm|kernels)/
         pass_filenames: false

@@ -14,7 +14,7 @@ from hf_w8a8.compat import releases
 from tests.support import interpreter, models, replay
 from tests.support.interpreter import INTERPRETED
 
-SLOW = ("real_weights", "install", "subprocess", "compile")  # the longest first
+SLOW = ("real_weights", "install", "subprocess", "compile", "vllm")  # the longest first
 # What leans on inner parts of transformers. CI runs it on every supported release, with the kernels interpreted.
 SENSITIVE = (
     "contract/test_transformers.py",

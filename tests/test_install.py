@@ -36,7 +36,7 @@ def run(*command, cwd, **environment):
 @pytest.fixture
 def source(tmp_path):
     source, leftovers = tmp_path / "source", shutil.ignore_patterns("*.so", "__pycache__")
-    for folder in ("hf_w8a8", "hf_w8a8_cli", "kernels"):
+    for folder in ("hf_w8a8", "hf_w8a8_cli", "hf_w8a8_vllm", "kernels"):
         shutil.copytree(ROOT / folder, source / folder, ignore=leftovers)
     for file in ("pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / file, source)
@@ -46,7 +46,7 @@ def source(tmp_path):
 def install_and_run(requirement, checkpoint, folder):
     site = folder / "site"
     run(sys.executable, "-m", "pip", "install", "--no-deps", "--target", site, requirement, cwd=folder)
-    sources = [(ROOT, "hf_w8a8"), (ROOT, "hf_w8a8_cli"), (ROOT / "kernels", "hf_w8a8_kernels")]
+    sources = [(ROOT, "hf_w8a8"), (ROOT, "hf_w8a8_cli"), (ROOT, "hf_w8a8_vllm"), (ROOT / "kernels", "hf_w8a8_kernels")]
     for kind in ("*.py", "*.cu", "*.cuh"):
         installed = {file.relative_to(site) for file in site.glob(f"hf_w8a8*/**/{kind}")}
         assert installed == {file.relative_to(base) for base, name in sources for file in (base / name).rglob(kind)}
