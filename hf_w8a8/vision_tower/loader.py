@@ -51,7 +51,7 @@ def load_vision_tower(
         checkpoint: A folder or a Hub id. Shards that hold none of the tower's tensors are not read or downloaded.
         quantization_config: Makes a float tower INT8. One that hf_w8a8 saved in INT8 needs none.
         stop_after: Load only this many layers, and no projector. `encode` then gives a row for each patch.
-        dtype, device_map, attn_implementation: As for `from_pretrained`.
+        dtype: As for `from_pretrained`, like `device_map` and `attn_implementation`.
         trust_remote_code: Has no effect, since a checkpoint's code is never run.
         hub_options: `revision`, `token`, `cache_dir`, `subfolder`, `local_files_only`, `force_download`, `proxies`.
     """

@@ -139,8 +139,14 @@ NARROW_ACCESSES = {
     "terms of the delta rule": 40,
     "norm of the delta rule": 33,
 }
-# These gather single words, such as each token's scales.
-WORD_ACCESSES = {"groups of experts": 64, "guesses on an INT8 cache": 48, "order of beams": 160, "sampling, out": 128}
+# These gather single words, such as each token's scales or each row's bits of a mask.
+WORD_ACCESSES = {
+    "groups of experts": 64,
+    "guesses on an INT8 cache": 52,
+    "order of beams": 160,
+    "sampling, out": 128,
+    "masked attention": 36,
+}
 
 
 @pytest.mark.parametrize("sm", [80, 90])

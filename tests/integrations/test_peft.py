@@ -172,7 +172,6 @@ def test_an_adapted_model_can_be_copied_and_pickled():
 REFUSED = {
     "pissa": lambda: config(init_lora_weights="pissa"),
     "pissa_niter_4": lambda: config(init_lora_weights="pissa_niter_4"),
-    "OLoRA": lambda: config(init_lora_weights="OLoRA"),
     "loftq": lambda: loftq(),
     "mica": lambda: config(init_lora_weights="mica"),
     "lora_ga": lambda: config(init_lora_weights="lora_ga"),
@@ -180,8 +179,6 @@ REFUSED = {
     "kasa_config": lambda: config(kasa_config=peft.KasaConfig()),
     "target_parameters": lambda: config(target_modules=["q_proj"], target_parameters=["up_proj.weight"]),
     "HRA": lambda: peft.HRAConfig(target_modules=["q_proj"]),
-    "IA3": lambda: peft.IA3Config(target_modules=["q_proj"], feedforward_modules=[]),
-    "ADALORA": lambda: peft.AdaLoraConfig(target_modules=["q_proj"], total_step=1),
 }
 
 
@@ -203,7 +200,7 @@ def test_what_needs_the_float_weight_is_refused_by_name_and_changes_nothing(name
     assert (tmp_path / "model.safetensors").exists()
 
     model.add_adapter(config(), "plain")
-    if name not in ("kasa_config", "ADALORA"):  # PEFT itself refuses those beside another adapter
+    if name != "kasa_config":  # PEFT itself refuses that beside another adapter
         with pytest.raises(NotImplementedError):
             model.add_adapter(REFUSED[name](), "other")
         assert list(model.peft_config) == ["plain"]
@@ -220,7 +217,7 @@ def test_a_layer_that_is_wrapped_by_hand_is_checked_too():
     layer = twins()[0].model.layers[0].mlp.up_proj
     with pytest.raises(NotImplementedError, match="pissa"):
         peft.tuners.lora.Linear(layer, "default", config(init_lora_weights="pissa"), r=2)
-    with pytest.raises(NotImplementedError, match="take LoRA adapters"):
+    with pytest.raises(NotImplementedError, match="take LoRA, "):
         peft.tuners.hra.HRALinear(layer, "default", peft.HRAConfig())
 
 

@@ -27,7 +27,7 @@ def disturb(model, adapter="default", seed=1, size=0.05):
     """The same random values for any model of one shape, as if the adapter had been trained."""
     generator = torch.Generator().manual_seed(seed)
     for name, parameter in sorted(model.named_parameters()):
-        if adapter in name.split("."):
+        if adapter in name.split(".") and "ranknum" not in name:  # AdaLoRA does not save that
             noise = size * torch.randn(parameter.shape, generator=generator).to(parameter)
             parameter.copy_(noise if "lora_A" in name or "lora_B" in name else parameter + noise)
     return model

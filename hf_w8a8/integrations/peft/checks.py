@@ -13,8 +13,8 @@ from hf_w8a8.layers.linear import KeepsScales, is_linear
 from hf_w8a8.layers.shard import SPLITS
 
 ON_FLOAT = "Merge the adapter into the float model, and quantize the result."
-# The others change the base weight, or need its gradient or its small singular values.
-_INITIALISERS = (True, False, "gaussian", "orthogonal", "eva", "nora")
+# The others need the float weight's gradient or its singular values.
+_INITIALISERS = (True, False, "gaussian", "orthogonal", "eva", "nora", "olora")
 
 
 def is_changed(module: nn.Module) -> bool:
@@ -39,7 +39,8 @@ def check_lora(config: Any, layer: nn.Module, name: str) -> None:
     if config.use_dora and is_offloaded(layer):
         raise NotImplementedError(f"{name} takes no DoRA adapter: it is offloaded. {ON_FLOAT}")
     initialiser = config.init_lora_weights
-    if (initialiser.lower() if isinstance(initialiser, str) else initialiser) not in _INITIALISERS:
+    kind = initialiser.lower() if isinstance(initialiser, str) else initialiser
+    if kind not in _INITIALISERS or (kind == "olora" and (is_offloaded(layer) or not is_linear(layer))):
         raise NotImplementedError(
             f"{name} takes no adapter with init_lora_weights={initialiser!r}, which needs the float weight. Save such "
             f"an adapter as plain LoRA (`path_initial_model_for_weight_conversion`), or: {ON_FLOAT}"
@@ -107,15 +108,16 @@ def check_unsmoothed(model: nn.Module, method: str) -> None:
 
 
 def check_merge(wrapper: Any, adapters: Iterable[str], name: str) -> None:
-    """For any LoRA layer."""
+    """For a layer of LoRA, or of one of `other_methods`."""
     layer = wrapper.get_base_layer()
     if is_changed(layer) and is_offloaded(layer):
         raise ValueError(f"Cannot merge into {name}, which is offloaded. Load the model without offload.")
-    for adapter in filter(wrapper.scaling.__contains__, adapters):
+    scalings, biases = vars(wrapper).get("scaling", {}), vars(wrapper).get("lora_bias", {})
+    for adapter in adapters:
         tensors = (tensor for key, tensor in wrapper.named_parameters() if adapter in key.split(".")[1:2])
-        if not (math.isfinite(wrapper.scaling[adapter]) and all(t.is_meta or t.isfinite().all() for t in tensors)):
+        if not (math.isfinite(scalings.get(adapter, 1)) and all(t.is_meta or t.isfinite().all() for t in tensors)):
             raise ValueError(f"Cannot merge the adapter {adapter!r}: it holds NaN or infinite values in {name}.")
-        if wrapper.lora_bias.get(adapter) and getattr(layer, "bias", None) is None:
+        if biases.get(adapter) and getattr(layer, "bias", None) is None:
             raise ValueError(f"Cannot merge the adapter {adapter!r}: it has `lora_bias`, and {name} has no bias.")
 
 

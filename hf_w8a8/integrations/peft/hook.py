@@ -1,14 +1,16 @@
 """Steps into PEFT's objects as they adopt a module of ours. PEFT has no registry for quantizers outside it."""
 
+import contextlib
 from typing import Any
 
 from torch import nn
 
 from hf_w8a8.compat.class_swap import mix_in
 from hf_w8a8.integrations.peft import checks as checks
-from hf_w8a8.integrations.peft import offloaded_adapters
+from hf_w8a8.integrations.peft import offloaded_adapters, other_methods
 from hf_w8a8.integrations.peft.expert_lora import Int8ExpertLora
 from hf_w8a8.integrations.peft.lora import Int8Lora
+from hf_w8a8.integrations.peft.merging import MergesReversibly
 from hf_w8a8.integrations.peft.offloaded_adapters import runs_on
 from hf_w8a8.integrations.peft.partial_lora import ShowsPartialLora
 from hf_w8a8.integrations.peft.trained_modules import TrainsInFloat, int8_layers, note_dtype
@@ -30,9 +32,13 @@ def guard_adapter(owner: Any, name: str, child: nn.Module | None) -> None:
         mix_in(owner, ShowsPartialLora)
     if name == "base_layer" and checks.is_changed(layer := _unwrapped(child)):
         of_experts = vars(owner).get("parameter_name") in getattr(layer, "stack_shapes", ())
-        if (kind.__module__, kind.__name__) != (_LORA_LAYERS, "ParamWrapper" if of_experts else "Linear"):
+        if (kind.__module__, kind.__name__) == (_LORA_LAYERS, "ParamWrapper" if of_experts else "Linear"):
+            mix_in(owner, Int8ExpertLora if of_experts else Int8Lora)
+        elif (kind.__module__, kind.__name__) in other_methods.LAYERS.values():
+            other_methods.check_layer(layer, kind.__module__, type(layer).__name__)
+            mix_in(owner, MergesReversibly)
+        else:
             _refuse_method(f"{kind.__module__}.{kind.__name__}", type(layer).__name__)
-        mix_in(owner, Int8ExpertLora if of_experts else Int8Lora)
     elif name == "original_module" and kind.__name__ == "ModulesToSaveWrapper":
         checks.check_trained_whole(child, type(child).__name__)
         if int8_layers(child):
@@ -70,10 +76,13 @@ class ChecksFirst:
             dtype = next(tensor.dtype for tensor in self.model.parameters() if tensor.is_floating_point())
             note_dtype(getattr(module, "original_module", module), dtype)
         if is_target and checks.is_changed(layer):
-            if config.peft_type != "LORA" or not is_linear(layer):
-                _refuse_method(config.peft_type.value, key)
-            checks.check_lora(config, layer, key)
-            if config.bias != "none":
+            if (method := config.peft_type.value) not in ("LORA", *other_methods.LAYERS) or not is_linear(layer):
+                _refuse_method(method, key)
+            if method == "LORA":
+                checks.check_lora(config, layer, key)
+            else:
+                other_methods.check_layer(layer, method, key)
+            if getattr(config, "bias", "none") != "none":
                 checks.check_bias(layer, key)
         return is_target
 
@@ -85,8 +94,10 @@ class ChecksFirst:
 
     def _enable_peft_forward_hooks(self: Any, *args: Any, **kwargs: Any) -> Any:
         """PEFT hands `adapter_names` on through a hook on each layer, which would rule out fusion and graphs."""
+        if (own := getattr(super(), "_enable_peft_forward_hooks", None)) is None:  # only LoRA's tuners have it
+            return contextlib.nullcontext()
         batch = _mixed_batch(self, kwargs)
-        return super()._enable_peft_forward_hooks(*args, **kwargs) if batch is None else mixing(batch)  # type: ignore[misc]
+        return own(*args, **kwargs) if batch is None else mixing(batch)
 
     def merge_adapter(self: Any, adapter_names: list[str] | None = None, *args: Any, **kwargs: Any) -> None:
         _check_merges(self.model, adapter_names)
@@ -122,12 +133,12 @@ def _unwrapped(module: Any) -> nn.Module:
 
 def _check_merges(model: nn.Module, adapters: list[str] | None) -> None:
     for name, module in model.named_modules():
-        if "lora_bias" in vars(module):
+        if "lora_bias" in vars(module) or isinstance(module, MergesReversibly):
             checks.check_merge(module, module.active_adapters if adapters is None else adapters, name)
 
 
 def _refuse_method(method: str, target: str) -> None:
     raise NotImplementedError(
-        f"INT8, smoothed and offloaded linear layers take LoRA adapters, so {method} cannot adapt {target}. "
+        f"INT8 linear layers take LoRA, AdaLoRA, IA3, OFT and VeRA, so {method} cannot adapt {target}. "
         f"{checks.ON_FLOAT}"
     )

@@ -3,16 +3,14 @@
 A plain adapter on an INT8 layer only calls it. For all that reads the weight, PEFT's own code is shown a float copy.
 """
 
-import copy
 from typing import Any
 
 import torch
 from torch import nn
 
-from hf_w8a8.compat.class_swap import original_class
 from hf_w8a8.integrations.peft.checks import check_lora
-from hf_w8a8.integrations.peft.float_weights import divisors_of, float_layer, updated_tensors
-from hf_w8a8.integrations.peft.merging import MergesReversibly, shallow_copy
+from hf_w8a8.integrations.peft.float_weights import divisors_of, exchange, float_layer
+from hf_w8a8.integrations.peft.merging import MergesReversibly
 from hf_w8a8.layers.adapters import LowRankWrapper, mixed_batch
 from hf_w8a8.layers.folds import Folds, folds_of
 from hf_w8a8_kernels.operands import LowRank
@@ -24,10 +22,13 @@ class Int8Lora(MergesReversibly, LowRankWrapper):
     def update_layer(self: Any, adapter_name: str, r: int, lora_alpha: int, config: Any, **kwargs: Any) -> None:
         layer = self.base_layer
         check_lora(config, layer, kwargs.get("target_name") or "This layer")
-        if config.use_dora or config.init_lora_weights == "orthogonal":  # they read the weight, or its dtype
+        initialiser = str(config.init_lora_weights).lower()
+        if config.use_dora or initialiser in ("orthogonal", "olora"):  # they read the weight, or its dtype
             self._modules["base_layer"] = float_layer(layer, self.fan_in_fan_out)
         try:
             super().update_layer(adapter_name, r, lora_alpha, config, **kwargs)  # type: ignore[misc]
+            if initialiser == "olora":  # it takes its first product out of the weight
+                exchange(layer, self._following(layer, float_layer(layer, self.fan_in_fan_out), self.base_layer))
         finally:
             self._modules["base_layer"] = layer
         if config.use_dora or folds_of(layer):
@@ -56,13 +57,10 @@ class Int8Lora(MergesReversibly, LowRankWrapper):
             are_products and is_idle and name not in self.lora_variant and isinstance(self.scaling[name], int | float)
         )
 
-    def _merged_tensors(self: Any, layer: nn.Module, names: list[str]) -> dict[str, torch.Tensor]:
-        twin = _float_twin(self, layer)
-        before = copy.deepcopy(twin.base_layer)
-        twin.merge(safe_merge=True, adapter_names=names)
-        update = twin.base_layer.weight.sub_(before.weight)
-        bias_update = twin.base_layer.bias - before.bias if any(self.lora_bias[name] for name in names) else None
-        return updated_tensors(layer, update.T if self.fan_in_fan_out else update, bias_update)
+    def _float_twin(self: Any, layer: nn.Module) -> Any:
+        twin = super()._float_twin(layer)
+        twin.lora_variant = {name: each.dora for name, each in self.lora_variant.items() if each.dora is not None}
+        return twin
 
 
 class OnFloatChannels:
@@ -86,15 +84,5 @@ class OnFloatChannels:
         if self.dora is None:
             middle = module.lora_A[active_adapter](module.lora_dropout[active_adapter](x))
             return result + module.lora_B[active_adapter](middle) * module.scaling[active_adapter] / outputs
-        twin = _float_twin(module, module.base_layer)
+        twin = module._float_twin(module.base_layer)
         return self.dora.forward(twin, active_adapter, x, (result * outputs).to(x.dtype), **kwargs) / outputs
-
-
-def _float_twin(wrapper: Any, layer: nn.Module) -> Any:
-    """A layer of PEFT's own class with the same adapters, none of them merged, around a float copy of `layer`."""
-    twin = shallow_copy(wrapper)
-    twin.__class__ = original_class(wrapper)
-    twin._modules["base_layer"] = float_layer(layer, wrapper.fan_in_fan_out)
-    twin.lora_variant = {name: each.dora for name, each in wrapper.lora_variant.items() if each.dora is not None}
-    twin.merged_adapters, twin._caches = [], {}
-    return twin
