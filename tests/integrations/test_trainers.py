@@ -10,6 +10,7 @@ from hf_w8a8 import W8A8Config, quantize
 from tests.support import models
 from tests.support.lora import peft
 from tests.support.oracle import relative_error
+from tests.support.processes import torchrun
 
 
 def logits_as(library, model):
@@ -34,3 +35,9 @@ def test_preparing_for_kbit_training_turns_checkpointing_on(load):
     assert peft.prepare_model_for_kbit_training(load()).is_gradient_checkpointing
     assert not peft.prepare_model_for_kbit_training(load(), use_gradient_checkpointing=False).is_gradient_checkpointing
     assert not load().is_loaded_in_8bit  # accelerate would refuse to train it on a CPU
+
+
+@pytest.mark.subprocess
+def test_lora_learns_the_same_under_ddp_and_fsdp2():
+    printed = torchrun(2, "tests.integrations.data_parallel_cases")
+    assert printed.count("replicated passed") == printed.count("sharded passed") == 2
