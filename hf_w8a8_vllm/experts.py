@@ -26,7 +26,7 @@ class W8A8ExpertsMethod(FusedMoEMethodBase):
     def create_weights(
         self, layer: Any, num_experts: int, hidden_size: int, intermediate_size_per_partition: int, **_: Any
     ) -> None:
-        rank, count = self.moe.tp_rank, self.moe.tp_size
+        rank, count, self.activation = self.moe.tp_rank, self.moe.tp_size, layer.activation.value
         middle = intermediate_size_per_partition * count
         blocks = -(-middle // ROTATION_BLOCK)
         self._check(layer, has_blocks_for_all=blocks >= count)
@@ -76,14 +76,30 @@ class W8A8ExpertsMethod(FusedMoEMethodBase):
         parameters.check_loaded(layer, self.stored)
 
     def apply(self, layer: Any, x: torch.Tensor, topk_weights: torch.Tensor, topk_ids: torch.Tensor, **_: Any) -> Any:
-        """vLLM calls it inside an operator of its own, which the compiler does not enter."""
-        if not len(x):
-            return torch.empty_like(x)
-        backend, divisor = backend_for(x.device), layer.w13_input_divisor if self.has_divisor else None
-        up, down = (
-            Weights(layer.w13_weight, layer.w13_weight_scale, None),
-            Weights(layer.w2_weight, layer.w2_weight_scale, None),
-        )
-        experts = mixture.Experts(up, layer.activation.value, down, self.rotate, divisor)
-        rows = Quantized(*backend.blocks.quantize_rows(dense(x), self.rotate, divisor))
-        return mixture.mix(backend, rows, dense(topk_ids.long()), dense(topk_weights), experts, x.dtype)
+        stacks = [layer.w13_weight, layer.w13_weight_scale, layer.w2_weight, layer.w2_weight_scale]
+        divisor = layer.w13_input_divisor if self.has_divisor else None
+        return _mix(x, topk_ids, topk_weights, stacks, divisor, self.activation, self.rotate)
+
+
+@torch.library.custom_op("hf_w8a8::vllm_experts", mutates_args=())
+def _mix(
+    x: torch.Tensor,
+    index: torch.Tensor,
+    weights: torch.Tensor,
+    stacks: list[torch.Tensor],
+    divisor: torch.Tensor | None,
+    activation: str,
+    rotate: bool,
+) -> torch.Tensor:
+    """An operator, so that vLLM's compiler stays outside."""
+    if not len(x):
+        return torch.empty_like(x)
+    backend, up, down = backend_for(x.device), Weights(stacks[0], stacks[1], None), Weights(stacks[2], stacks[3], None)
+    rows = Quantized(*backend.blocks.quantize_rows(dense(x), rotate, divisor))
+    experts = mixture.Experts(up, activation, down, rotate, divisor)
+    return mixture.mix(backend, rows, dense(index.long()), dense(weights), experts, x.dtype)
+
+
+@_mix.register_fake
+def _shape_only(x: torch.Tensor, *_: Any) -> torch.Tensor:
+    return x.new_empty(x.shape)

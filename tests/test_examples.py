@@ -6,7 +6,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import hf_w8a8
 from benchmarks.quality import GPT2, plant_outliers
-from tests.support import internlm, internvl
+from tests.support import commands, decoders, internlm, internvl
 from tests.support.processes import python
 
 
@@ -42,6 +42,25 @@ def test_finetune(tmp_path):
     assert trained < 0.95 * before and merged == pytest.approx(trained, rel=0.01)
     assert (tmp_path / "out" / "adapter" / "adapter_model.safetensors").exists()
     assert hf_w8a8.summary(internlm.load(tmp_path / "out" / "merged")).fusion == "2 of 2"
+
+
+@pytest.mark.subprocess
+@pytest.mark.parametrize("method", ["sft", "dpo", "grpo"])
+def test_align(method, tmp_path):
+    pytest.importorskip("trl")
+    model = decoders.build()
+    model.generation_config.eos_token_id = 2
+    python(
+        "examples/align.py",
+        method,
+        tmp_path / "out",
+        "--model",
+        commands.saved(model, tmp_path / "model"),
+        "--steps",
+        3,
+    )
+    adapter = load_file(tmp_path / "out" / "adapter_model.safetensors")
+    assert all(tensor.isfinite().all() and tensor.any() for tensor in adapter.values())
 
 
 @pytest.mark.real_weights

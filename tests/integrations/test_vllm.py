@@ -97,6 +97,12 @@ def test_two_processes_are_as_close_to_float_as_one(name, tmp_path):
     assert distance(result["scores"], of_float) < 1.5 * distance(of_ours, of_float)
 
 
+def test_a_compiled_model_is_as_close_to_float(tmp_path):
+    of_float, of_ours = saved("shared_expert", tmp_path / "model")
+    (result,) = in_vllm(tmp_path / "model", options={"enforce_eager": False}, VLLM_CACHE_ROOT=str(tmp_path))
+    assert distance(result["scores"], of_float) < 1.5 * distance(of_ours, of_float)
+
+
 def test_other_models_are_left_alone_and_what_cannot_run_is_refused(tmp_path):
     plain, halved, damaged = (tmp_path / name for name in ("plain", "halved", "damaged"))
     (model := t.Qwen2ForCausalLM(QWEN())).save_pretrained(plain)
