@@ -15,10 +15,12 @@ def replicated(model):
 
 
 def sharded(model):
-    mesh = init_device_mesh("cpu", (2,))
+    options = {"mesh": init_device_mesh("cpu", (2,))}
+    if torch.__version__ < "2.14":  # 2.11 cannot shard integers
+        options["ignored_params"] = {each for each in model.parameters() if each.dtype is torch.int8}
     for layer in model.get_base_model().model.layers:
-        fully_shard(layer, mesh=mesh)
-    return fully_shard(model, mesh=mesh)
+        fully_shard(layer, **options)
+    return fully_shard(model, **options)
 
 
 def learned(wrap, rows):

@@ -13,7 +13,7 @@ ALL = {"target_modules": "all-linear"}
 METHODS = {
     "ADALORA": lambda: peft.AdaLoraConfig(**ALL, total_step=1, init_r=4),
     "IA3": lambda: peft.IA3Config(target_modules=".*(_proj|c_attn)", feedforward_modules=r".*mlp\.(down|c)_proj"),
-    "OFT": lambda: peft.OFTConfig(**ALL, oft_block_size=8),
+    "OFT": lambda: peft.OFTConfig(**ALL, oft_block_size=4),
     "VERA": lambda: peft.VeraConfig(**ALL, r=8),
 }
 
