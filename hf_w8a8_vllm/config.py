@@ -39,7 +39,8 @@ class W8A8VllmConfig(QuantizationConfig):
             return None
         groups = (hf_quant_cfg.get("config_groups") or {}).values()
         needs_us = options.get("rotate") or any((group.get("weights") or {}).get("actorder") for group in groups)
-        return METHOD if user_quant == METHOD or (needs_us and user_quant is None) else None
+        is_ours = needs_us and user_quant is None and not options.get("imported")
+        return METHOD if user_quant == METHOD or is_ours else None
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "W8A8VllmConfig":
@@ -97,6 +98,9 @@ class W8A8VllmConfig(QuantizationConfig):
         elif isinstance(layer, LinearBase | ParallelLMHead):
             is_head = isinstance(layer, ParallelLMHead)
             if (extras := self.stored.claim_linear(prefix, self.packed_modules_mapping, is_head)) is not None:
+                # vLLM reads that weight by passing ones through the layer, which a static scale may clip.
+                if "input_scale" in extras and prefix.endswith("kv_b_proj"):
+                    raise ValueError("In vLLM, latent attention needs activations='dynamic'.")
                 return W8A8LinearMethod(self.rotate, extras, self.stored)
             return None if is_head else UnquantizedLinearMethod()
         return None
