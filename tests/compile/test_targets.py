@@ -83,7 +83,9 @@ def assert_compiles_well(program):
     """The assembler only remarks on it when it makes asynchronous products wait for each other."""
     _, log = program.compile("--ptxas-options=-v")
     assert "Performance Loss" not in log and "serialized" not in log, log
-    assert int(re.search(r"(\d+) bytes spill stores", log)[1]) <= 64
+    # NVRTC 12.6 spills a little more in the largest tile of `mma.sync`, all of it outside the loop over K.
+    allowed = 96 if os.environ.get("EXPECTED_NVRTC") == "12.6" and program.name == "mma_gemm" else 64
+    assert int(re.search(r"(\d+) bytes spill stores", log)[1]) <= allowed
 
 
 def assembly(program):
