@@ -10,8 +10,9 @@ FORMAT_VERSION = 4
 MARKER = "hf_w8a8"
 INSTALL = "pip install hf-w8a8"
 
-# The stock loader validates this field against a list, so it fails and prints the sentence.
-NEEDS_US = f"import hf_w8a8 to load this model ({INSTALL})"
+# The stock loader validates this field against a list, so it fails and prints the sentence. It cuts one of over 48
+# characters.
+NEEDS_US = f"{INSTALL}, then import hf_w8a8"
 # The engines do not read that field. Both validate this one, which we never read.
 _STOPS_ALL = {"actorder": f"{NEEDS_US}, or write it for this engine with hf_w8a8.export"}
 # SGLang alone fails on these: it takes the first for a string under any `--quantization`, and the second for a dict.
@@ -38,8 +39,8 @@ def is_ours(entry: Mapping[str, Any]) -> bool:
 
 
 def needs_us(entry: Mapping[str, Any]) -> bool:
-    """The first releases wrote the sentence without its brackets."""
-    return str(entry.get("quantization_status")).startswith(NEEDS_US.partition(" (")[0])
+    """The first releases wrote another sentence, with the same import."""
+    return "import hf_w8a8" in str(entry.get("quantization_status"))
 
 
 def is_imported(entry: Mapping[str, Any]) -> bool:

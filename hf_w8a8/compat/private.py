@@ -60,7 +60,7 @@ revert_weight_conversion = _find("transformers.core_model_loading", "revert_weig
 get_model_conversion_mapping = _find("transformers.conversion_mapping", "get_model_conversion_mapping")
 get_dtype_plan = _find("transformers", "PreTrainedModel._get_dtype_plan")
 load_tensors = _find("transformers.modeling_utils", "convert_and_load_state_dict_in_model")
-upload_modified_files = _find("transformers", "PreTrainedModel._upload_modified_files")
+upload_modified_files = _find("transformers.utils.hub", "PushToHubMixin._upload_modified_files")
 get_hf_quantizer = _find("transformers.modeling_utils", "get_hf_quantizer")
 
 # The decoders of checkpoints in FP8 and MXFP4.
