@@ -29,4 +29,4 @@ def check_loaded(layer: torch.nn.Module, stored: Stored) -> None:
         if name.endswith(("_scale", "_divisor")) and parameter.isnan().any():
             path = getattr(layer, "prefix", None) or getattr(layer, "layer_name", type(layer).__name__)
             raise ValueError(f"vLLM's loader for this model did not pass on {name} of {path}.")
-        _logger.info_once("INT8 layers run on hf_w8a8: %s", str(backend_for(parameter.device)))
+    _logger.info_once("INT8 layers run on hf_w8a8: %s", str(backend_for(next(layer.parameters()).device)))

@@ -37,19 +37,20 @@ def traits_of(model: PreTrainedModel) -> Traits | None:
     return _FAMILIES.get(model.config.model_type) if is_known else None
 
 
-def has_both_caches(arguments: dict[str, Any]) -> bool:
-    """As `generate` passes them, with the decoder's tokens and the encoder's outputs."""
-    cache, encoded, ids = (arguments.get(name) for name in (CACHE, "encoder_outputs", "decoder_input_ids"))
-    has_both = type(cache) is EncoderDecoderCache and isinstance(encoded, ModelOutput) and torch.is_tensor(ids)
+def has_usual_inputs(arguments: dict[str, Any]) -> bool:
+    """As `generate` passes them to its loop: both caches, the encoder's outputs, and no embeddings."""
+    cache, encoded = arguments.get(CACHE), arguments.get("encoder_outputs")
+    has_both = type(cache) is EncoderDecoderCache and isinstance(encoded, ModelOutput)
     return has_both and arguments.get("decoder_inputs_embeds") is None
 
 
+def is_usual_pass(arguments: dict[str, Any]) -> bool:
+    return has_usual_inputs(arguments) and torch.is_tensor(arguments.get("decoder_input_ids"))
+
+
 def is_step(arguments: dict[str, Any]) -> bool:
-    return has_both_caches(arguments) and bool(arguments[CACHE].is_updated.get(0))
-
-
-def has_usual_inputs(of_a_loop: dict[str, Any]) -> bool:
-    return has_both_caches(of_a_loop | {"decoder_input_ids": torch.empty(0)})
+    """Of a usual pass."""
+    return bool(arguments[CACHE].is_updated.get(0))
 
 
 def own_cache(cache: Any) -> Any:

@@ -255,7 +255,7 @@ def _from_a_pass(model: PreTrainedModel, args: tuple[Any, ...], kwargs: dict[str
         arguments[CACHE] = arguments.pop("past_key_values")
     if not (traits := encoder_decoder.traits_of(model)):
         return _served(model, arguments)
-    if not encoder_decoder.has_both_caches(arguments):
+    if not encoder_decoder.is_usual_pass(arguments):
         return None
     if encoder_decoder.is_step(arguments):
         outputs = _served(model, encoder_decoder.as_a_decoders(arguments, traits))

@@ -121,10 +121,11 @@ def offer(card: ModelCard, folder: Path) -> None:
             present = _read(path)
         except (ValueError, yaml.YAMLError):
             return
-        if not (_is_untouched(present.text) or _is_a_blank_form(present.text)):
+        is_ours = _is_untouched(present.text)
+        if not (is_ours or _is_a_blank_form(present.text)):
             return
         own = present.data.to_dict()
-        if _is_untouched(present.text):  # it may have been another model's
+        if is_ours:  # it may have been another model's
             own = {key: value for key, value in own.items() if not str(key).startswith("base_model")}
         tags = list(dict.fromkeys([*_TAGS, *(own.get("tags") or ())]))
         card.data = ModelCardData(**card.data.to_dict() | own | {"tags": tags})

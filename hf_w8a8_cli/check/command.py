@@ -118,11 +118,13 @@ def _measure(
     del original
 
     tally, result["int8"] = int8_column(config, "INT8")
-    suggested, mixed, result["mixed"] = worth_leaving_in_float(errors), config._fresh_copy(), None
-    if suggested := suggested if tokens >= LEAST_TO_ADVISE else []:
-        mixed.modules_to_not_convert += suggested
+    candidates, suggested, result["mixed"] = worth_leaving_in_float(errors), [], None
+    if candidates and tokens >= LEAST_TO_ADVISE:
+        mixed = config._fresh_copy()
+        mixed.modules_to_not_convert += candidates
         of_mixed, figures = int8_column(mixed, "Mixed")
-        suggested, result["mixed"] = (suggested, figures) if of_mixed.is_closer_than(tally) else ([], None)
+        if of_mixed.is_closer_than(tally):
+            suggested, result["mixed"] = candidates, figures
     return result | {
         "verdict": verdict(tally.kl, tokens),
         "worth_leaving_in_float": suggested,
