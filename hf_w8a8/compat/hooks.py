@@ -5,7 +5,14 @@ from typing import Any
 
 from torch import nn
 
-from hf_w8a8.compat.private import GLOBAL_FORWARD_HOOKS, GLOBAL_FORWARD_PRE_HOOKS, active_collector, why_missing
+from hf_w8a8.compat.private import (
+    GLOBAL_BACKWARD_HOOKS,
+    GLOBAL_BACKWARD_PRE_HOOKS,
+    GLOBAL_FORWARD_HOOKS,
+    GLOBAL_FORWARD_PRE_HOOKS,
+    active_collector,
+    why_missing,
+)
 
 
 def has_global_hooks() -> bool:
@@ -20,6 +27,12 @@ def is_replica(module: nn.Module) -> bool:
 def has_hooks(module: nn.Module) -> bool:
     state = vars(module)
     return bool(state["_forward_pre_hooks"]) or not all(map(_is_harmless, state["_forward_hooks"].values()))
+
+
+def may_have_backward_hooks(module: nn.Module) -> bool:
+    """Its own, or those on all modules. True also where that cannot be known."""
+    on_all = GLOBAL_BACKWARD_HOOKS, GLOBAL_BACKWARD_PRE_HOOKS
+    return bool(why_missing(*on_all) or module._backward_hooks or module._backward_pre_hooks) or any(on_all)
 
 
 def intercepted(module: nn.Module) -> str | None:

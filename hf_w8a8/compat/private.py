@@ -85,6 +85,8 @@ active_collector = _find("transformers.utils.output_capturing", "_active_collect
 RemovableHandle = _find("torch.utils.hooks", "RemovableHandle")
 GLOBAL_FORWARD_HOOKS = _find("torch.nn.modules.module", "_global_forward_hooks")
 GLOBAL_FORWARD_PRE_HOOKS = _find("torch.nn.modules.module", "_global_forward_pre_hooks")
+GLOBAL_BACKWARD_HOOKS = _find("torch.nn.modules.module", "_global_backward_hooks")
+GLOBAL_BACKWARD_PRE_HOOKS = _find("torch.nn.modules.module", "_global_backward_pre_hooks")
 
 # `generate`.
 DeferredStopCheck = _find("transformers.generation.utils", "DeferredStopCheck")

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from transformers import PreTrainedModel
+from transformers.utils import ModelOutput
 
 from hf_w8a8.compat.hooks import is_replica, recorded_outputs
 from hf_w8a8.compat.private import tree_map_only
@@ -38,8 +39,8 @@ class GraphedTower(OwnsGraphs):
         return plain(*args, **kwargs)
 
 
-def is_bound_by_the_host(config: Any, tokens: int) -> bool:
-    return 0 < tokens * _width(config) ** 2 <= MAX_WORK
+def is_bound_by_the_host(config: Any, tokens: int, leeway: int = 1) -> bool:
+    return 0 < tokens * _width(config) ** 2 <= leeway * MAX_WORK
 
 
 def replayed(
@@ -57,9 +58,14 @@ def replayed(
 
 
 def mapped(function: Callable[[torch.Tensor], Any], outputs: Any) -> Any:
-    result = tree_map_only(torch.Tensor, function, outputs)
-    for name in outputs if isinstance(outputs, OrderedDict) else ():  # a rebuilt output has its class's order
-        result.move_to_end(name)
+    if not isinstance(outputs, ModelOutput):
+        return tree_map_only(torch.Tensor, function, outputs)
+    # Its constructor takes as long as a small model's kernels, and would put the fields in its class's order.
+    result = OrderedDict.__new__(type(outputs))
+    vars(result).update(vars(outputs))
+    for name, value in outputs.items():
+        vars(result)[name] = own = function(value) if torch.is_tensor(value) else mapped(function, value)
+        OrderedDict.__setitem__(result, name, own)
     return result
 
 

@@ -46,7 +46,9 @@ def _in_a_bucket(model: Any, plain: Callable[..., Any], arguments: dict[str, Any
     """A form's first call gets the same padding and kernels without a graph, so no result depends on earlier calls."""
     ids = arguments[_IDS]
     shape = torch.Size((bucket(len(ids)), _padded_length(model, ids.shape[1])))
-    if shape.numel() > MAX_ROWS or not is_bound_by_the_host(model.config, shape.numel()):
+    # Its layers take the host longer than a tower's, so larger calls gain too unless they need much padding.
+    leeway = 2 if 8 * shape.numel() <= 9 * ids.numel() else 1
+    if shape.numel() > MAX_ROWS or not is_bound_by_the_host(model.config, shape.numel(), leeway):
         graphs_of(model).last_obstacle = "it has enough tokens to keep the GPU busy"
         return None
     check_mode(ids.device)

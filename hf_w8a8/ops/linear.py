@@ -104,20 +104,30 @@ def _shape_only(
     return x.new_empty((*x.shape[:-1], weight.shape[0]))
 
 
-@torch.library.custom_op("hf_w8a8::weight_factors", mutates_args=())
-def _weight_factors(
-    weight: torch.Tensor, weight_scale: torch.Tensor, dtype: torch.dtype
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """The scaled codes, and the rotation. Turning the gradient back costs far less than turning the weight."""
-    scaled = torch.mul(weight, weight_scale, out=weight.new_empty(weight.shape, dtype=dtype))
-    return scaled, reference.hadamard_matrix(weight.device).to(dtype, copy=True)
+@torch.library.custom_op("hf_w8a8::float_weight", mutates_args=())
+def _float_weight(
+    codes: torch.Tensor,
+    scales: torch.Tensor,
+    width: int,
+    rotate: bool,
+    dtype: torch.dtype,
+    divisor: torch.Tensor | None,
+) -> torch.Tensor:
+    ops = backend_for(codes.device).kernels or reference
+    divisor = None if divisor is None else divisor.contiguous()
+    return ops.dequantize_weight(codes.contiguous(), scales.contiguous(), width, rotate, dtype, divisor)
 
 
-@_weight_factors.register_fake
-def _factor_shapes_only(
-    weight: torch.Tensor, weight_scale: torch.Tensor, dtype: torch.dtype
-) -> tuple[torch.Tensor, torch.Tensor]:
-    return weight.new_empty(weight.shape, dtype=dtype), weight.new_empty((reference.ROTATION_BLOCK,) * 2, dtype=dtype)
+@_float_weight.register_fake
+def _weight_shape_only(
+    codes: torch.Tensor,
+    scales: torch.Tensor,
+    width: int,
+    rotate: bool,
+    dtype: torch.dtype,
+    divisor: torch.Tensor | None,
+) -> torch.Tensor:
+    return codes.new_empty((codes.shape[0], width), dtype=dtype)
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
@@ -131,11 +141,7 @@ def _backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ..
     of_x = of_bias = None
     if ctx.needs_input_grad[0]:
         weight, weight_scale, divisor = ctx.saved_tensors
-        scaled, hadamard = _weight_factors(weight, weight_scale, gradient.dtype)
-        of_x = gradient @ scaled
-        if ctx.rotate:
-            of_x = (of_x.unflatten(-1, (-1, len(hadamard))) @ hadamard).flatten(-2)[..., : ctx.width]
-        of_x = reference.smooth(of_x, divisor)
+        of_x = gradient @ _float_weight(weight, weight_scale, ctx.width, ctx.rotate, gradient.dtype, divisor)
     if ctx.needs_input_grad[3]:
         of_bias = gradient.reshape(-1, gradient.shape[-1]).sum(0)
     return of_x, None, None, of_bias, None, None, None

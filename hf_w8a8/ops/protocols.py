@@ -202,6 +202,10 @@ class Kernels(Protocol):
         self, rows: Quantized, index: Tensor, up: Weights, gate: str, down: Weights, dtype: torch.dtype
     ) -> Tensor | None: ...
 
+    def dequantize_weight(
+        self, codes: Tensor, scales: Tensor, width: int, rotate: bool, dtype: torch.dtype, divisor: Tensor | None = None
+    ) -> Tensor: ...
+
     def write_key_affine(self, keys: Tensor, cache_ref: CacheRef) -> None: ...
 
     def write(

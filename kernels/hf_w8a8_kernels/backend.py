@@ -20,6 +20,7 @@ from hf_w8a8_kernels.moe.router import choose_experts, router_logits
 from hf_w8a8_kernels.moe.routing import group_pairs, weighted_sum
 from hf_w8a8_kernels.moe.streaming import through_experts
 from hf_w8a8_kernels.quantize.activation import activate_quantize, gate_quantize
+from hf_w8a8_kernels.quantize.inverse import dequantize_weight
 from hf_w8a8_kernels.quantize.norm import norm_add, norm_quantize, normalize
 from hf_w8a8_kernels.quantize.rows import quantize_rows
 from hf_w8a8_kernels.sampling import most_likely, sample
@@ -39,6 +40,7 @@ __all__ = [
     "choose_experts",
     "copy",
     "delta_rule",
+    "dequantize_weight",
     "expand",
     "gate_quantize",
     "group_pairs",

@@ -20,6 +20,7 @@ from hf_w8a8_kernels.moe import router, routing
 from hf_w8a8_kernels.moe.grouped_gemm import grouped_program
 from hf_w8a8_kernels.operands import ClampedGate, Column, HeadLayout, Routing
 from hf_w8a8_kernels.quantize import activation, norm
+from hf_w8a8_kernels.quantize.inverse import dequantize_program
 from hf_w8a8_kernels.quantize.rows import quantize_program
 
 BF16 = torch.bfloat16
@@ -69,6 +70,7 @@ def batching_tile(gpu, is_decoding):
 
 PROGRAMS = {
     "quantize": lambda gpu: quantize_program(gpu, 4096, BF16, True, True),
+    "dequantize": lambda gpu: dequantize_program(gpu, 4096, BF16, True, True, True),
     "norm and quantize": lambda gpu: norm.norm_quantize_program(gpu, 4096, BF16, "rms", False, True, False),
     "norm and add": lambda gpu: norm.norm_add_program(gpu, 4096, BF16, "rms", False),
     "activation": lambda gpu: activation.activation_program(gpu, 14336, BF16, "silu", True, True, False),

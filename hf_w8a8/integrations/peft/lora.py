@@ -8,11 +8,15 @@ from typing import Any
 import torch
 from torch import nn
 
+from hf_w8a8.compat.hooks import has_global_hooks, intercepted, may_have_backward_hooks
+from hf_w8a8.compat.known_code import why_patched
+from hf_w8a8.compat.private import GLOBAL_FORWARD_HOOKS, GLOBAL_FORWARD_PRE_HOOKS, why_missing
 from hf_w8a8.integrations.peft.checks import check_lora
 from hf_w8a8.integrations.peft.float_weights import divisors_of, exchange, float_layer
 from hf_w8a8.integrations.peft.merging import MergesReversibly
-from hf_w8a8.layers.adapters import LowRankWrapper, mixed_batch
+from hf_w8a8.layers.adapters import HOMES, LowRankWrapper, mixed_batch
 from hf_w8a8.layers.folds import Folds, folds_of
+from hf_w8a8.layers.linear import W8A8Linear
 from hf_w8a8_kernels.operands import LowRank
 
 
@@ -37,7 +41,40 @@ class Int8Lora(MergesReversibly, LowRankWrapper):
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_compiling() and (mixed := mixed_batch.get()):
             kwargs["adapter_names"] = mixed.names
+        if self.training and len(args) == 1 and not (kwargs or torch.compiler.is_compiling()):
+            out = self._add_in_place(args[0])
+            if out is not None:
+                return out
         return super().forward(*args, **kwargs)  # type: ignore[misc]
+
+    def _add_in_place(self: Any, x: torch.Tensor) -> torch.Tensor | None:
+        """PEFT casts the input twice, and scales and adds in passes of their own. That takes as long as the GEMMs.
+
+        None where its code computes in another dtype than the layer, or would run code that we do not know.
+        """
+        names = [name for name in self.active_adapters if name in self.lora_A]
+        if self.disable_adapters or self.merged or not all(map(self._is_plain, names)):
+            return None
+        halves = [each[name] for name in names for each in (self.lora_A, self.lora_B)]
+        if not (type(x) is torch.Tensor and x.numel() and self._calls_only_known_code(halves)):
+            return None
+        if torch.is_autocast_enabled(x.device.type):
+            x = x.to(torch.get_autocast_dtype(x.device.type))
+        elif any(half.weight.dtype is not x.dtype for half in halves):
+            return None
+        out = self.base_layer(rows := x.reshape(-1, x.shape[-1]))  # writing into a view would cost autograd a copy
+        for name in names:
+            middle = self.lora_A[name](self.lora_dropout[name](rows))
+            out.addmm_(middle, self.lora_B[name].weight.to(x.dtype).T, alpha=self.scaling[name])
+        return out.view(*x.shape[:-1], -1)
+
+    def _calls_only_known_code(self: Any, halves: list[nn.Module]) -> bool:
+        if type(self.base_layer) is not W8A8Linear or why_missing(GLOBAL_FORWARD_HOOKS, GLOBAL_FORWARD_PRE_HOOKS):
+            return False
+        if has_global_hooks() or why_patched(type(self), HOMES) or why_patched(nn.Linear):
+            return False
+        parts = self.base_layer, *halves, *self.lora_dropout.values()
+        return not any(intercepted(part) or may_have_backward_hooks(part) for part in parts)
 
     def low_ranks(self: Any) -> dict[str, LowRank] | None:
         mixed = mixed_batch.get()
@@ -45,17 +82,19 @@ class Int8Lora(MergesReversibly, LowRankWrapper):
             return None
         asked = () if self.disable_adapters or self.merged else mixed.adapters if mixed else self.active_adapters
         names = [name for name in asked if name in self.lora_A]
-        if len(set(names)) < len(names) or not all(map(self._is_plain, names)):
+        if len(set(names)) < len(names) or not all(self._is_plain(name) and self._keeps_all(name) for name in names):
             return None
         return {name: LowRank(self.lora_A[name].weight, self.lora_B[name].weight, self.scaling[name]) for name in names}
 
     def _is_plain(self: Any, name: str) -> bool:
-        halves, dropout = (self.lora_A[name], self.lora_B[name]), self.lora_dropout[name]
-        are_products = all(type(half) is nn.Linear and half.bias is None for half in halves)
-        is_idle = type(dropout) is nn.Identity or (type(dropout) is nn.Dropout and not dropout.training)
-        return (
-            are_products and is_idle and name not in self.lora_variant and isinstance(self.scaling[name], int | float)
+        are_products = all(
+            type(half) is nn.Linear and half.bias is None for half in (self.lora_A[name], self.lora_B[name])
         )
+        is_usual = type(self.lora_dropout[name]) in (nn.Identity, nn.Dropout) and name not in self.lora_variant
+        return are_products and is_usual and isinstance(self.scaling[name], int | float)
+
+    def _keeps_all(self: Any, name: str) -> bool:
+        return type(dropout := self.lora_dropout[name]) is nn.Identity or not dropout.training
 
     def _float_twin(self: Any, layer: nn.Module) -> Any:
         twin = super()._float_twin(layer)

@@ -57,7 +57,7 @@ DEVICE void load_operands(Shared& shared, const Arguments& a, const TensorMap* c
     for (int box = 0; box < BOXES; ++box) {
       const Source<64> source(a, column + 64 * box);
       maps[box] = source.part == 0 ? weights[0] : source.part == 1 ? weights[1] : weights[2];
-      weight_rows[box] = source.row;
+      weight_rows[box] = source.exists ? source.row : 0;  // any will do, since its scales are zero
     }
 #pragma unroll 1
     for (int k = 0; k < (int)a.K; k += BLOCK_K, stage.advance()) {

@@ -202,6 +202,15 @@ struct Writer {
   }
 };
 
+// All blocks end their tiles together, and would then all wait for memory.
+DEVICE void prefetch_addend(const Arguments& a, int tile_row, int tile_column) {
+  constexpr int IN_LINE = 128 / sizeof(Out), LINES = BLOCK_N < IN_LINE ? 1 : BLOCK_N / IN_LINE;
+  for (int i = threadIdx.x; i < BLOCK_M * LINES; i += THREADS) {
+    const i64 row = tile_row + i / LINES, column = tile_column + i % LINES * IN_LINE;
+    if (row < a.M && column < a.N) asm volatile("prefetch.global.L2 [%0];" ::"l"(a.addend + row * a.N + column));
+  }
+}
+
 extern "C" __global__ __launch_bounds__(THREADS, 1) void mma_gemm(const __grid_constant__ Arguments a) {
   extern __shared__ __align__(128) char memory[];
   Shared& shared = *(Shared*)memory;
@@ -229,6 +238,8 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void mma_gemm(const __grid_c
   for (int i = threadIdx.x; i < BLOCK_N; i += THREADS) {
     shared.scales_and_biases[i] = Source<32>(a, tile_column + i).scale_and_bias(a);
   }
+
+  if (!HAS_SPARE_REGISTERS && HAS_ADDEND) prefetch_addend(a, tile_row, tile_column);
 
   int sums[TALL][WIDE][4] = {};
   multiply_tile(sums, loader, row, column, slice);
