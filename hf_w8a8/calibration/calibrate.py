@@ -14,8 +14,8 @@ from hf_w8a8.calibration.groups import groups_of
 from hf_w8a8.calibration.observer import Observer
 from hf_w8a8.calibration.streaming import Reader, reader_of
 from hf_w8a8.checkpoint.calibration_file import Calibration, read_ranges
+from hf_w8a8.compat.parallel import is_dtensor
 from hf_w8a8.config import W8A8Config
-from hf_w8a8.layers.shard import is_dtensor
 from hf_w8a8.models import opt
 from hf_w8a8.selection import rules
 

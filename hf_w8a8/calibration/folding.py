@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from hf_w8a8.calibration.groups import foldable_groups
+from hf_w8a8.compat.parallel import is_dtensor, local, whole
 from hf_w8a8.layers import shard
 from hf_w8a8.layers.folds import Folds, folds_of, set_folds
 from hf_w8a8.layers.linear import W8A8Linear, is_linear
@@ -68,8 +69,8 @@ def unfold(model: nn.Module) -> None:
         if inputs is not None:
             put(module, "input_divisor", inputs.clone(), like=module.weight_scale)
         for kind in _by_output(module) if outputs is not None else ():
-            if shard.is_dtensor(like := getattr(module, kind)):
-                part = shard.local(like)
+            if is_dtensor(like := getattr(module, kind)):
+                part = local(like)
                 part.copy_(part.float() * _along(shard.Split(like).own_part(outputs), part))  # type: ignore[arg-type]
             else:
                 tensor = tensor_of(module, kind)
@@ -94,4 +95,4 @@ def _along(vector: Any, tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _whole(model: nn.Module, tensors: Mapping[str, Any], key: str) -> torch.Tensor:
-    return tensor_of(model, key) if tensors[key].is_meta else shard.whole(tensors[key])
+    return tensor_of(model, key) if tensors[key].is_meta else whole(tensors[key])

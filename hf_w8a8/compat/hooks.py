@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import nn
 
+from hf_w8a8.compat.parallel import divided, is_wrapper
 from hf_w8a8.compat.private import (
     GLOBAL_BACKWARD_HOOKS,
     GLOBAL_BACKWARD_PRE_HOOKS,
@@ -13,6 +14,8 @@ from hf_w8a8.compat.private import (
     active_collector,
     why_missing,
 )
+
+IS_DIVIDED = "is split across processes"
 
 
 def has_global_hooks() -> bool:
@@ -26,7 +29,8 @@ def is_replica(module: nn.Module) -> bool:
 
 def has_hooks(module: nn.Module) -> bool:
     state = vars(module)
-    return bool(state["_forward_pre_hooks"]) or not all(map(_is_harmless, state["_forward_hooks"].values()))
+    before, after = state["_forward_pre_hooks"].values(), state["_forward_hooks"].values()
+    return not (all(map(_adds_up_gradients, before)) and all(map(_is_harmless, after)))
 
 
 def may_have_backward_hooks(module: nn.Module) -> bool:
@@ -44,8 +48,8 @@ def intercepted(module: nn.Module) -> str | None:
     if "forward" not in state or ("_kernel_repo" in state and "_hf_hook" not in state):
         return None
     forward = state["forward"]
-    if str(getattr(forward, "__module__", "")).startswith("transformers.distributed."):
-        return "is split across processes"
+    if divided(module) or is_wrapper(forward):
+        return IS_DIVIDED
     if (placement := state.get("_hf_hook")) is not None:
         if getattr(placement, "offload", False):
             return "is offloaded"
@@ -59,6 +63,11 @@ def intercepted(module: nn.Module) -> str | None:
 
 def _is_harmless(hook: Any) -> bool:
     return _records_outputs(hook) or _asks_for_gradients(hook)
+
+
+def _adds_up_gradients(hook: Any) -> bool:
+    """Tensor parallelism leaves this on the norms of heads. It acts only where their weights get gradients."""
+    return is_wrapper(hook) and getattr(hook, "__qualname__", "").startswith("ReplicatedWithGradAllReduce.")
 
 
 def _asks_for_gradients(hook: Any) -> bool:

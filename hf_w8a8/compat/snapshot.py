@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from hf_w8a8.compat.parallel import local
 from hf_w8a8.compat.private import Absent, RemovableHandle, why_missing
 
 _nbytes = operator.attrgetter("nbytes")
@@ -66,7 +67,7 @@ class Snapshot(Outline):
         entries = [(own, name) for own in self._live for name in own if name not in _BOOKKEEPING]
         self._owners, self._names = [own for own, _ in entries], [name for _, name in entries]
         self._values, self._sizes = [own[name] for own, name in entries], list(map(len, self._live))
-        self.tensors = [value for value in self._values if isinstance(value, torch.Tensor)]
+        self.tensors = [local(value) for value in self._values if isinstance(value, torch.Tensor)]
         self._rest = self._classes_and_addresses()
 
     def holds(self) -> bool:

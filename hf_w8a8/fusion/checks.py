@@ -6,14 +6,16 @@ from typing import Any
 import torch
 from torch import nn
 
-from hf_w8a8.compat.hooks import has_global_hooks, intercepted, is_replica, recorded_outputs
+from hf_w8a8.compat.hooks import IS_DIVIDED, has_global_hooks, intercepted, is_replica, recorded_outputs
 from hf_w8a8.compat.known_code import why_overridden, why_patched
+from hf_w8a8.compat.parallel import divided
 from hf_w8a8.compat.private import Absent, active_collector
 from hf_w8a8.compat.snapshot import LayoutSnapshot
 from hf_w8a8.fallback import Unfusable
 from hf_w8a8.fusion.arguments import OddCall
 from hf_w8a8.layers import adapters
 from hf_w8a8.layers.adapters import LowRankWrapper
+from hf_w8a8.layers.experts import W8A8Experts, routers_in
 from hf_w8a8.layers.linear import W8A8Linear
 from hf_w8a8.layers.shard import W8A8LinearShard
 from hf_w8a8.ops.linear import FLOAT_TYPES
@@ -122,7 +124,7 @@ def _collect(
             continue
         if isinstance(child, LowRankWrapper):
             found[path] = child = _base_of(child, path)
-        if reason := intercepted(child):
+        if (reason := intercepted(child)) and not (reason == IS_DIVIDED and _is_divided_plainly(module, name, child)):
             raise Unfusable(f"{path} {reason}")
         if (kind := type(child)) not in known:
             _check_class(kind, path, homes)
@@ -133,6 +135,15 @@ def _collect(
             if child.training and (child._modules or kind is nn.Dropout):
                 raise Unfusable(TRAINING)
             _collect(child, f"{path}.", homes, called, found, known)
+
+
+def _is_divided_plainly(owner: nn.Module, name: str, child: nn.Module) -> bool:
+    """A fused layer follows a linear layer's style. It calls experts and their router, with whatever is around them."""
+    if (wrapper := divided(child)) is None:
+        return False
+    if isinstance(child, W8A8LinearShard):
+        return wrapper.style is not None
+    return isinstance(child, W8A8Experts) or ("", name) in routers_in(owner)
 
 
 def _base_of(wrapper: Any, path: str) -> nn.Module:
@@ -149,7 +160,5 @@ def _check_class(kind: type, path: str, homes: tuple[str, ...]) -> None:
         if kind.__module__.startswith("peft."):
             raise Unfusable(f"{path} has an adapter (merge it to generate faster)")
         raise Unfusable(f"{path} was replaced ({kind.__module__}.{kind.__name__})")
-    if issubclass(kind, W8A8LinearShard):
-        raise Unfusable(f"{path} is split across processes")
     if reason := why_patched(kind, homes):
         raise Unfusable(reason)

@@ -140,7 +140,7 @@ def bind_latent(parts: Parts, latent: Latent) -> FusedLatent:
     if norm.kind != "rms" or norm.bias is not None:
         raise Unfusable(f"{latent.latent_norm.path} is no plain RMS norm")
     expansion = None
-    if to_heads.lead and not to_heads.keeps_floats and key_size <= 256:
+    if to_heads.lead and not (to_heads.keeps_floats or to_heads.lead.collective) and key_size <= 256:
         (codes, scales, bias), (rotate, divisor, static_scale) = to_heads.lead.parts[0], to_heads.rounding
         if bias is None and static_scale is None and codes.data_ptr() % 16 == 0:
             expansion = Expansion(codes, scales, rotate, divisor, rank, key_size)

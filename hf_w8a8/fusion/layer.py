@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import nn
 
+from hf_w8a8.compat.parallel import divided
 from hf_w8a8.fallback import Unfusable
 from hf_w8a8.fusion.attention import AttentionOnCodes, FusedAttention, Inputs, bind_attention
 from hf_w8a8.fusion.delta import FusedDelta, bind_delta
@@ -70,7 +71,8 @@ class FusedSteps:
         # A float product rounds by its number of rows, and the CPU keeps the bits of the model's own code.
         has_floats = parts.notes or any(isinstance(step.body, FusedMixture) for step in self._steps)
         needs_all = is_packed or parts.with_images or has_own_inputs or (has_floats and not parts.uses_kernels)
-        self._can_drop_tokens = are_by_token and not needs_all
+        # A hook in one process would keep that from dropping tokens, and all must send the same.
+        self._can_drop_tokens = are_by_token and not (needs_all or any(map(divided, parts.children.values())))
         last = self._steps[-1]
         adds_a_norm = isinstance(last.body, FusedMlp) and isinstance(last.after, Norm) and last.factor is None
         is_scalar = isinstance(self._last_factor, torch.Tensor) and len(self._last_factor) == 1

@@ -6,12 +6,14 @@ import torch
 from torch import nn
 
 from hf_w8a8.compat.hooks import may_record
+from hf_w8a8.compat.parallel import divided
 from hf_w8a8.fallback import Unfusable
 from hf_w8a8.fusion.description import Mixture, Router
 from hf_w8a8.fusion.mlp import FusedMlp, bind_mlp
 from hf_w8a8.fusion.parts import MISFIT, Parts
 from hf_w8a8.fusion.projection import like, normed
 from hf_w8a8.layers.experts import W8A8Experts
+from hf_w8a8.layers.shard import whole_stack_shapes
 from hf_w8a8.ops.blocks import dense
 from hf_w8a8.ops.dispatch import Backend
 from hf_w8a8.ops.mixture import Experts, mix
@@ -106,10 +108,10 @@ def bind_mixture(parts: Parts, mixture: Mixture, width: int) -> FusedMixture:
     if not isinstance(module, W8A8Experts):
         raise Unfusable(f"{mixture.experts} is not INT8")
     try:
-        experts = module.operands(parts.device)
+        experts = None if divided(module) else module.operands(parts.device)
     except TypeError as error:
         raise Unfusable(str(error)) from None
-    (count, outputs, inputs), of_down = module.stack_shapes.values()
+    (count, outputs, inputs), of_down = whole_stack_shapes(module).values()
     if experts is None:
         parts.call_as_it_is(mixture.experts)
     elif (inputs, of_down) != (width, (count, width, outputs // (1 + experts.gated))):
@@ -131,7 +133,7 @@ def bind_mixture(parts: Parts, mixture: Mixture, width: int) -> FusedMixture:
 
 def _bind_router(parts: Parts, router: Router, gate: str | None, shape: tuple[int, int]) -> FusedRouter | None:
     (count, width), path = shape, router.module
-    if router.routing is None:
+    if router.routing is None or divided(parts.child(path)):
         parts.call_as_it_is(path)
         return None
     if not 0 < router.routing.top_k <= count or count % router.routing.groups:

@@ -13,7 +13,8 @@ from hf_w8a8.fallback import Unfusable
 from hf_w8a8.fusion.description import NormStep
 from hf_w8a8.fusion.projection import Gemm, Projection
 from hf_w8a8.layers.adapters import LowRankWrapper
-from hf_w8a8.layers.linear import Operands, Rounding, features, is_linear
+from hf_w8a8.layers.linear import Operands, Rounding, is_linear
+from hf_w8a8.layers.shard import features_in_a_call
 from hf_w8a8.ops.dispatch import Backend
 from hf_w8a8.ops.linear import FLOAT_TYPES
 from hf_w8a8.ops.reference import stored_width
@@ -80,18 +81,19 @@ class Parts:
         for path in paths:
             if (linear := linear_in(layer := self.child(path))) is None:
                 raise Unfusable(f"{path} is no linear layer")
-            N, K = features(linear)
+            N, K = features_in_a_call(linear)
             widths.append(N)
             inputs.add(K)
             operands = self._operands(path, layer, N, K)
+            operands = None if operands and operands.collective and len(paths) > 1 else operands
             if operands is None or (low_ranks := self._low_ranks(path, operands, N, K)) is None:
                 pieces.append(self.call_in_its_dtype(path, N))
                 previous = None
                 continue
-            weights, rounding, _ = operands
+            weights, rounding, _, collective = operands
             kind = weights.bias is None, rounding.rotate, rounding.divisor is None, rounding.static_scale is None
             if kind != previous or path in self.rounded_apart:
-                pieces.append(Gemm([], rounding, {}, []))
+                pieces.append(Gemm([], rounding, {}, [], collective))
                 lead = lead or pieces[-1]
             elif len(pieces[-1].parts) == _MAX_PARTS:
                 pieces.append(Gemm([], pieces[-1].rounding, {}, []))
@@ -110,7 +112,7 @@ class Parts:
     def _operands(self, path: str, layer: Any, N: int, K: int) -> Operands | None:
         operands = layer.operands(self.with_images) if hasattr(type(layer), "operands") else None
         if operands is not None:
-            (codes, scales, bias), (rotate, divisor, static_scale), _ = operands
+            (codes, scales, bias), (rotate, divisor, static_scale), *_ = operands
             self.check(path, codes, torch.int8, (N, stored_width(K, rotate)))
             self.check(path, scales, torch.float32, (N, 1))
             if bias is not None:

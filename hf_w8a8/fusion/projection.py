@@ -1,6 +1,6 @@
 """Linear layers that read the same rows, as a step of a fused layer."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -27,6 +27,7 @@ class Gemm(NamedTuple):
     rounding: Rounding
     low_ranks: dict[tuple[str | None, int, torch.dtype], list[LowRank]]
     widths: list[int]
+    collective: Callable[[torch.Tensor], torch.Tensor] | None = None
 
     def add(self, weights: Weights, width: int, low_ranks: Mapping[str | None, LowRank]) -> None:
         for adapter, each in low_ranks.items():
@@ -99,7 +100,7 @@ class Projection(NamedTuple):
         factor: torch.Tensor | float | None = None,
     ) -> torch.Tensor:
         """As `BlockOps.project`."""
-        if self.lead and self.is_merged:
+        if self.lead and self.is_merged and not self.lead.collective:
             if isinstance(factor, torch.Tensor) and len(factor) == 1:
                 factor = factor.expand(self.widths[0]).contiguous()
             if not self.lead.low_ranks:
@@ -128,7 +129,7 @@ class Projection(NamedTuple):
         for branches, placing in zip(piece.low_ranks.values(), placings, strict=True):
             has_both_halves = len(branches) == len(piece.parts) == 2 and placing is placings[-1]
             out = self.ops.add_low_rank(out, rows.floats, branches, *placing, gate if has_both_halves else None)
-        return out
+        return piece.collective(out) if piece.collective else out
 
 
 def _rows_of(adapter: str | None, x: torch.Tensor, images: Any) -> tuple[slice, torch.Tensor | None]:

@@ -18,7 +18,7 @@ from hf_w8a8.fusion.last_token import last_token_only
 from hf_w8a8.fusion.switch import Fusion, fusion_of
 from hf_w8a8.generation import encoder_decoder
 from hf_w8a8.graphs.cache import Key, bucket, graphs_of
-from hf_w8a8.graphs.model_state import OFFLOADED, PLAIN, SPREAD
+from hf_w8a8.graphs.model_state import DIVISIONS, OFFLOADED, PLAIN, SPREAD
 from hf_w8a8.graphs.passes import KEPT, Pass
 from hf_w8a8.kv_cache.cache import GrowingCache, LayerKind, kinds_of, why_unsupported
 from hf_w8a8.kv_cache.cross import CROSS
@@ -63,6 +63,7 @@ class Decoder(NamedTuple):
     dtype: torch.dtype
     device: torch.device
     is_composite: bool
+    devices: frozenset[torch.device]
 
     @classmethod
     def of(cls, model: PreTrainedModel) -> "Decoder":
@@ -79,7 +80,8 @@ class Decoder(NamedTuple):
                 for place, first, second in fusion.cached(layer)
             }
             sizes = getattr(config, "hidden_size", 0), getattr(config, "vocab_size", 0) if model.can_generate() else 0
-            facts[key] = cls(layers, kinds, cached, *sizes, model.dtype, model.device, own is not model.config)
+            devices = frozenset(parameter.device for parameter in model.parameters())
+            facts[key] = cls(layers, kinds, cached, *sizes, model.dtype, model.device, own is not model.config, devices)
         return facts[key]
 
     def pass_on(self, cache: GrowingCache, batch: int, mask: Any, inputs: dict[str, Any], count: int = 1) -> Pass:
@@ -102,13 +104,15 @@ class Decoder(NamedTuple):
                 raise Uncapturable("its attention is not fused in every layer")
             kv_shapes = [self._kv_shape(batch, *self.cached[place]) for place in places]
             first_states = {place: self._forms(batch, *self.cached[place]) for place in states}
-        if not all(each and (each.batch, each.device) == (batch, self.device) for each in set(kv_shapes)):
+        if not all(each and each.batch == batch and each.device in self.devices for each in set(kv_shapes)):
             raise Uncapturable("the cache holds other sequences, or keys that are unlike its values")
         if mask is not None and (
             type(mask) is not torch.Tensor or (mask.device, mask.shape) != (self.device, (batch, past + count))
         ):
             raise Uncapturable("the attention mask does not have one entry for each token")
         if CROSS in inputs:
+            if len(self.devices) > 1:
+                raise Uncapturable(SPREAD)
             inputs = inputs | {CROSS: encoder_decoder.checked(inputs[CROSS], self.kinds, batch, self.device)}
         return Pass(cache, kv_shapes, None if mask is None else mask.bool(), inputs, count, first_states)
 
@@ -183,8 +187,8 @@ def unsupported_model(model: PreTrainedModel, stock: DynamicCache | None = None)
 
 
 def unsupported_state(model: PreTrainedModel, tensors: list[torch.Tensor] | None = None) -> str | None:
-    """`unsupported_model`, and what rules out graphs until the model is changed."""
-    for_now = graphs_of(model).look_over(model, tensors)
+    """`unsupported_model`, and what rules out graphs for its steps until the model is changed."""
+    for_now = graphs_of(model).look_over(model, tensors, DIVISIONS)
     # Of a model that is spread or offloaded, `unsupported_model` knows only the first device.
     if for_now in (OFFLOADED, SPREAD):
         return for_now

@@ -15,6 +15,7 @@ from hf_w8a8.fallback import Fallback, Uncapturable, describe_error, log_once
 from hf_w8a8.generation import long_prompts, positions, spans
 from hf_w8a8.generation.decoder import Decoder, own_forward, with_one_token
 from hf_w8a8.graphs.cache import Key, bucket, graph_lock, graphs_of
+from hf_w8a8.graphs.model_state import DIVISIONS
 from hf_w8a8.graphs.passes import DEEPSTACK, KEPT, CapturedPass, FixedPass, Pass, token_axis
 from hf_w8a8.kv_cache.cache import GrowingCache, adopt, of_kinds
 from hf_w8a8.kv_cache.table import has_its_own_update
@@ -65,13 +66,13 @@ def _serve(
     is_long = count > 1 and batch * bucket(count) > MAX_ROWS
     if is_long and not (caller.is_generate and long_prompts.takes(inputs)):
         raise OtherCall(f"it has more than {MAX_ROWS} tokens")
-    held, facts = None if is_long else graphs.held, graphs.facts
+    held, facts, serves = None if is_long else graphs.held, graphs.facts, DIVISIONS if count == 1 else ()
     try:
         Decoder.of(model)  # a model of another kind is not worth a look
     except Uncapturable as unsupported:
         raise (unsupported if count == 1 else OtherCall(unsupported)) from None
     if held is None:
-        if reason := graphs.look_over(model):
+        if reason := graphs.look_over(model, serves=serves):
             raise Uncapturable(reason)
         facts = graphs.facts
     decoder = Decoder.of(model)
@@ -90,7 +91,7 @@ def _serve(
             if caller.allows_graphs and (graph := graphs.captured.get(key)):
                 outputs = graph(call)
                 graphs.captured.move_to_end(key)
-        if (reason := graphs.look_over(model)) or graphs.facts is not facts:
+        if (reason := graphs.look_over(model, serves=serves)) or graphs.facts is not facts:
             if outputs is not None:
                 call.take_back()
             if reason:

@@ -11,6 +11,7 @@ from hf_w8a8.generation.decoder import Decoder, unsupported_state
 from hf_w8a8.generation.sampling import Chooser
 from hf_w8a8.generation.steps import Steps
 from hf_w8a8.generation.stops import Download
+from hf_w8a8.graphs.cache import graphs_of
 from hf_w8a8.graphs.passes import KEPT
 from hf_w8a8.kv_cache.cache import of_kinds
 from hf_w8a8.kv_cache.table import on_device
@@ -78,7 +79,7 @@ class Draft:
 
     @staticmethod
     def serves(draft: Any, model: PreTrainedModel) -> bool:
-        if not getattr(draft, "_w8a8_mixes_plainly", False) or unsupported_state(draft):
+        if not getattr(draft, "_w8a8_mixes_plainly", False) or unsupported_state(draft) or graphs_of(draft).division:
             return False
         decoder, vocabulary = Decoder.of(draft), model.config.get_text_config(decoder=True).vocab_size
         is_alike = (decoder.device, decoder.vocabulary) == (model.device, vocabulary)

@@ -27,6 +27,7 @@ from hf_w8a8.generation.options import add_special_tokens, merged
 from hf_w8a8.graphs.cache import OwnsGraphs, caches, graphs_of, report, undisturbed
 from hf_w8a8.graphs.call import is_on_the_kernels
 from hf_w8a8.graphs.dynamic_rope import LiftedRope, chooses_on_host
+from hf_w8a8.graphs.model_state import SPLIT, division_of
 from hf_w8a8.kv_cache.cache import GrowingCache, Int8Cache, adopt, kinds_of, of_kinds, why_unsupported
 from hf_w8a8.kv_cache.table import has_its_own_update
 from hf_w8a8.ops.dispatch import backend_for
@@ -89,6 +90,7 @@ class FastGeneration(OwnsGraphs):
     _w8a8_kv_cache: str | None
     _w8a8_mixes_plainly: bool  # all that mixes its tokens is fused, so we know what it does with several
     _w8a8_is_latent: bool
+    _w8a8_is_split: bool  # across processes
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         is_wanted = not (torch.compiler.is_compiling() or torch.is_grad_enabled() or is_plain_call.get())
@@ -179,9 +181,8 @@ class FastGeneration(OwnsGraphs):
         with _stepping(cache, is_plain, streamer):
             if is_ours:
                 return loop.decode(self, input_ids, logits_processor, stopping_criteria, generation_config, **kwargs)
-            cache.defers_stop_check = (
-                is_plain and input_ids.is_cuda and not (generation_config.is_assistant or cache.state_layers)
-            )
+            must_not_overrun = generation_config.is_assistant or cache.state_layers or self._w8a8_is_split
+            cache.defers_stop_check = is_plain and input_ids.is_cuda and not must_not_overrun
             with late_stop.undoing(cache, input_ids, generation_config.do_sample) as finish:
                 finish(result := sample())
         return result
@@ -304,6 +305,7 @@ def _is_compiled(model: PreTrainedModel) -> bool:
 def enable(model: PreTrainedModel, kv_cache: str | None, mixes_plainly: bool, is_latent: bool) -> None:
     mix_in(model, FastGeneration)
     model._w8a8_kv_cache, model._w8a8_mixes_plainly, model._w8a8_is_latent = kv_cache, mixes_plainly, is_latent
+    model._w8a8_is_split = division_of(model) == SPLIT
     for module in model.modules():
         if chooses_on_host(module):
             mix_in(module, LiftedRope)
@@ -312,7 +314,7 @@ def enable(model: PreTrainedModel, kv_cache: str | None, mixes_plainly: bool, is
 
 
 def disable(model: nn.Module) -> None:
-    for name in ("_w8a8_kv_cache", "_w8a8_mixes_plainly", "_w8a8_is_latent"):
+    for name in ("_w8a8_kv_cache", "_w8a8_mixes_plainly", "_w8a8_is_latent", "_w8a8_is_split"):
         vars(model).pop(name, None)
     caches.pop(model, None)
 

@@ -9,6 +9,7 @@ from hf_w8a8.compat.cache import CACHE
 from hf_w8a8.fallback import Uncapturable
 from hf_w8a8.generation.decoder import Decoder, own_forward
 from hf_w8a8.graphs.cache import graphs_of
+from hf_w8a8.graphs.model_state import SPREAD
 from hf_w8a8.layers.adapters import mixing
 
 
@@ -16,7 +17,7 @@ def by_default(model: PreTrainedModel, decoder: Decoder, is_masked: bool, past: 
     """Raises `Uncapturable` unless the model counts its tokens from 0, padding included."""
     graphs, key = graphs_of(model), ("counts from zero", is_masked)
     if key not in graphs.facts:
-        if reason := graphs.look_over(model):  # a hook would see the probe
+        if reason := graphs.look_over(model, serves=[SPREAD]):  # a hook would see the probe
             raise Uncapturable(reason)
         # Qwen2-VL and its kin remember how far a prompt's images have moved the positions.
         remembers = any("rope_deltas" in vars(module) for module in model.modules())

@@ -18,6 +18,7 @@ from hf_w8a8.generation.encoder_decoder import traits_of
 from hf_w8a8.generation.trial import TOLERANCE, leaving_no_state
 from hf_w8a8.graphs.cache import graph_lock, graphs_of
 from hf_w8a8.graphs.handles import serving_handles
+from hf_w8a8.graphs.model_state import SPREAD
 from hf_w8a8.graphs.passes import FixedPass, Pass
 from hf_w8a8.kv_cache.cache import GrowingCache
 from hf_w8a8.kv_cache.layer import GrowingLayer
@@ -54,7 +55,7 @@ def with_span(model: PreTrainedModel, call: Pass) -> Pass:
         graphs.adapters(),
     )
     if key not in graphs.facts:
-        if reason := graphs.look_over(model):  # a hook would see the trial
+        if reason := graphs.look_over(model, serves=[SPREAD]):  # a hook would see the trial
             raise Uncapturable(reason)
         with graph_lock, leaving_no_state(model):
             graphs.facts[key] = _choose(model, call)

@@ -17,6 +17,7 @@ from hf_w8a8.generation.decoder import Decoder, own_forward, plainly, unsupporte
 from hf_w8a8.generation.encoder_decoder import as_a_decoders, traits_of
 from hf_w8a8.generation.spans import with_span
 from hf_w8a8.graphs.cache import SECONDS_BETWEEN_LOOKS, graph_lock, graphs_of, report
+from hf_w8a8.graphs.model_state import DIVISIONS
 from hf_w8a8.graphs.passes import CapturedPass
 
 _AHEAD = 256  # the most follow-ups on one step
@@ -49,6 +50,8 @@ class Stepper:
 
     def replay(self, inputs: dict[str, Any]) -> Any:
         """None where no graph serves. The outputs count only if `keeps_step` says so."""
+        if self._model._w8a8_is_split:  # no process may take a step back, so `forward` looks first and then replays
+            return None
         if traits := traits_of(self._model):
             inputs = as_a_decoders(inputs, traits)
         tokens, self._room = inputs.get("input_ids"), 0
@@ -78,7 +81,8 @@ class Stepper:
         if not is_due and self._watch is None:
             return True
         if is_due or self._snapshot is None or not self._snapshot.holds():
-            self._next_look, obstacle = time.monotonic() + SECONDS_BETWEEN_LOOKS, graphs.look_over(self._model)
+            self._next_look = time.monotonic() + SECONDS_BETWEEN_LOOKS
+            obstacle = graphs.look_over(self._model, serves=DIVISIONS)
             if self._watch and not (is_due and self._snapshot and self._snapshot.holds()):
                 config = self._model.config.get_text_config(decoder=True)
                 self._snapshot = self._watch(self._model.modules(), vars(config))

@@ -1,6 +1,7 @@
 """A step's graph breaks around the modules that work on the host, such as a loop over the chosen experts.
 
 It also breaks where the code around the cache asks whether a tensor is true, to check that the answer is as recorded.
+Under tensor parallelism it breaks around the modules that communicate, and at a fused layer's collectives.
 """
 
 import contextlib
@@ -16,9 +17,11 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 from transformers import Cache, CacheLayerMixin
 
+from hf_w8a8.compat.parallel import around_divided, divided
 from hf_w8a8.compat.private import disable_current_modes, tree_leaves, tree_map_only
 from hf_w8a8.fallback import Uncapturable
 from hf_w8a8.graphs import capture, dynamic_rope
+from hf_w8a8.graphs.collectives import AllReduces, Unsent
 
 
 class Breaks:
@@ -28,12 +31,13 @@ class Breaks:
         self.kinds: list[type] = []
         self._model, self._results, self._answers = model, list[Any](), list[bool]()
         self._questions = self._asked = 0
+        self._is_split = any(map(divided, model.modules()))
 
     def run_dry(self, dry_run: capture.DryRun, step: Callable[[], object]) -> None:
         def call(forward: Callable[[], Any]) -> Any:
             token = dynamic_rope.lifter.set(None)
             try:
-                with disable_current_modes():
+                with disable_current_modes(), Unsent() if self._is_split else contextlib.nullcontext():
                     self._results.append(result := forward())
             finally:
                 dynamic_rope.lifter.reset(token)
@@ -95,12 +99,14 @@ class Breaks:
                 is_inside = False
 
         modules = [module for module in self._model.modules() if type(module) in self.kinds] if self.kinds else []
+        token = around_divided.set(forward)
         try:
             for module in modules:
                 vars(module)["forward"] = functools.partial(forward, module.forward)
-            with _Questions(ask):
+            with _Questions(ask), AllReduces() if self._is_split else contextlib.nullcontext():
                 yield
         finally:
+            around_divided.reset(token)
             for module in modules:
                 vars(module).pop("forward", None)
 

@@ -5,7 +5,7 @@ import threading
 import time
 import weakref
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterator
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
@@ -19,7 +19,7 @@ from hf_w8a8.compat.private import GLOBAL_FORWARD_HOOKS, GLOBAL_FORWARD_PRE_HOOK
 from hf_w8a8.compat.snapshot import holders
 from hf_w8a8.fallback import Fallback, Uncapturable, describe_error, log_once
 from hf_w8a8.graphs.capture import MemoryPool
-from hf_w8a8.graphs.model_state import Unchanged, homes_of, state_of, unsupported_modules
+from hf_w8a8.graphs.model_state import SPLIT, Unchanged, division_of, homes_of, state_of, unsupported_modules
 from hf_w8a8.layers import adapters
 
 MAX_GRAPHS = 64
@@ -93,6 +93,7 @@ class GraphCache:
         self.batching: str | None = None  # what the latest manager of continuous batching runs on
         self.cache_obstacle: str | None = None  # why the latest `generate` did not get the INT8 cache
         self.trials: dict[str, str | None] = {}  # by the fast path, why it failed its trial on an untested release
+        self.division: str | None = None  # one of `DIVISIONS`, as of the latest look
         self._pool = MemoryPool()
         self._calls: Counter[Key] = Counter()  # of keys that have no graph
         self._failures: dict[Key, tuple[int, int]] = {}  # the calls until the next attempt, and after that one
@@ -102,10 +103,13 @@ class GraphCache:
         self._kinds: tuple[type, ...] = ()
         self._homes: tuple[str, ...] = ()
 
-    def look_over(self, model: PreTrainedModel, tensors: list[torch.Tensor] | None = None) -> str | None:
+    def look_over(
+        self, model: PreTrainedModel, tensors: list[torch.Tensor] | None = None, serves: Collection[str] = ()
+    ) -> str | None:
         """What rules out graphs until the model is changed. `tensors` gets all that they may read, to keep it alive.
 
-        A graph holds addresses and Python's decisions, so all end when a tensor moves or a setting changes.
+        A graph holds addresses and Python's decisions, so all end when a tensor moves or a setting changes. A model's
+        `division` rules them out unless the caller `serves` it.
         """
         looks, unchanged, held = _next_looks.get(), self._unchanged, self.held
         is_recent = unchanged and looks is not None and time.monotonic() < looks.get(self, 0)
@@ -117,7 +121,7 @@ class GraphCache:
             reason = self._walk(model, tensors)
         if looks is not None and not (is_recent or reason):
             looks[self] = time.monotonic() + SECONDS_BETWEEN_LOOKS
-        return reason
+        return reason or (None if self.division in serves else self.division)
 
     def _walk(self, model: PreTrainedModel, tensors: list[torch.Tensor] | None) -> str | None:
         unchanged = None if self._verdict else Unchanged(model)  # first, so that it misses no change in between
@@ -128,7 +132,7 @@ class GraphCache:
                 self._kinds, self._homes = tuple(dict.fromkeys(map(type, model.modules()))), homes_of(model)
                 self._verdict, self._pool = unsupported_modules(model, self._homes), MemoryPool()
                 self._wrappers = list(map(weakref.ref, filter(adapters.is_peft, model.modules())))
-                self.facts, self._calls = {}, Counter()
+                self.facts, self._calls, self.division = {}, Counter(), division_of(model)
             # Hooks and wrappers may refer to the model, which would then never be freed.
             self._unchanged, self.held = None if self._verdict else unchanged, None
             self._hold()
@@ -136,7 +140,8 @@ class GraphCache:
             return self.unsupported_code()
 
     def _hold(self) -> None:
-        if self.captured and self.held is None and (unchanged := self._unchanged):
+        # A step that one process took back would leave the others a step behind.
+        if self.captured and self.held is None and self.division != SPLIT and (unchanged := self._unchanged):
             self.held = [tensor.data for tensor in unchanged.inside.tensors]
 
     def clear(self) -> None:

@@ -38,7 +38,7 @@ class CapturedCall:
                     function(*fixed)
 
             with capture.Constants(dry_run) as constants:
-                self._replay, self._outputs = capture.capture(run_dry, lambda: function(*fixed), device, memory)
+                self._replay, self._outputs = capture.capture(run_dry, lambda: function(*fixed), [device], memory)
             self._held += constants.kept
 
     def __call__(self, *inputs: torch.Tensor) -> Any:

@@ -5,13 +5,15 @@ import functools
 import gc
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
 import torch
 from torch.overrides import TorchFunctionMode
 
+from hf_w8a8.compat.parallel import is_dtensor, local
 from hf_w8a8.compat.private import (
     TorchDispatchMode,
     disable_current_modes,
@@ -20,6 +22,7 @@ from hf_w8a8.compat.private import (
     why_missing,
 )
 from hf_w8a8.fallback import Uncapturable
+from hf_w8a8.graphs.crossings import Crossings
 
 Result = TypeVar("Result")
 aten = torch.ops.aten
@@ -36,15 +39,17 @@ class HostWork(Uncapturable):
 class DryRun(TorchDispatchMode):
     """Stops at an operation whose result reaches Python, or that reads a tensor which may be gone at the next call."""
 
-    def __init__(self, lasting: Iterable[torch.Tensor], device: torch.device) -> None:
+    def __init__(self, lasting: Iterable[torch.Tensor], *devices: torch.device) -> None:
         super().__init__()
-        self._known, self._device = set(map(_storage, lasting)), device
+        self._known, self._devices = set(map(_storage, lasting)), devices
 
     def admit(self, tensors: Iterable[torch.Tensor]) -> None:
         self._known.update(map(_storage, tensors))
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         inputs = [leaf for leaf in tree_leaves((args, kwargs)) if torch.is_tensor(leaf) and leaf.numel()]
+        if communicates(func) or any(map(is_dtensor, inputs)):
+            raise HostWork(f"the step's processes meet in {func.overloadpacket}")
         if _reads_values(func, inputs):
             raise HostWork(f"the step reads values on the host ({func.overloadpacket})")
         if torch.Tag.nondeterministic_seeded in func.tags and "attention" not in str(func):
@@ -55,8 +60,8 @@ class DryRun(TorchDispatchMode):
         result = func(*args, **(kwargs or {}))
         outputs = [leaf for leaf in tree_leaves(result) if torch.is_tensor(leaf)]
         # Kernels take a scalar from the host by value. Anything larger would be copied from memory that is then freed.
-        on_host = [tensor for tensor in inputs + outputs if tensor.device != self._device]
-        if len(on_host) < len(inputs + outputs) and self._device.type != "cpu":
+        on_host = [tensor for tensor in inputs + outputs if tensor.device not in self._devices]
+        if len(on_host) < len(inputs + outputs) and self._devices[0].type != "cpu":
             is_copy = func.overloadpacket in (aten._to_copy, aten.copy_)
             if func is aten.lift_fresh.default or any(is_copy or tensor.ndim for tensor in on_host):
                 raise HostWork("the step copies between the host and the GPU")
@@ -127,7 +132,12 @@ def overlap(one: torch.Tensor, other: torch.Tensor) -> bool:
 
 
 def _storage(tensor: torch.Tensor) -> int:
-    return tensor.untyped_storage().data_ptr()
+    return local(tensor).untyped_storage().data_ptr()
+
+
+def communicates(func: Any) -> bool:
+    is_collective = "c10d" in func.namespace or func.namespace == "_dtensor"
+    return is_collective and not func.name().endswith(("wait_tensor", "_wrap_tensor_autograd"))
 
 
 def _reads_values(func: Any, inputs: list[torch.Tensor]) -> bool:
@@ -140,14 +150,15 @@ class MemoryPool:
     """What a model's graphs share. Replays must not overlap, so one on another stream waits for the one before."""
 
     def __init__(self) -> None:
-        self.graphs: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
-        self._stream: torch.cuda.Stream | None = None
+        self.graphs: defaultdict[torch.device, weakref.WeakSet[torch.cuda.CUDAGraph]] = defaultdict(weakref.WeakSet)
+        self._streams: dict[torch.device, torch.cuda.Stream] = {}
 
-    def wait_for_replays(self, device: torch.device) -> None:
-        if device.type == "cuda":
-            previous, self._stream = self._stream, torch.cuda.current_stream(device)
-            if previous is not None and previous != self._stream:
-                self._stream.wait_stream(previous)
+    def wait_for_replays(self, *devices: torch.device) -> None:
+        for device in devices:
+            if device.type == "cuda":
+                previous, self._streams[device] = self._streams.get(device), (own := torch.cuda.current_stream(device))
+                if previous is not None and previous != own:
+                    own.wait_stream(previous)
 
 
 @functools.cache
@@ -156,41 +167,55 @@ def _capture_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
+@contextlib.contextmanager
+def _on_capture_stream(device: torch.device) -> Iterator[None]:
+    stream, outer = _capture_stream(device), torch.cuda.current_stream(device)
+    stream.wait_stream(outer)
+    try:
+        with torch.cuda.stream(stream):
+            yield
+    finally:
+        outer.wait_stream(stream)
+
+
 def capture(
-    run_dry: Callable[[], object], call: Callable[[], Result], device: torch.device, memory: MemoryPool
+    run_dry: Callable[[], object], call: Callable[[], Result], devices: Sequence[torch.device], memory: MemoryPool
 ) -> tuple[Callable[[], object], Result]:
     """Runs `run_dry`, and records `call`. Gives the replay, and the result that each replay overwrites."""
     if _dropped:
         # torch never reuses a dropped graph's memory, and would keep it until the GPU is full.
         _dropped.clear()
         torch.cuda.empty_cache()
-    stream, outer = _capture_stream(device), torch.cuda.current_stream(device)
-    stream.wait_stream(outer)
-    collects = gc.isenabled()
-    try:
-        with torch.cuda.stream(stream):
-            run_dry()
-            gc.disable()  # freeing an old graph would break the capture
-            # The graph must get a cuBLAS workspace in its own pool. torch frees the shared ones when it compiles.
-            torch._C._cuda_clearCublasWorkspaces()
-            with _Recording(device, memory) as steps:
-                result = call()
-    finally:
-        if collects:
-            gc.enable()
-        outer.wait_stream(stream)
+    with contextlib.ExitStack() as stack:
+        stack.callback(torch._C._cuda_clearCublasWorkspaces)
+        for device in reversed(devices):  # so that the first is current
+            stack.enter_context(_on_capture_stream(device))
+        run_dry()
+        if gc.isenabled():
+            stack.callback(gc.enable)
+        gc.disable()  # freeing an old graph would break the capture
+        # The graph must get a cuBLAS workspace in its own pool. torch frees the shared ones when it compiles.
         torch._C._cuda_clearCublasWorkspaces()
+        steps = stack.enter_context(recording := _Recording(devices, memory))
+        if len(devices) > 1:
+            stack.enter_context(Crossings(recording.move_to, recording.add_step))
+        result = call()
     return steps[0] if len(steps) == 1 else lambda: [step() for step in steps], result
 
 
 class _Recording:
     """Gives the steps of a replay: graphs, and what runs between them."""
 
-    def __init__(self, device: torch.device, memory: MemoryPool) -> None:
-        self._device, self._memory, self._steps = device, memory, list[Callable[[], object]]()
+    def __init__(self, devices: Sequence[torch.device], memory: MemoryPool) -> None:
+        self._device, self._is_spread, self._memory = devices[0], len(devices) > 1, memory
+        self._steps = list[Callable[[], object]]()
         self._open: torch.cuda.CUDAGraph | None = None
-        self._other = next(iter(memory.graphs), None)  # a pool ends with its last graph
-        self._pool = torch.cuda.graph_pool_handle() if self._other is None else self._other.pool()
+        # A pool ends with its last graph.
+        self._others = {device: next(iter(memory.graphs[device]), None) for device in devices}
+        self._pools = {
+            device: torch.cuda.graph_pool_handle() if other is None else other.pool()
+            for device, other in self._others.items()
+        }
 
     def __enter__(self) -> list[Callable[[], object]]:
         self._begin()
@@ -201,10 +226,20 @@ class _Recording:
         breaker.reset(self._token)
         self._end()
 
-    def _break_for(self, step: Callable[[], None]) -> None:
+    def move_to(self, device: torch.device) -> None:
+        if self._open is None or device != self._device:
+            self._end()
+            self._device = device
+            self._begin()
+
+    def add_step(self, step: Callable[[], object]) -> None:
         self._end()
         self._steps.append(step)
-        self._begin()
+
+    def _break_for(self, step: Callable[[], None]) -> None:
+        with disable_current_modes():
+            self.add_step(step)
+            self._begin()
 
     def _begin(self) -> None:
         graph, generator = torch.cuda.CUDAGraph(), torch.cuda.default_generators[self._device.index]
@@ -213,22 +248,26 @@ class _Recording:
         state = generator.graphsafe_get_state()
         generator.graphsafe_set_state(generator.clone_state())
         try:
-            graph.capture_begin(self._pool, capture_error_mode="thread_local")
+            with torch.cuda.device(self._device):
+                graph.capture_begin(self._pools[self._device], capture_error_mode="thread_local")
         finally:
             generator.graphsafe_set_state(state)
         self._open = graph
+        if self._is_spread:
+            torch.zeros((), device=self._device)  # no piece may be empty
 
     def _end(self) -> None:
-        graph, self._open = self._open, None
+        graph, self._open, pool = self._open, None, self._pools[self._device]
         if graph is None:
             return
         try:
-            graph.capture_end()
+            with torch.cuda.device(self._device):
+                graph.capture_end()
         except RuntimeError:
             # torch may leave its allocator believing in the broken capture, and then never frees cached memory again.
             with contextlib.suppress(RuntimeError):
-                torch._C._cuda_endAllocateToPool(self._device.index, self._pool)
-                torch._C._cuda_releasePool(self._device.index, self._pool)
+                torch._C._cuda_endAllocateToPool(self._device.index, pool)
+                torch._C._cuda_releasePool(self._device.index, pool)
             raise
-        self._memory.graphs.add(graph)
+        self._memory.graphs[self._device].add(graph)
         self._steps.append(graph.replay)

@@ -7,15 +7,19 @@ from transformers import PreTrainedModel
 
 from hf_w8a8.compat.cache import decoder_config
 from hf_w8a8.compat.class_swap import original_class
-from hf_w8a8.compat.hooks import intercepted
+from hf_w8a8.compat.hooks import IS_DIVIDED, intercepted
 from hf_w8a8.compat.known_code import why_overridden, why_patched
+from hf_w8a8.compat.parallel import divided, local
 from hf_w8a8.compat.snapshot import LayoutSnapshot
 from hf_w8a8.graphs.dynamic_rope import LiftedRope
 from hf_w8a8.layers import adapters
+from hf_w8a8.ops.dispatch import backend_for
 
 PLAIN = (bool, int, float, str, type(None))
-_PLAIN_TYPES = frozenset(PLAIN)
-OFFLOADED, SPREAD = "layers are offloaded", "the model is on several devices"
+_PLAIN_TYPES, _PLAIN_TENSORS = frozenset(PLAIN), (torch.nn.Parameter, torch.Tensor)
+OFFLOADED = "layers are offloaded"
+# Of such a model, only the decoding steps get graphs.
+DIVISIONS = SPREAD, SPLIT = "the model is on several devices", "the model is split across processes"
 
 
 def state_of(model: PreTrainedModel, tensors: list[torch.Tensor] | None = None, is_deep: bool = True) -> list[Any]:
@@ -35,6 +39,7 @@ def state_of(model: PreTrainedModel, tensors: list[torch.Tensor] | None = None, 
             state += _settings(own, with_functions=module is not model)  # libraries wrap its `generate` for a call
             for tensor in (*own["_parameters"].values(), *own["_buffers"].values()):
                 if tensor is not None:
+                    tensor = tensor if type(tensor) in _PLAIN_TENSORS else local(tensor)
                     state += tensor.data_ptr(), tensor.shape, tensor.dtype
                     if tensors is not None:
                         tensors.append(tensor.data)
@@ -66,18 +71,25 @@ def homes_of(model: PreTrainedModel) -> tuple[str, ...]:
     return *fused, *(adapters.HOMES if any(map(adapters.is_peft, model.modules())) else ())
 
 
+def division_of(model: PreTrainedModel) -> str | None:
+    if any(map(divided, model.modules())):
+        return SPLIT
+    return SPREAD if len({tensor.device for tensor in model.parameters()}) > 1 else None
+
+
 def unsupported_modules(model: PreTrainedModel, homes: tuple[str, ...]) -> str | None:
     devices = {tensor.device for tensor in model.parameters()}
     if torch.device("meta") in devices:
         return OFFLOADED
-    if len(devices) > 1:
+    if len(devices) > 1 and not all(each.type == "cuda" and backend_for(each).kernels for each in devices):
         return SPREAD
     for name, module in model.named_modules():
         if module.training:
             return "the model is in training mode"
         if adapters.is_peft(module) and not adapters.is_known(module):
             return f"{name} has a PEFT adapter of the kind {type(module).__name__}"
-        if reason := "is compiled" if module._compiled_call_impl else intercepted(module):
+        reason = "is compiled" if module._compiled_call_impl else intercepted(module)
+        if reason and not (reason == IS_DIVIDED and divided(module)):
             return f"{name or 'the model'} {reason}"
         if not why_patched(type(module), homes) and (reason := why_overridden(module, homes)):
             return f"{name or 'the model'} was patched: {reason}"

@@ -7,7 +7,7 @@ causal attention never looks, with copies of the last: any other could overflow.
 import contextlib
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from itertools import chain
+from itertools import accumulate, chain
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -124,6 +124,10 @@ def _width(kv_shape: KVShape) -> int:
     return kv_shape.kv_heads * kv_shape.head_dim
 
 
+def _device_of(forms: list[Forms], default: torch.device) -> torch.device:
+    return next((form[2] for pair in forms for form in pair if form), default)
+
+
 class FixedPass:
     """The tensors that a pass reads. Run from Python, it gives the very bits of its graph."""
 
@@ -139,24 +143,33 @@ class FixedPass:
             sizes = [entries, len(call.cross.cache.layers) * width if call.cross else 0, padded, kept]
             self._numbers = torch.empty(sum(sizes), dtype=torch.int64, device=device)
             table, cross_table, self._rows, of_logits = self._numbers.split(sizes)
-            self._table, blank = table.view(-1, width), blank_mask(call.kv_shapes[0].batch, device)
+            # Kernels read the table on their own GPU, so each has a copy.
+            self._state_devices = [_device_of(each, device) for each in forms.values()]
+            devices = [*(each.device for each in call.kv_shapes), *self._state_devices]
+            self._tables = {
+                each: torch.empty_like(table, device=each).view(-1, width) for each in set(devices) - {device}
+            }
+            self._tables[device], blank = table.view(-1, width), blank_mask(call.kv_shapes[0].batch, device)
             self._blank, self._mask = blank, table.new_empty((len(blank), call.span)) if call.span else blank
             self._mixed = (mixed := mixed_batch.get()) and MixedBatch(mixed.names, device, mixed.index.clone())
+        own_rows = (self._tables[kv_shape.device][place] for place, kv_shape in enumerate(call.kv_shapes))
         self._layers = [
             PaddedLayer(*each, self._mask) if call.span else TableLayer(*each, padded, blank)
-            for each in zip(call.layers, self._table, call.kv_shapes, strict=False)
+            for each in zip(call.layers, own_rows, call.kv_shapes, strict=False)
         ]
         for layer in self._layers:
             layer.is_dense = layer.is_empty and call.mask is None
             if needs_floats:
                 like = GrowingLayer(window=layer.sliding_window)
-                layer.in_float = TableLayer(like, self._table[count], layer.kv_shape, padded, blank)
+                layer.in_float = TableLayer(like, self._tables[device][count], layer.kv_shape, padded, blank)
         self._opened: list[TableState] = []
         self._is_step = padded == 1
-        rows = self._table[count + needs_floats :].split(list(map(len, forms.values()))) if forms else ()
+        starts = accumulate(map(len, forms.values()), initial=count + needs_floats)
         states = {
-            place: TableState(like, forms[place], own, padded, self._opened)
-            for (place, like), own in zip(call.cache.state_layers.items(), rows, strict=True)
+            place: TableState(like, forms[place], self._tables[own][start:][: len(forms[place])], padded, self._opened)
+            for (place, like), own, start in zip(
+                call.cache.state_layers.items(), self._state_devices, starts, strict=False
+            )
         }
         self._written: list[Any] = [*self._layers, *(state for state in states.values() if state.is_used)]
         self._table_cache = StandInCache(call.cache.layers_made_of(self._layers, states), call.span, call.is_relative)
@@ -204,12 +217,14 @@ class FixedPass:
         count, padded, kept, rows = call.count, call.padded, call.kept, list[int]()
         layers = call.layers
         past, largest = layers[0].cumulative_length, max(call.kv_shapes, key=_width) if spare else call.kv_shapes[0]
+        masks = {device: None if call.mask is None else call.mask.to(device) for device in self._tables}
+        self._copied_masks = [each for each in masks.values() if each is not call.mask]  # later steps read on in them
         for layer, kv_shape in zip(layers + spare, [*call.kv_shapes, largest], strict=False):
             if not layer.cumulative_length:
                 layer.begin(kv_shape, padded)
-            rows += table_row(layer, call.mask, padded)
-        for place, state in call.cache.state_layers.items():
-            rows += state.table_rows(call.first_states.get(place), (count, 0, *mask_columns(call.mask, past), past))
+            rows += table_row(layer, masks[kv_shape.device], padded)
+        for (place, state), device in zip(call.cache.state_layers.items(), self._state_devices, strict=True):
+            rows += state.table_rows(call.first_states.get(place), (count, 0, *mask_columns(masks[device], past), past))
         rows += call.cross.table_rows() if call.cross else ()
         rows += (
             *range(count),
@@ -217,7 +232,9 @@ class FixedPass:
             *range(count - kept, count),
             *[count - 1] * (bucket(kept) - kept),
         )
-        self._numbers.copy_(staged(rows, self._device), non_blocking=True)
+        self._numbers.copy_(numbers := staged(rows, self._device), non_blocking=True)
+        for device in self._tables.keys() - {self._device}:
+            self._tables[device].view(-1).copy_(numbers[: self._tables[device].numel()], non_blocking=True)
         for name, fixed in self._inputs.items():
             if count == padded:
                 fixed.copy_(call.inputs[name])
@@ -262,10 +279,11 @@ class CapturedPass(FixedPass):
     ) -> None:
         super().__init__(call)
         self._memory = memory
+        self._devices = list(dict.fromkeys([self._device, *(parameter.device for parameter in model.parameters())]))
         self._ropes: list[tuple[Callable[[], Any], Any]] = []
         self._ticket: object = None
         with torch.inference_mode(False), torch.no_grad():
-            self._stride = torch.tensor(TABLE_STRIDE, device=self._device)
+            self._strides = {device: torch.tensor(TABLE_STRIDE, device=device) for device in self._tables}
             with self._loaded(call):
                 self._capture(model, forward, call)
 
@@ -285,7 +303,7 @@ class CapturedPass(FixedPass):
         """The float32 logits of the next step, for which the cache and the mask must have room. None if void."""
         if ticket is not self._ticket:
             return None
-        self._memory.wait_for_replays(self._device)
+        self._memory.wait_for_replays(*self._devices)
         self._inputs["input_ids"].copy_(tokens)
         try:
             self._run(layers, states, 1)
@@ -302,15 +320,15 @@ class CapturedPass(FixedPass):
 
     def _load(self, call: Pass, spare: list[GrowingLayer]) -> None:
         self._ticket = None
-        self._memory.wait_for_replays(self._device)
+        self._memory.wait_for_replays(*self._devices)
         super()._load(call, spare)
 
     def _capture(self, model: PreTrainedModel, forward: Callable[..., Any], call: Pass) -> None:
         """The dry run writes the new tokens' slots, which is harmless: whatever runs next writes them again."""
-        lasting = [self._numbers, self._blank, self._mask, *self._inputs.values()]
-        lasting += [hadamard_matrix(self._device)] if call.span else []
+        lasting = [self._numbers, self._blank, self._mask, *self._inputs.values(), *self._tables.values()]
+        lasting += map(hadamard_matrix, self._tables) if call.span else []
         lasting += [self._mixed.index] if self._mixed else []
-        dry_run = capture.DryRun(chain(lasting, model.parameters(), model.buffers()), self._device)
+        dry_run = capture.DryRun(chain(lasting, model.parameters(), model.buffers()), *self._devices)
         breaks = Breaks(model)
 
         def run(lift: Callable[..., Any]) -> Any:
@@ -352,7 +370,8 @@ class CapturedPass(FixedPass):
             with kernels_for(self._device).steady_weights(is_small or call.padded == 1), breaking:
                 outputs = run(lambda *args, **kwargs: next(angles))
             if call.padded == 1:  # a replay leaves the next step ready but for its tokens
-                self._table.add_(self._stride)
+                for device, table in self._tables.items():
+                    table.add_(self._strides[device])
                 if call.span:
                     self._mask.copy_(F.pad(self._mask[:, 1:], (0, 1), value=1))
                 if "position_ids" in self._inputs:
@@ -360,5 +379,5 @@ class CapturedPass(FixedPass):
             return outputs
 
         with serving_handles(decoder_config(model.config)._attn_implementation):
-            self._replay, self._outputs = capture.capture(run_dry, record, self._device, self._memory)
+            self._replay, self._outputs = capture.capture(run_dry, record, self._devices, self._memory)
         self.breaks = [kind.__name__ for kind in breaks.kinds]

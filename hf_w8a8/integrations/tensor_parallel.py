@@ -9,11 +9,12 @@ from torch import nn
 from transformers import ConversionOps, PreTrainedModel
 
 from hf_w8a8.checkpoint.headers import read_contents
+from hf_w8a8.compat.parallel import Divided, is_dtensor, is_wrapper, local, whole
 from hf_w8a8.integrations.parallel_plans import check_heads, complete_plan
 from hf_w8a8.layers import experts, shard
 from hf_w8a8.layers.linear import W8A8Linear
 from hf_w8a8.layers.partial_lora import PartialLora
-from hf_w8a8.layers.shard import Split, is_dtensor
+from hf_w8a8.layers.shard import Split
 from hf_w8a8.selection.rules import linear_layers
 
 _REARRANGED = "_w8a8_rearranged"
@@ -77,7 +78,7 @@ class OnWholeTensors(ConversionOps):
             if is_dtensor(placeholder := getattr(module, name)):
                 placeholders[key] = placeholder
                 part = value[0] if isinstance(value, list) else value
-                tensors[key] = shard.whole(Split(placeholder).joined(part, placeholder.shape))
+                tensors[key] = whole(Split(placeholder).joined(part, placeholder.shape))
                 setattr(module, name, nn.Parameter(torch.empty_like(tensors[key], device="meta"), requires_grad=False))
 
         results = self.operation.convert(tensors, model=model, **kwargs)
@@ -89,14 +90,14 @@ class OnWholeTensors(ConversionOps):
                 results[key] = Split(placeholder).own_part(results[key])
             else:
                 shard.keep_own_part(module, name, Split(placeholder))
-                results |= {key: shard.local(getattr(module, name)), f"{key}_scale": getattr(module, f"{name}_scale")}
+                results |= {key: local(getattr(module, name)), f"{key}_scale": getattr(module, f"{name}_scale")}
         return results
 
 
 def convert_tied(head: nn.Module, convert: Callable[[nn.Module, torch.Tensor], W8A8Linear]) -> None:
     """Applies `convert` to a head and the weight that it shares with the embedding, which may be divided."""
     weight = head.get_parameter("weight")
-    convert(head, shard.whole(weight.detach()))
+    convert(head, whole(weight.detach()))
     if is_dtensor(weight):
         shard.keep_own_part(head, "weight", Split(weight))
 
@@ -109,6 +110,8 @@ def finish(model: PreTrainedModel) -> None:
     for path, module in model.named_modules():
         if getattr(module.forward, "func", None) is _forward_of_class:
             del module.forward
+        elif is_wrapper(vars(module).get("forward")):
+            module.forward = Divided(module.forward)
         is_rearranged = vars(module).pop(_REARRANGED, False)
         if not isinstance(module, W8A8Linear | experts.W8A8Experts):
             continue

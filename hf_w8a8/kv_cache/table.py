@@ -36,10 +36,12 @@ class StandInLayer(CacheLayerMixin):
         self.sliding_window, self.is_sliding, self.is_initialized = like.sliding_window, like.is_sliding, True
 
     def is_blank(self, mask: Any) -> bool:
-        """Whether that is its `mask`, or a view of it."""
-        return mask is self.mask or (
-            torch.is_tensor(mask) and mask.numel() == self.mask.numel() and mask._base is self.mask
-        )
+        """Whether that is its `mask`, a view of it, or the copy that a layer on another GPU gets."""
+        if mask is self.mask or not torch.is_tensor(mask):
+            return mask is self.mask
+        if mask.device != self.mask.device:
+            return (mask.shape, mask.dtype) == (self.mask.shape, torch.bool)
+        return mask.numel() == self.mask.numel() and mask._base is self.mask
 
     def claim(self, kv_shape: KVShape, count: int) -> CacheRef:
         raise NotImplementedError

@@ -29,11 +29,15 @@ class Rounding(NamedTuple):
 
 
 class Operands(NamedTuple):
-    """All that a layer's `forward` computes with, so that a fused layer can do it in its stead."""
+    """All that a layer's `forward` computes with, so that a fused layer can do it in its stead.
+
+    The `collective` makes the result out of this process's product.
+    """
 
     weights: Weights
     rounding: Rounding
     low_rank: LowRank | None = None
+    collective: Callable[[torch.Tensor], torch.Tensor] | None = None
 
 
 class KeepsScales(nn.Module):

@@ -5,7 +5,7 @@ It holds a slice of the very codes that a single process would hold. transformer
 """
 
 import dataclasses
-import sys
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,11 +14,13 @@ import torch.nn.functional as F
 from torch import nn
 
 from hf_w8a8.compat.class_swap import change_class, mix_in
+from hf_w8a8.compat.parallel import divided, is_dtensor, local, whole
 from hf_w8a8.compat.private import DtensorShardOperation
 from hf_w8a8.layers.experts import W8A8Experts
-from hf_w8a8.layers.linear import W8A8Linear, calibrated_buffers
+from hf_w8a8.layers.linear import Operands, Rounding, W8A8Linear, calibrated_buffers, features
 from hf_w8a8.ops.linear import linear
 from hf_w8a8.ops.reference import ROTATION_BLOCK, stored_width
+from hf_w8a8_kernels.operands import Weights
 
 # The attribute in which a module keeps the `Split` of each of its tensors of codes, by name.
 SPLITS = "_w8a8_splits"
@@ -45,6 +47,16 @@ class Split:
         """This process's indices along an axis that is not packed."""
         size = -(-length // self.parts)
         return range(length)[self._mesh.get_local_rank(0) * size :][:size]
+
+    def add_up(self, bias: torch.Tensor | None, part: torch.Tensor) -> torch.Tensor:
+        """The processes' partial products, in place, and then the bias. transformers' wrapper sends the very same."""
+        if self.parts > 1:
+            torch.distributed.all_reduce(part, group=self._group)
+        return part if bias is None else part.add_(bias)
+
+    @functools.cached_property
+    def _group(self) -> Any:
+        return self._mesh.get_group(0)
 
     def joined(self, part: torch.Tensor, shape: Sequence[int]) -> Any:
         """The DTensor that the processes' parts make up."""
@@ -80,6 +92,19 @@ class W8A8LinearShard(W8A8Linear):
         divisor, static_scale = calibrated_buffers(self)
         divisor = None if divisor is None else divisor[columns.start : stop]
         return linear(input, self.weight, self.weight_scale, self.bias, self.rotate, divisor, static_scale)
+
+    def operands(self, with_images: bool = False) -> Operands | None:
+        """None where the wrapper gathers or scatters, or the inputs begin inside a block of the rotation."""
+        inputs, columns, style = self.inputs, self.columns, (wrapper := divided(self)) and wrapper.style
+        is_padded = (columns.start, len(columns)) != (inputs.start, stored_width(len(inputs), self.rotate))
+        if not (style and any(style)) or is_padded or inputs.start % 4:  # kernels read a divisor 16 bytes at a time
+            return None
+        bias, (divisor, static_scale) = None if self.bias is None else local(self.bias), calibrated_buffers(self)
+        rounding = Rounding(self.rotate, None if divisor is None else divisor[inputs.start : inputs.stop], static_scale)
+        if style.gives_part:
+            return Operands(Weights(self.weight, self.weight_scale, bias), rounding)
+        collective = functools.partial(self.split.add_up, bias)
+        return Operands(Weights(self.weight, self.weight_scale, None), rounding, collective=collective)
 
     @property
     def split(self) -> Split:
@@ -148,24 +173,25 @@ def cuts_a_block(width: int, split: Split, rotate: bool) -> bool:
     return rotate and width % (split.parts * ROTATION_BLOCK) != 0
 
 
-def is_dtensor(tensor: Any) -> bool:
-    """Without importing torch's distributed package, which some builds lack."""
-    return isinstance(tensor, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
-
-
-def local(tensor: Any) -> torch.Tensor:
-    """What this process holds of any tensor: the very tensor, and no view of it."""
-    return tensor._local_tensor if is_dtensor(tensor) else tensor
-
-
-def whole(tensor: Any) -> torch.Tensor:
-    """Every process must call it."""
-    return tensor.full_tensor() if is_dtensor(tensor) else tensor
-
-
 def own_features(layer: W8A8Linear) -> tuple[int, int]:
     """The (outputs, inputs) that this process computes."""
     return len(layer.weight), len(layer.inputs) if isinstance(layer, W8A8LinearShard) else layer.in_features
+
+
+def features_in_a_call(layer: nn.Module) -> tuple[int, int]:
+    """The (outputs, inputs) that the caller of any linear layer sees."""
+    outputs, inputs = features(layer)
+    if isinstance(layer, W8A8LinearShard) and (wrapper := divided(layer)) and (style := wrapper.style):
+        return len(layer.weight) if style.gives_part else outputs, len(layer.inputs) if style.takes_part else inputs
+    return outputs, inputs
+
+
+def whole_stack_shapes(experts: W8A8Experts) -> dict[str, Any]:
+    """Those of all processes together, among which its router chooses."""
+    shapes = {name: list(shape) for name, shape in experts.stack_shapes.items()}
+    for name, split in vars(experts).get(SPLITS, {}).items():
+        shapes[name][split.axis] *= split.parts
+    return {name: tuple(shape) for name, shape in shapes.items()}
 
 
 def describe(module: nn.Module) -> str:
@@ -173,8 +199,8 @@ def describe(module: nn.Module) -> str:
     if not (splits := vars(module).get(SPLITS)):
         return ""
     split = next(iter(splits.values()))
-    divided = "inputs" if split.of_inputs else "experts" if split.of_experts else "outputs"
-    return f", {divided} split {split.parts} ways"
+    axis = "inputs" if split.of_inputs else "experts" if split.of_experts else "outputs"
+    return f", {axis} split {split.parts} ways"
 
 
 def refuse_if_split(model: nn.Module, action: str) -> None:

@@ -138,7 +138,7 @@ def describe(model: nn.Module) -> dict[str, str]:
         )
         if not obstacle:
             is_served = generator._w8a8_mixes_plainly or generator.config.is_encoder_decoder
-            unfused = None if is_served else "its attention is not fused in every layer"
+            unfused = graphs_of(generator).division if is_served else "its attention is not fused in every layer"
             reader = next((part for part in generator.modules() if isinstance(part, GraphedText)), generator)
             fields["prompt_graphs"] = _describe_graphs(reader, unfused, "prefill", graphs_of(reader).prompt_obstacle)
         if batching := graphs_of(generator).batching:

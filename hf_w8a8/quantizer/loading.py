@@ -10,10 +10,10 @@ from transformers import ConversionOps, PreTrainedModel
 from hf_w8a8.attention.int8_module import SCALES
 from hf_w8a8.calibration.recipe import Recipe
 from hf_w8a8.checkpoint.experts import STACKS
+from hf_w8a8.compat.parallel import local
 from hf_w8a8.compat.private import get_dtype_plan, why_missing
 from hf_w8a8.layers.experts import W8A8Experts
 from hf_w8a8.layers.linear import CALIBRATED, KeepsScales, W8A8Linear, restore
-from hf_w8a8.layers.shard import local
 from hf_w8a8.selection.rules import expert_modules, matches_fp32_pattern
 from hf_w8a8.selection.weight_readers import directly_read_layers
 

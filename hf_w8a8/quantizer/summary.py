@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from hf_w8a8.calibration.smoothing import NO_TOKENS
+from hf_w8a8.compat.parallel import local
 from hf_w8a8.fallback import log_once
 from hf_w8a8.layers import shard
 from hf_w8a8.layers.experts import W8A8Experts, is_experts
@@ -148,7 +149,7 @@ def _summarize(name: str, layer: nn.Module, float_size: int) -> LayerSummary:
 
 def _summarize_stack(model: nn.Module, name: str, float_size: int) -> LayerSummary:
     owner, _, stack = name.rpartition(".")
-    module, weight = model.get_submodule(owner), shard.local(model.get_parameter(name))
+    module, weight = model.get_submodule(owner), local(model.get_parameter(name))
     if not isinstance(module, W8A8Experts):
         reason = getattr(module, _FLOAT_REASON, "not quantized")
         if not is_experts(module):
@@ -173,7 +174,7 @@ def _path(module: nn.Module, codes: torch.Tensor, scales: torch.Tensor, divisor:
 
 
 def _bytes(module: nn.Module) -> int:
-    return sum(shard.local(tensor).nbytes for tensor in chain(module.parameters(), module.buffers()))
+    return sum(local(tensor).nbytes for tensor in chain(module.parameters(), module.buffers()))
 
 
 def _size(count: int) -> str:

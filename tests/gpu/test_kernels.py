@@ -154,7 +154,7 @@ def test_another_thread_on_another_stream(M):
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 @pytest.mark.parametrize("M", [1, 200])
-def test_a_layer_on_a_gpu_that_is_not_current(M):
+def test_a_layer_on_that_of_two_gpus_which_is_not_current(M):
     layer, x = int8_layer(512, 512), rows(M, 512)
     expected = layer(x)
     assert torch.equal(layer.to("cuda:1")(x.to("cuda:1")).to("cuda:0"), expected)

@@ -5,7 +5,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
-from hf_w8a8.layers.shard import whole
+from hf_w8a8.compat.parallel import whole
 from tests.support import lora, models
 from tests.support.oracle import relative_error
 

@@ -3,6 +3,7 @@
 Arguments: a folder that the processes share, the device, and the cases to run, if not all.
 """
 
+import contextlib
 import datetime
 import faulthandler
 import functools
@@ -21,8 +22,9 @@ from transformers.distributed import DistributedConfig
 
 import hf_w8a8
 from hf_w8a8 import W8A8Config
-from hf_w8a8.layers.shard import local
-from tests.support import decoders, internlm, internvl, models, towers
+from hf_w8a8.compat.parallel import local
+from hf_w8a8.quantizer.fast_paths import switch_off
+from tests.support import decoders, internlm, internvl, interpreter, models, replay, towers
 from tests.support.oracle import relative_error
 
 ROOT, DEVICE = Path(sys.argv[1]), sys.argv[2]
@@ -86,6 +88,8 @@ def compare(name, model, config=None, run=text_logits, share=0.5, folder=None, *
     from_float, from_saved = split(kind, folder, config, **options), split(kind, saved, **options)
     result = run(from_float)
     assert torch.equal(result, run(from_saved))
+    switch_off(from_float)
+    assert relative_error(result, run(from_float)) <= 0.02 * (DEVICE != "cpu"), name  # the CPU keeps its bits
     ours, theirs = relative_error(result, expected), relative_error(run(single), expected)
     assert 0 < ours < 1.1 * theirs < 0.1, (name, ours, theirs)
     held = code_bytes(from_float) / code_bytes(single)
@@ -113,8 +117,7 @@ def whole_blocks():
     assert ours.layers[0].path.endswith("outputs split 2 ways") and ours.layers[3].path.endswith("inputs split 2 ways")
     assert ours.layers[0].bytes_after * 2 == theirs.layers[0].bytes_after + query.input_divisor.nbytes
     assert ours.layers[3].bytes_before * 2 == theirs.layers[3].bytes_before
-    assert ours.fusion == "0 of 2 (2 x self_attn.q_proj is split across processes)"
-    assert ours.graphs.startswith("none")
+    assert ours.fusion == "2 of 2"
 
     older_spelling = type(model).from_pretrained(ROOT / "whole", quantization_config=W8A8Config(), tp_plan="auto")
     assert torch.equal(text_logits(older_spelling), text_logits(model))
@@ -175,7 +178,7 @@ def whole_experts():
         ours, theirs = (hf_w8a8.summary(each).layers[-1] for each in (parallel, single))
         assert ours.path.endswith("experts split 2 ways")
         assert (2 * ours.bytes_before, 2 * ours.bytes_after) == (theirs.bytes_before, theirs.bytes_after)
-        assert hf_w8a8.summary(parallel).fusion.startswith(("0 of 2", "1 of 2", "none"))
+        assert hf_w8a8.summary(parallel).fusion.startswith("2 of 2"), hf_w8a8.summary(parallel).fusion
         follows_the_forward_pass(parallel)
 
 
@@ -216,6 +219,37 @@ def generation():
     for options in ({"num_beams": 2}, {"cache_implementation": "static", "disable_compile": True}):
         uncached = decoders.generate(model, num_beams=options.get("num_beams", 1), use_cache=False)
         assert torch.equal(decoders.generate(model, **options).sequences, uncached.sequences)
+
+
+def graphs():
+    """Also where only one process has a graph: then neither may send more or other tensors than without."""
+    if DEVICE == "cpu" and not interpreter.INTERPRETED:
+        return
+    experts = {"distributed_config": DistributedConfig(**WHOLE_EXPERTS)}
+    for index, (family, sizes, options) in enumerate(
+        [
+            ("llama", WHOLE_BLOCKS | BIASES | {"tie_word_embeddings": True}, {}),
+            ("qwen3", {}, {}),
+            ("mixtral", WHOLE_BLOCKS, experts),
+        ]
+    ):
+        original = decoders.build(family, **sizes)
+        original = steadily_routed(original) if options else original
+        model = split(type(original), folder_of(f"graphs-{index}", original), W8A8Config(), **options)
+        expected = decoders.generate(model, tokens=5, disable_compile=True)
+        for hooked in (0, 1, None):
+            layer = model.model.layers[1].self_attn.o_proj
+            with (
+                layer.register_forward_hook(lambda *_: None) if dist.get_rank() == hooked else contextlib.nullcontext()
+            ):
+                decoders.assert_same(decoders.generate(model, tokens=5), expected)
+        report = hf_w8a8.summary(model)
+        assert (
+            report.fusion.startswith("2 of 2") and report.prompt_graphs == "none (the model is split across processes)"
+        )
+        assert report.graphs == "1 captured"
+        stopped = decoders.generate(model, tokens=5, eos_token_id=expected.sequences[:, 10].tolist()).sequences
+        assert stopped.shape[1] <= 11 and torch.equal(stopped[:, :10], expected.sequences[:, :10])
 
 
 def continuous_batching():
@@ -333,6 +367,7 @@ CASES = [
     whole_experts,
     divided_experts,
     generation,
+    graphs,
     continuous_batching,
     compiled,
     sixteen_bits,
@@ -368,6 +403,9 @@ if __name__ == "__main__":
         torch._C._get_accelerator = lambda: torch.device("cpu")
     else:
         gather_through_the_host()
+    if interpreter.INTERPRETED:
+        interpreter.install(patch := pytest.MonkeyPatch())
+        replay.install(patch)
     t.PreTrainedModel.set_use_kernels = refuse_hub_kernels
     os.environ["LOCAL_RANK"] = "0"  # both processes use the first GPU, which gloo allows
     dist.init_process_group(

@@ -146,4 +146,4 @@ def test_a_gpu_with_memory_and_disk_behind_it(family, tmp_path):
 def test_two_gpus_while_the_first_is_current(family, tmp_path):
     for model, _ in check(decoders.build(family), W8A8Config(**UNFUSED), (0, 1), tmp_path):
         assert model.model.layers[1].self_attn.q_proj.weight.device.index == 1
-        assert hf_w8a8.summary(model).graphs == "none (the model is on several devices)"
+        assert hf_w8a8.summary(model).graphs == "1 captured"

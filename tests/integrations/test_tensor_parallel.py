@@ -12,12 +12,20 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from hf_w8a8.layers.linear import convert
 from hf_w8a8.layers.shard import Split, keep_own_part
 from tests.support import processes
+from tests.support.interpreter import INTERPRETED
 from tests.support.oracle import relative_error
 
 
 @pytest.mark.subprocess
 def test_two_processes(device, tmp_path):
     printed = processes.torchrun(2, "tests.integrations.parallel_cases", tmp_path, device)
+    assert printed.count("all cases passed") == 2
+
+
+@pytest.mark.interpreter
+@pytest.mark.skipif(not INTERPRETED, reason="on a GPU it is one of the cases above")
+def test_two_processes_decode_from_graphs(tmp_path):
+    printed = processes.torchrun(2, "tests.integrations.parallel_cases", tmp_path, "cpu", "graphs")
     assert printed.count("all cases passed") == 2
 
 

@@ -29,7 +29,7 @@ class Recorder(TorchDispatchMode):
 
 
 def install(monkeypatch):
-    def record(run_dry, call, device, memory):
+    def record(run_dry, call, devices, memory):
         run_dry()
         with Recorder() as recorder:
             token = capture.breaker.set(recorder.steps.append)
@@ -39,5 +39,5 @@ def install(monkeypatch):
 
     # The torch definitions, which stand in for some kernels here, keep their matrix between calls.
     dry_run, kept = capture.DryRun, hadamard_matrix(torch.device("cpu"))
-    monkeypatch.setattr(capture, "DryRun", lambda lasting, device: dry_run([*lasting, kept], device))
+    monkeypatch.setattr(capture, "DryRun", lambda lasting, *devices: dry_run([*lasting, kept], *devices))
     monkeypatch.setattr(capture, "capture", record)

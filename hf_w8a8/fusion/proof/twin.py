@@ -22,6 +22,7 @@ from hf_w8a8.fusion.settings import ABSENT, Settings, settings_of
 from hf_w8a8.layers.adapters import LowRankWrapper
 from hf_w8a8.layers.experts import W8A8Experts, routers_in
 from hf_w8a8.layers.linear import Operands, features
+from hf_w8a8.layers.shard import features_in_a_call, whole_stack_shapes
 
 MARKER = "w8a8_marker"  # a keyword that shows where a layer's other keywords go
 _ATTENTION = "w8a8_probe"
@@ -148,9 +149,9 @@ class Twin:
             linear := linear_in(module := module.base_layer if isinstance(module, LowRankWrapper) else module)
         ) is not None:
             has_bias = linear.bias is not None or not path.startswith(f"{self._delta}.")  # a mask would show it
-            twin = surrogates.LinearSurrogate(self, path, *features(linear), has_bias)
+            twin = surrogates.LinearSurrogate(self, path, *features_in_a_call(linear), has_bias)
         elif isinstance(module, W8A8Experts):
-            twin = surrogates.ExpertsSurrogate(self, path, module.stack_shapes)
+            twin = surrogates.ExpertsSurrogate(self, path, whole_stack_shapes(module))
         else:
             twin = self.children[path] = object.__new__(original_class(module))
             self._fill(twin, module, path)
