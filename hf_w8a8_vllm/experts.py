@@ -5,12 +5,9 @@ from typing import Any
 import torch
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
 
-from hf_w8a8.ops import mixture
-from hf_w8a8.ops.blocks import dense
-from hf_w8a8.ops.dispatch import backend_for
 from hf_w8a8.ops.reference import ROTATION_BLOCK, stored_width
-from hf_w8a8_kernels.operands import Quantized, Weights
 from hf_w8a8_vllm import parameters
+from hf_w8a8_vllm.operators import mix
 from hf_w8a8_vllm.stored import Stored
 
 _ACTIVATIONS = ("silu", "gelu", "gelu_tanh")  # under the same names in vLLM and here
@@ -76,30 +73,6 @@ class W8A8ExpertsMethod(FusedMoEMethodBase):
         parameters.check_loaded(layer, self.stored)
 
     def apply(self, layer: Any, x: torch.Tensor, topk_weights: torch.Tensor, topk_ids: torch.Tensor, **_: Any) -> Any:
-        stacks = [layer.w13_weight, layer.w13_weight_scale, layer.w2_weight, layer.w2_weight_scale]
+        stacks = [layer.w13_weight, layer.w13_weight_scale, None, layer.w2_weight, layer.w2_weight_scale, None]
         divisor = layer.w13_input_divisor if self.has_divisor else None
-        return _mix(x, topk_ids, topk_weights, stacks, divisor, self.activation, self.rotate)
-
-
-@torch.library.custom_op("hf_w8a8::vllm_experts", mutates_args=())
-def _mix(
-    x: torch.Tensor,
-    index: torch.Tensor,
-    weights: torch.Tensor,
-    stacks: list[torch.Tensor],
-    divisor: torch.Tensor | None,
-    activation: str,
-    rotate: bool,
-) -> torch.Tensor:
-    """An operator, so that vLLM's compiler stays outside."""
-    if not len(x):
-        return torch.empty_like(x)
-    backend, up, down = backend_for(x.device), Weights(stacks[0], stacks[1], None), Weights(stacks[2], stacks[3], None)
-    rows = Quantized(*backend.blocks.quantize_rows(dense(x), rotate, divisor))
-    experts = mixture.Experts(up, activation, down, rotate, divisor)
-    return mixture.mix(backend, rows, dense(index.long()), dense(weights), experts, x.dtype)
-
-
-@_mix.register_fake
-def _shape_only(x: torch.Tensor, *_: Any) -> torch.Tensor:
-    return x.new_empty(x.shape)
+        return mix(x, topk_ids, topk_weights, stacks, divisor, self.activation, None, self.rotate)

@@ -73,9 +73,9 @@ def _project_back(
     gradient: torch.Tensor, index: torch.Tensor, weight: torch.Tensor, scale: torch.Tensor, width: int, rotate: bool
 ) -> torch.Tensor:
     """One expert is float at a time."""
-    out = gradient.new_zeros((*index.shape, width))
+    out, ops = gradient.new_zeros((*index.shape, width)), backend_for(weight.device).kernels or reference
     for expert, pairs in pairs_by_expert(index, len(weight)):
-        floats = reference.dequantize_weight(weight[expert], scale[expert], width, rotate, gradient.dtype)
+        floats = ops.dequantize_weight(weight[expert], scale[expert], width, rotate, gradient.dtype)
         out.flatten(0, 1)[pairs] = gradient.flatten(0, 1)[pairs] @ floats
     return out
 
