@@ -1,6 +1,7 @@
 """Which checkpoints the plugin takes, and which of vLLM's layers are INT8 in them."""
 
 import importlib
+import re
 import sys
 from typing import Any
 
@@ -73,9 +74,11 @@ class W8A8VllmConfig(QuantizationConfig):
         """vLLM passes on only those tensors of a mixture that belong to some expert."""
         from vllm.model_executor.models.utils import WeightsMapper
 
-        return WeightsMapper(
-            orig_to_new_suffix={".experts.input_divisor": f".experts.0.{self.stored.first_of_experts()}.input_divisor"}
-        )
+        divisor = {".experts.input_divisor": f".experts.0.{self.stored.first_of_experts()}.input_divisor"}
+        # We read whole stacks ourselves. A composite model has changed the beginnings of their names by now.
+        endings = {re.escape(re.sub(r".*(?=\.\d+\.)", "", name)) for name in self.stored.in_stacks}
+        dropped = {re.compile(f"({'|'.join(sorted(endings))})$"): None} if endings else {}
+        return WeightsMapper(orig_to_new_regex=dropped, orig_to_new_suffix=divisor)
 
     def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> Any:
         _import_package()  # a worker gets this object by pickle
@@ -94,7 +97,7 @@ class W8A8VllmConfig(QuantizationConfig):
             )
         if isinstance(layer, RoutedExperts):
             if (extras := self.stored.claim_experts(prefix)) is not None:
-                return W8A8ExpertsMethod(layer.moe_config, self.rotate, extras, self.stored)
+                return W8A8ExpertsMethod(layer.moe_config, self.rotate, extras, self.stored, prefix)
         elif isinstance(layer, LinearBase | ParallelLMHead):
             is_head = isinstance(layer, ParallelLMHead)
             if (extras := self.stored.claim_linear(prefix, self.packed_modules_mapping, is_head)) is not None:

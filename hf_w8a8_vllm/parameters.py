@@ -26,7 +26,7 @@ def check_loaded(layer: torch.nn.Module, stored: Stored) -> None:
     if get_pp_group().world_size == 1:  # a stage builds only its own layers
         stored.check_all_claimed()
     for name, parameter in layer.named_parameters(recurse=False):
-        if name.endswith(("_scale", "_divisor")) and parameter.isnan().any():
+        if name.endswith(("_scale", "_divisor", "_bias")) and parameter.isnan().any():
             path = getattr(layer, "prefix", None) or getattr(layer, "layer_name", type(layer).__name__)
             raise ValueError(f"vLLM's loader for this model did not pass on {name} of {path}.")
     _logger.info_once("INT8 layers run on hf_w8a8: %s", str(backend_for(next(layer.parameters()).device)))

@@ -13,6 +13,8 @@ class Stored:
         self._in_files = dict(dtypes)
         self._file_names = {name: name for name in dtypes}
         self._unclaimed = {name for name, dtype in dtypes.items() if dtype == "I8"}
+        stacked = {name.rpartition(".")[0] for name in self._unclaimed if name.endswith("_proj")}
+        self.in_stacks = {name for name in dtypes if name.rpartition(".")[0] in stacked}
 
     def rename(self, renamed: Callable[[list[str]], list[str]]) -> None:
         """A composite model calls it again with the rules of each part, so the earlier names stay valid."""
@@ -37,6 +39,11 @@ class Stored:
         if not self._claim(path, [old for name, old in own.items() if name.endswith((".weight", "_proj"))]):
             return None
         return frozenset(extra for extra in _EXTRAS if f"{path}.{extra}" in own)
+
+    def stacks_of(self, path: str) -> dict[str, str]:
+        """By their last names, the keys of all tensors of INT8 experts that are stored as whole stacks."""
+        own = (old for name, old in self._file_names.items() if name.startswith(f"{path}."))
+        return {key.rpartition(".")[2]: key for key in own if key in self.in_stacks}
 
     def first_of_experts(self) -> str:
         """The name of an expert's layer that reads the tokens."""

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from transformers import PreTrainedModel, WeightConverter
 
-from hf_w8a8.checkpoint import block_floats, experts, headers
+from hf_w8a8.checkpoint import experts, float_view, headers
 from hf_w8a8.compat.private import WeightRenaming, dot_natural_key, get_model_conversion_mapping, rename_source_key
 
 
@@ -37,7 +37,7 @@ def pieces_of(model: PreTrainedModel, keys: Iterable[str], conversions: Iterable
 
 def in_files(files: Sequence[str]) -> Mapping[str, Any]:
     """By their keys. Each is mapped anew, so that its pages leave memory with it."""
-    return block_floats.as_floats(_InFiles(files), block_floats.entry_beside(files))
+    return float_view.as_floats(_InFiles(files), float_view.entry_beside(files))
 
 
 class _InFiles(Mapping[str, torch.Tensor]):

@@ -11,14 +11,14 @@ import torch
 from safetensors import SafetensorError, safe_open
 from transformers import PreTrainedModel
 
-from hf_w8a8.checkpoint import block_floats
+from hf_w8a8.checkpoint import float_view
 from hf_w8a8.checkpoint.key_mapping import Stored, match_to_model
 from hf_w8a8.compat.private import revert_weight_conversion
 
 
 def read_contents(model: PreTrainedModel, files: Sequence[str]) -> dict[str, Stored]:
     """Shapes and dtypes of the stored tensors, by their names in the model. FP8 and MXFP4 show as floats."""
-    return match_to_model(model, block_floats.float_headers(read_headers(files), block_floats.entry_beside(files)))
+    return match_to_model(model, float_view.float_headers(read_headers(files), float_view.entry_beside(files)))
 
 
 def read_headers(files: Iterable[str]) -> dict[str, torch.Tensor]:
@@ -93,7 +93,7 @@ def check_float_checkpoint(files: list[str], contents: Mapping[str, Stored], lay
     # transformers drops the entry of a method that it does not know, so look at the file itself.
     config_file = Path(files[0]).with_name("config.json")
     entry = json.loads(config_file.read_bytes()).get("quantization_config") if config_file.exists() else None
-    if entry and not block_floats.is_entry(entry):
+    if entry and not float_view.is_entry(entry):
         refuse_other_method(entry.get("quant_method"))
     weights = {f"{name}.weight" for name in layers}
     for name, stored in contents.items():

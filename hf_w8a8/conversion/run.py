@@ -9,7 +9,7 @@ from pathlib import Path
 from transformers import CONFIG_NAME, GenerationConfig, PreTrainedConfig, PreTrainedModel
 from transformers.utils import GENERATION_CONFIG_NAME
 
-from hf_w8a8.checkpoint import block_floats
+from hf_w8a8.checkpoint import float_view
 from hf_w8a8.checkpoint.float_weights import in_files
 from hf_w8a8.checkpoint.staging import staged_folder
 from hf_w8a8.config import W8A8Config
@@ -51,7 +51,7 @@ def convert(
     with staged_folder(output, source.folder) as folder:
         if repository is not None and source.repository:  # the checks begin with a long download
             repository = pushing.reserve(repository, private)
-        block_floats.forget_entry(model_config := copy.deepcopy(model_config))
+        float_view.forget_entry(model_config := copy.deepcopy(model_config))
         model, unused = empty_model(source, model_class, model_config, dtype)
         if unused:
             kind = type(model).__name__
@@ -105,7 +105,7 @@ def convert(
             copied_files=copied,
             unused_tensors=unused,
         )
-        block_floats.warn_if_larger(source.entry, result.bytes_before, result.bytes_after)
+        float_view.warn_if_larger(source.entry, result.bytes_before, result.bytes_after)
         _write_card(folder, source, model, result, repository or output.name)
         _write_configs(folder, source, model, export)
     if repository:

@@ -3,7 +3,7 @@
 import functools
 import os
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import torch
@@ -11,7 +11,7 @@ from huggingface_hub import snapshot_download
 from transformers import CONFIG_NAME
 from transformers.utils import ADAPTER_CONFIG_NAME
 
-from hf_w8a8.checkpoint import block_floats
+from hf_w8a8.checkpoint import float_view
 from hf_w8a8.checkpoint.format import is_ours
 from hf_w8a8.checkpoint.headers import read_headers, read_tensors
 from hf_w8a8.checkpoint.hub import Checkpoint
@@ -45,7 +45,7 @@ class Source:
         methods = [
             "hf_w8a8" if is_ours(entry) else entry.get("quant_method", "bitsandbytes")
             for part in parts
-            if (entry := part.get("quantization_config")) and not block_floats.is_entry(entry)
+            if (entry := part.get("quantization_config")) and not float_view.is_entry(entry)
         ]
         methods += ["SmoothQuant"] * (PUBLISHED_OPT in (config.get("architectures") or ()))
         if methods:
@@ -66,8 +66,8 @@ class Source:
         return sorted(set(self.file_of.values()))
 
     @functools.cached_property
-    def entry(self) -> block_floats.Entry:
-        return block_floats.entry_beside(self.files)
+    def entry(self) -> float_view.Entry:
+        return float_view.entry_beside(self.files)
 
     @property
     def nbytes(self) -> int:
@@ -76,13 +76,13 @@ class Source:
     @functools.cached_property
     def headers(self) -> dict[str, torch.Tensor]:
         """Each float tensor on the meta device."""
-        headers = block_floats.float_headers(self._stored, self.entry)
-        self.file_of.update({key: self.file_of[codes] for key, (codes, _) in self._coded.items()})
+        headers = float_view.float_headers(self._stored, self.entry)
+        self.file_of.update({key: self.file_of[codes] for key, (codes, *_) in self._coded.items()})
         return headers
 
     @functools.cached_property
-    def _coded(self) -> dict[str, tuple[str, str]]:
-        return block_floats.coded_keys(self._stored) if self.entry else {}
+    def _coded(self) -> Mapping[str, tuple[str, ...]]:
+        return float_view.parts_of(self._stored, self.entry)
 
     @functools.cached_property
     def _stored(self) -> dict[str, torch.Tensor]:
@@ -103,4 +103,4 @@ class Source:
         tensors: dict[str, torch.Tensor] = {}
         for file in sorted(by_file):
             tensors |= read_tensors(file, by_file[file])
-        return {key: each[...] for key, each in block_floats.as_floats(tensors, self.entry).items()}
+        return {key: each[...] for key, each in float_view.as_floats(tensors, self.entry).items()}

@@ -4,11 +4,11 @@ import functools
 import math
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
+from dataclasses import is_dataclass
 from typing import Any
 
 import torch
 from transformers import PreTrainedModel
-from transformers.utils import ModelOutput
 
 from hf_w8a8.compat.hooks import is_replica, recorded_outputs
 from hf_w8a8.compat.private import tree_map_only
@@ -58,7 +58,7 @@ def replayed(
 
 
 def mapped(function: Callable[[torch.Tensor], Any], outputs: Any) -> Any:
-    if not isinstance(outputs, ModelOutput):
+    if not (isinstance(outputs, OrderedDict) and is_dataclass(outputs)):  # a `ModelOutput`
         return tree_map_only(torch.Tensor, function, outputs)
     # Its constructor takes as long as a small model's kernels, and would put the fields in its class's order.
     result = OrderedDict.__new__(type(outputs))

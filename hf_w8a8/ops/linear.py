@@ -1,5 +1,6 @@
 """The quantized linear operation, as eager code, the compiler and autograd each need it."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -7,6 +8,7 @@ import torch
 from hf_w8a8.ops import reference
 from hf_w8a8.ops.blocks import dense
 from hf_w8a8.ops.dispatch import backend_for
+from hf_w8a8_kernels.operands import LowRank, Weights
 
 FLOAT_TYPES = frozenset({torch.bfloat16, torch.float16, torch.float32})
 
@@ -29,16 +31,24 @@ def linear(
         x = x.to(torch.get_autocast_dtype(device_type))
         with torch.autocast(device_type, enabled=False):
             return linear(x, weight, weight_scale, bias, rotate, divisor, static_scale)
-    # The registered operator costs the host more than both launches, so plain inference goes around it.
-    if (
-        torch.compiler.is_compiling()
-        or (torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)))
-        or type(x) is not torch.Tensor
-        or device_type == "meta"
-        or torch.jit.is_tracing()
-    ):
-        return _linear_operator(x, weight, weight_scale, bias, rotate, divisor, static_scale)
-    return _run(x, weight, weight_scale, bias, rotate, divisor, static_scale)
+    operands = weight, weight_scale, bias, rotate, divisor, static_scale
+    # The registered operator costs the host more than both launches, so eager code goes around it.
+    if not is_eager(x):
+        return _linear_operator(x, *operands)
+    if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
+        return _Differentiable.apply(x, bias, None, None, None, 0.0, operands)
+    return _run(x, *operands)
+
+
+def is_eager(x: torch.Tensor) -> bool:
+    return not (torch.compiler.is_compiling() or type(x) is not torch.Tensor or x.is_meta or torch.jit.is_tracing())
+
+
+def linear_with_branch(
+    x: torch.Tensor, weights: Weights, rounding: Sequence[Any], branch: LowRank, dropped: torch.Tensor | None
+) -> torch.Tensor:
+    """`linear` plus a low-rank branch, for an `x` that `is_eager`. The branch reads `dropped`, or else `x`."""
+    return _Differentiable.apply(x, weights.bias, dropped, *branch[:3], (*weights, *rounding))
 
 
 def _run(
@@ -104,7 +114,6 @@ def _shape_only(
     return x.new_empty((*x.shape[:-1], weight.shape[0]))
 
 
-@torch.library.custom_op("hf_w8a8::float_weight", mutates_args=())
 def _float_weight(
     codes: torch.Tensor,
     scales: torch.Tensor,
@@ -118,7 +127,10 @@ def _float_weight(
     return ops.dequantize_weight(codes.contiguous(), scales.contiguous(), width, rotate, dtype, divisor)
 
 
-@_float_weight.register_fake
+_float_weight_operator = torch.library.custom_op("hf_w8a8::float_weight", _float_weight, mutates_args=())
+
+
+@_float_weight_operator.register_fake
 def _weight_shape_only(
     codes: torch.Tensor,
     scales: torch.Tensor,
@@ -136,15 +148,64 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
     ctx.save_for_backward(weight, weight_scale, divisor)
 
 
-def _backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+def _through_weight(
+    gradient: torch.Tensor, codes: torch.Tensor, scales: torch.Tensor, width: int, rotate: bool, divisor: Any
+) -> torch.Tensor:
     """Straight through the rounding, whose own gradient is zero and would silently cut off the layers below."""
-    of_x = of_bias = None
-    if ctx.needs_input_grad[0]:
-        weight, weight_scale, divisor = ctx.saved_tensors
-        of_x = gradient @ _float_weight(weight, weight_scale, ctx.width, ctx.rotate, gradient.dtype, divisor)
-    if ctx.needs_input_grad[3]:
-        of_bias = gradient.reshape(-1, gradient.shape[-1]).sum(0)
+    rebuild: Any = _float_weight if is_eager(gradient) else _float_weight_operator
+    return gradient @ rebuild(codes, scales, width, rotate, gradient.dtype, divisor)
+
+
+def _backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    (weight, weight_scale, divisor), needs = ctx.saved_tensors, ctx.needs_input_grad
+    of_x = _through_weight(gradient, weight, weight_scale, ctx.width, ctx.rotate, divisor) if needs[0] else None
+    of_bias = gradient.reshape(-1, gradient.shape[-1]).sum(0) if needs[3] else None
     return of_x, None, None, of_bias, None, None, None
 
 
 _linear_operator.register_autograd(_backward, setup_context=_remember)
+
+
+class _Differentiable(torch.autograd.Function):
+    """The same for eager code. A low-rank branch adds its products in place, and makes no nodes of its own."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: torch.Tensor,
+        bias: Any,
+        dropped: Any,
+        down: Any,
+        up: Any,
+        scaling: float,
+        operands: tuple[Any, ...],
+    ) -> torch.Tensor:
+        out, saved = _run(x, *operands), operands[:1]  # so that checkpointing drops the copy of offloaded codes
+        ctx.operands, ctx.shape, ctx.scaling, ctx.has_dropout = operands[1:], x.shape, scaling, dropped is not None
+        if down is not None:
+            read = x if dropped is None else dropped
+            middle = read.reshape(-1, x.shape[-1]) @ down.to(x.dtype).T
+            out.view(-1, len(up)).addmm_(middle, up.to(x.dtype).T, alpha=scaling)
+            saved += read, middle, down, up
+        ctx.save_for_backward(*saved)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        codes, *saved = ctx.saved_tensors
+        (scales, _, rotate, divisor, _), needs, width = ctx.operands, ctx.needs_input_grad, ctx.shape[-1]
+        gradient, of_dropped, of_down, of_up = gradient.reshape(-1, len(codes)), None, None, None
+        of_x = _through_weight(gradient, codes, scales, width, rotate, divisor) if needs[0] else None
+        if saved:
+            read, middle, down, up = saved
+            rows, down = read.reshape(-1, width), down.to(gradient.dtype)
+            middle = rows @ down.T if torch.is_grad_enabled() else middle  # a second derivative needs its history
+            of_middle = (gradient @ up.to(gradient.dtype)) * ctx.scaling
+            of_down = of_middle.T @ rows if needs[3] else None
+            of_up = gradient.T @ (middle * ctx.scaling) if needs[4] else None
+            if needs[2]:
+                of_dropped = (of_middle @ down).view(ctx.shape)
+            elif of_x is not None and not ctx.has_dropout:
+                of_x.addmm_(of_middle, down)
+        of_bias = gradient.sum(0) if needs[1] else None
+        return None if of_x is None else of_x.view(ctx.shape), of_bias, of_dropped, of_down, of_up, None, None

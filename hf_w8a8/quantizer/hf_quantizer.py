@@ -14,7 +14,7 @@ from hf_w8a8.calibration import fold_metadata, folding
 from hf_w8a8.calibration.recipe import Recipe, first_accelerator, recipe_for, smoothed, smoother_for
 from hf_w8a8.calibration.smoothing import NO_TOKENS, Smoother, reads_tokens
 from hf_w8a8.calibration.streaming import Reader
-from hf_w8a8.checkpoint import block_floats, headers, identity
+from hf_w8a8.checkpoint import block_floats, float_view, headers, identity
 from hf_w8a8.checkpoint.experts import stored_as_int8
 from hf_w8a8.checkpoint.float_weights import FloatWeights, in_files
 from hf_w8a8.checkpoint.format import is_folded, is_imported, is_ours
@@ -50,7 +50,7 @@ class W8A8Quantizer(HfQuantizer):
         self._placeholders: dict[str, torch.Tensor] = {}
         self._smoother: Smoother | None = None
         self._is_folded = False
-        self._coded_files: list[str] = []  # those in FP8 or MXFP4
+        self._coded_files: list[str] = []  # those that need a `float_view`
         self._flaws: list[str] = []
         self._map_with_disk: dict[str, Any] | None = None
         self._wants_hub_kernels = hub_kernels.were_asked_for()
@@ -111,9 +111,12 @@ class W8A8Quantizer(HfQuantizer):
             if checkpoint_files:
                 stored = headers.read_contents(model, checkpoint_files)
                 headers.check_float_checkpoint(checkpoint_files, stored, rules.linear_layers(model))
-                self._coded_files = checkpoint_files if block_floats.entry_beside(checkpoint_files) else []
+                self._coded_files = checkpoint_files if float_view.entry_beside(checkpoint_files) else []
             if self._coded_files and self._map_with_disk:  # offloaded layers would read the codes from the files
-                raise ValueError("An FP8 or MXFP4 checkpoint cannot be offloaded to disk. Run hf-w8a8 quantize first.")
+                raise ValueError(
+                    "A checkpoint in FP8 or MXFP4, or with adapters in it, cannot be offloaded to disk. "
+                    "Run hf-w8a8 quantize first."
+                )
             # A tied head has no weight until transformers has loaded the embedding.
             self._tied_heads = {name for name in self.plan(model) if lm_head.is_tied(model, name)}
             read = _reading_ahead(model, checkpoint_files or [])
@@ -127,7 +130,7 @@ class W8A8Quantizer(HfQuantizer):
     def as_floats(self, stored: Mapping[str, Any]) -> Mapping[str, Any]:
         """The tensors that transformers is about to load."""
         if self._coded_files:
-            return dict(block_floats.as_floats(stored, block_floats.entry_beside(self._coded_files)))
+            return dict(float_view.as_floats(stored, float_view.entry_beside(self._coded_files)))
         if not self.pre_quantized and (coded := block_floats.coded_keys(stored)):
             headers.refuse_other_method(f"{min(coded)} has scales")
         return stored
@@ -263,7 +266,7 @@ class W8A8Quantizer(HfQuantizer):
         self.finish(model)
         if files := self._coded_files:
             before, after = sum(map(os.path.getsize, files)), model.get_memory_footprint()
-            block_floats.warn_if_larger(block_floats.entry_beside(files), before, after)
+            float_view.warn_if_larger(float_view.entry_beside(files), before, after)
         return model
 
     def finish(self, model: nn.Module) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from hf_w8a8.checkpoint import block_floats, compressed_tensors
+from hf_w8a8.checkpoint import compressed_tensors, float_view
 from hf_w8a8.checkpoint.format import is_imported, is_ours, needs_us
 from hf_w8a8.checkpoint.headers import refuse_other_method
 from hf_w8a8.checkpoint.identity import entry_beside
@@ -30,7 +30,7 @@ def choosing_the_quantizer(stock: Function) -> Function:
     @functools.wraps(stock)
     def choose(config: Any, quantization_config: Any, *args: Any, **kwargs: Any) -> Any:
         if _as_ours(quantization_config) is not None:
-            block_floats.forget_entry(config)
+            float_view.forget_entry(config)
         if not getattr(config, "quantization_config", None):
             old = getattr(config, "compression_config", None)
             entry = old.get("quantization_config", old) if isinstance(old, Mapping) else {}

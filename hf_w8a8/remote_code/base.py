@@ -4,6 +4,8 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Any, ClassVar, NoReturn
 
+from hf_w8a8.checkpoint.float_view import entry_beside, holds_adapters
+from hf_w8a8.checkpoint.float_weights import in_files
 from hf_w8a8.checkpoint.headers import read_contents
 from hf_w8a8.checkpoint.key_mapping import match_to_model
 from hf_w8a8.config import METHOD
@@ -74,6 +76,8 @@ class Replacement:
             stored = read_contents(model, checkpoint_files) if state_dict is None else match_to_model(model, state_dict)
             if cause := _misfit(model, {name: item.tensor for name, item in stored.items()}):
                 refuse(cause + model._other_variants)
+            if state_dict is None and holds_adapters(entry_beside(checkpoint_files)):
+                state_dict, checkpoint_files = dict(in_files(checkpoint_files)), None
         stock: Any = super(Replacement, type(model))
         return stock._load_pretrained_model(model, state_dict, checkpoint_files, *args, **kwargs)
 

@@ -1,4 +1,4 @@
-"""In training, a plain adapter adds its product in place. PEFT's own code, which evaluation runs, is the reference."""
+"""In training, a plain adapter is one operation with its layer. The reference is PEFT's code, which evaluation runs."""
 
 import copy
 
@@ -14,37 +14,44 @@ from tests.support.oracle import relative_error
 def adapted(device, **options):
     model = hf_w8a8.quantize(nn.Sequential(nn.Linear(200, 72, device=device)))
     model = peft.get_peft_model(model, config(target_modules=["0"], **options))
-    model.add_adapter("second", config(target_modules=["0"], r=8, **options))
-    model.base_model.set_adapter(["default", "second"])
-    return disturb(disturb(model), "second", seed=2).base_model.model[0]
+    return disturb(model).base_model.model[0]
 
 
 def step(layer, x, autocast=False):
-    """The result and all gradients, and the last operation before the result's reshaping."""
+    """The result and all gradients, and the last operation."""
     x = x.clone().requires_grad_()
     torch.manual_seed(1)
     with torch.autocast(x.device.type, torch.bfloat16, enabled=autocast):
         out = layer(x)
     trained = [each for each in layer.parameters() if each.requires_grad]
     values = out.detach(), *torch.autograd.grad(out.float().square().sum(), [x, *trained])
-    return values, out.grad_fn.next_functions[0][0].name()
+    return values, out.grad_fn.name()
 
 
 @pytest.mark.parametrize("autocast", [False, True])
 @pytest.mark.parametrize("dropout", [0.0, 0.3])
 def test_it_gives_pefts_results_and_gradients(autocast, dropout, device):
-    layer, x = adapted(device, lora_dropout=dropout).train(), torch.randn(3, 7, 200, device=device)
+    layer, x = adapted(device, lora_dropout=dropout, bias="all").train(), torch.randn(3, 7, 200, device=device)
     if autocast and dropout:  # the same seed drops other values in another dtype
         layer.lora_dropout.eval()
     ours, last = step(layer, x, autocast)
     layer.training = False
     theirs, other = step(layer, x, autocast)
-    assert last == "AddmmBackward0" != other and len(ours) == 6
+    assert last == "_DifferentiableBackward" != other and len(ours) == 5
     for actual, expected in zip(ours, theirs, strict=True):
         assert actual.dtype == expected.dtype and relative_error(actual, expected) < (0.01 if autocast else 1e-5)
 
 
-@pytest.mark.parametrize("part", ["base_layer", "lora_A.default", "lora_B.second"])
+def test_a_second_derivative_is_pefts():
+    layer, x, results = adapted("cpu"), torch.randn(5, 200, requires_grad=True), []
+    trained = [x, layer.lora_A.default.weight, layer.lora_B.default.weight]
+    for layer.training in (True, False):
+        first = torch.autograd.grad(layer(x).square().sum(), trained, create_graph=True)
+        results.append(torch.autograd.grad(sum(each.square().sum() for each in first), trained))
+    assert max(map(relative_error, *results)) < 1e-5
+
+
+@pytest.mark.parametrize("part", ["base_layer", "lora_A.default", "lora_B.default"])
 @pytest.mark.parametrize("kind", ["forward", "full_backward"])
 def test_a_hook_on_a_part_sees_what_peft_shows_it(part, kind):
     layer, shapes = adapted("cpu").train(), []

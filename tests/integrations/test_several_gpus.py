@@ -22,7 +22,7 @@ needs_two = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two 
 @pytest.mark.skipif(torch.cuda.device_count() != 1 or not shutil.which("cc"), reason="needs one GPU and a C compiler")
 def test_one_gpu_under_two_numbers(tmp_path):
     library, source = tmp_path / "second_gpu.so", processes.ROOT / "tests/support/second_gpu.c"
-    subprocess.run(["cc", "-shared", "-fPIC", "-o", library, source, "-ldl"], check=True)
+    subprocess.run(["cc", "-O2", "-shared", "-fPIC", "-o", library, source, "-ldl"], check=True)
     files = __file__, "tests/integrations/test_offload.py", "tests/gpu/test_kernels.py"
     options = "-o", "addopts=--import-mode=importlib", "-p", "tests.support.second_gpu", "-q", "--tb=short"
     printed = processes.python("-m", "pytest", *options, "-k", "two_gpus", *files, LD_PRELOAD=str(library))

@@ -31,6 +31,8 @@ CASES = {
     "experts": (lambda: t.Qwen3MoeConfig(**SIZES | MIXTURE), {}),
     "shared_expert": (lambda: t.Qwen2MoeConfig(**QWEN().to_diff_dict() | MIXTURE | {"model_type": "qwen2_moe"}), {}),
     "mixtral": (lambda: t.MixtralConfig(**SIZES, num_local_experts=4), {"quantize_lm_head": True}),
+    "gpt_oss": (lambda: t.GptOssConfig(**SIZES | {"head_dim": 64}, num_local_experts=4, num_experts_per_tok=2), {}),
+    "llama4": (lambda: t.Llama4TextConfig(**SIZES, num_local_experts=4, intermediate_size_mlp=200), {}),
 }
 ON_THIS_MACHINE = {
     **dict.fromkeys(("VLLM_NO_USAGE_STATS", "DO_NOT_TRACK", "HF_HUB_OFFLINE"), "1"),
@@ -90,7 +92,7 @@ def test_a_saved_model_gives_its_scores(name, served):
     assert result["imported"] and not result["stand_ins"]
 
 
-@pytest.mark.parametrize("name", ["biases", "mixtral"])
+@pytest.mark.parametrize("name", ["biases", "mixtral", "gpt_oss"])
 def test_two_processes_are_as_close_to_float_as_one(name, tmp_path):
     of_float, of_ours = saved(name, tmp_path)
     (result,) = in_vllm(tmp_path, options={"tensor_parallel_size": 2}, VLLM_ENABLE_V1_MULTIPROCESSING="1")

@@ -17,6 +17,7 @@ from hf_w8a8.integrations.peft.merging import MergesReversibly
 from hf_w8a8.layers.adapters import HOMES, LowRankWrapper, mixed_batch
 from hf_w8a8.layers.folds import Folds, folds_of
 from hf_w8a8.layers.linear import W8A8Linear
+from hf_w8a8.ops.linear import is_eager, linear_with_branch
 from hf_w8a8_kernels.operands import LowRank
 
 
@@ -41,40 +42,32 @@ class Int8Lora(MergesReversibly, LowRankWrapper):
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_compiling() and (mixed := mixed_batch.get()):
             kwargs["adapter_names"] = mixed.names
-        if self.training and len(args) == 1 and not (kwargs or torch.compiler.is_compiling()):
-            out = self._add_in_place(args[0])
+        if self.training and len(args) == 1 and not kwargs and is_eager(args[0]):
+            out = self._as_one_operation(args[0])
             if out is not None:
                 return out
         return super().forward(*args, **kwargs)  # type: ignore[misc]
 
-    def _add_in_place(self: Any, x: torch.Tensor) -> torch.Tensor | None:
+    def _as_one_operation(self: Any, x: torch.Tensor) -> torch.Tensor | None:
         """PEFT casts the input twice, and scales and adds in passes of their own. That takes as long as the GEMMs.
 
-        None where its code computes in another dtype than the layer, or would run code that we do not know.
+        None unless one plain adapter acts, in the layer's dtype, and all code that this skips is known.
         """
-        names = [name for name in self.active_adapters if name in self.lora_A]
-        if self.disable_adapters or self.merged or not all(map(self._is_plain, names)):
+        names, base = self.active_adapters, self.base_layer
+        if len(names) != 1 or (name := names[0]) not in self.lora_A or self.disable_adapters or self.merged:
             return None
-        halves = [each[name] for name in names for each in (self.lora_A, self.lora_B)]
-        if not (type(x) is torch.Tensor and x.numel() and self._calls_only_known_code(halves)):
+        down, up, dropout = self.lora_A[name], self.lora_B[name], self.lora_dropout[name]
+        if not (self._is_plain(name) and _runs_known_code(self, down, up, dropout)):
             return None
+        if not x.numel() or x.shape[-1:] != (base.in_features,):
+            return None
+        branch = LowRank(down.weight, up.weight, self.scaling[name])
         if torch.is_autocast_enabled(x.device.type):
             x = x.to(torch.get_autocast_dtype(x.device.type))
-        elif any(half.weight.dtype is not x.dtype for half in halves):
+        elif not x.dtype is branch.down.dtype is branch.up.dtype:
             return None
-        out = self.base_layer(rows := x.reshape(-1, x.shape[-1]))  # writing into a view would cost autograd a copy
-        for name in names:
-            middle = self.lora_A[name](self.lora_dropout[name](rows))
-            out.addmm_(middle, self.lora_B[name].weight.to(x.dtype).T, alpha=self.scaling[name])
-        return out.view(*x.shape[:-1], -1)
-
-    def _calls_only_known_code(self: Any, halves: list[nn.Module]) -> bool:
-        if type(self.base_layer) is not W8A8Linear or why_missing(GLOBAL_FORWARD_HOOKS, GLOBAL_FORWARD_PRE_HOOKS):
-            return False
-        if has_global_hooks() or why_patched(type(self), HOMES) or why_patched(nn.Linear):
-            return False
-        parts = self.base_layer, *halves, *self.lora_dropout.values()
-        return not any(intercepted(part) or may_have_backward_hooks(part) for part in parts)
+        weights, rounding, *_ = base.operands()
+        return linear_with_branch(x, weights, rounding, branch, None if self._keeps_all(name) else dropout(x))
 
     def low_ranks(self: Any) -> dict[str, LowRank] | None:
         mixed = mixed_batch.get()
@@ -100,6 +93,14 @@ class Int8Lora(MergesReversibly, LowRankWrapper):
         twin = super()._float_twin(layer)
         twin.lora_variant = {name: each.dora for name, each in self.lora_variant.items() if each.dora is not None}
         return twin
+
+
+def _runs_known_code(layer: Any, *parts: nn.Module) -> bool:
+    if type(layer.base_layer) is not W8A8Linear or why_missing(GLOBAL_FORWARD_HOOKS, GLOBAL_FORWARD_PRE_HOOKS):
+        return False
+    if has_global_hooks() or any(why_patched(kind, HOMES) for kind in (type(layer), W8A8Linear, nn.Linear)):
+        return False
+    return not any(intercepted(part) or may_have_backward_hooks(part) for part in (layer.base_layer, *parts))
 
 
 class OnFloatChannels:

@@ -6,8 +6,9 @@ import torch
 from torch import nn
 from transformers import GenerationConfig, PreTrainedModel
 
+from hf_w8a8.checkpoint import held_adapters
 from hf_w8a8.compat.cache import CACHE
-from hf_w8a8.remote_code.base import Replacement, refuse
+from hf_w8a8.remote_code.base import Replacement
 from hf_w8a8.remote_code.internlm.chat import input_device, refuse_what_needs_ids
 from hf_w8a8.remote_code.internvl import projector
 from hf_w8a8.remote_code.internvl.chat import TileChat
@@ -33,8 +34,7 @@ class InternVLChatModel(TileChat, Replacement, PreTrainedModel):
         use_flash_attn: bool = True,  # the model cards pass it. `attn_implementation` decides here
     ) -> None:
         super().__init__(config)
-        if config.use_backbone_lora or config.use_llm_lora:
-            refuse("its config has `use_backbone_lora` or `use_llm_lora`, so it holds adapters that are not merged")
+        config.update(dict.fromkeys(held_adapters.FIELDS, 0))  # loading merges them
         vision, default_message = config.vision_config, template_named(config.template).system_message
         projector.layers_used(config.select_layer, vision.num_hidden_layers)
         projector.is_transposed(config.ps_version)

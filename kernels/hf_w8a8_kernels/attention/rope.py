@@ -234,7 +234,7 @@ def rope_program(gpu: Gpu, heads: Heads, layout: HeadLayout, form: RopeForm) -> 
     tensor = multiple_of_16(pointer_to(heads.dtype))
     types = {"qkv": tensor, "out": tensor} | form.types(heads.dtype) | {"T": "i32"}
     constants = heads.constants(gpu) | {"HEADS": layout.heads} | form.constants()
-    constants |= {"TOKENS": min(_TILE // triton.next_power_of_2(heads.size), 16), "INTERLEAVED": layout.interleaved}
+    constants |= {"TOKENS": min(_TILE // triton.next_power_of_2(heads.size), 32), "INTERLEAVED": layout.interleaved}
     constants |= {"GATED": layout.gated, "KV_PARTS": layout.kv_parts, "VALUE_EPS": layout.value_eps}
     return Program(_rope_kernel, gpu, types | CACHE_REF_TYPES, constants, warps=4)
 

@@ -84,7 +84,6 @@ CHAT, S1 = CONFIGS["llama"], CONFIGS["s1"]
         ("llama", {"template": "vicuna"}, "'vicuna' is unknown.*internvl2_5"),
         ("llama", {"ps_version": "v3"}, "`ps_version` is 'v3'"),
         ("llama", {"select_layer": -5}, "hidden state -5, but the tower has 3 layers"),
-        ("llama", {"use_llm_lora": 16}, "not merged"),
         ("llama", {"tensors": {"mlp2.0.weight": torch.ones(1)}}, r"holds mlp2\.0\.weight"),
         ("llama", {"tensors": {"mlp1.3.bias": None}}, r"lacks mlp1\.3\.bias"),
         ("vit", {"norm_type": "batch_norm"}, "`norm_type` is 'batch_norm'"),
