@@ -79,6 +79,7 @@ def spread_and_whole(family, folder, kv_cache=None, later=()):
         ("llama", "int8", ("norm", "rotary_emb", "lm_head")),
         ("qwen3_moe", None, ("norm", "lm_head")),
         ("qwen3_5", None, ()),
+        ("deepseek_v3", None, ()),
         ("llava", None, ()),
     ],
     ids=str,

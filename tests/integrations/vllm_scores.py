@@ -1,5 +1,6 @@
 """Run as a script: prints what vLLM makes of each folder, as one line of JSON. It never imports hf_w8a8 itself."""
 
+import gc
 import json
 import sys
 
@@ -28,5 +29,6 @@ if __name__ == "__main__":
             result = {"error": str(error)}
         ours = "internlm2" in CONFIG_MAPPING and CONFIG_MAPPING["internlm2"].__module__.startswith("hf_w8a8")
         results[folder] = result | {"imported": "hf_w8a8" in sys.modules, "stand_ins": ours}
+        gc.collect()  # an engine with worker processes may abort if it ends with the interpreter
         cleanup_dist_env_and_memory()
     print("\nRESULTS", json.dumps(results))
