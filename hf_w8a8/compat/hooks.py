@@ -11,6 +11,7 @@ from hf_w8a8.compat.private import (
     GLOBAL_BACKWARD_PRE_HOOKS,
     GLOBAL_FORWARD_HOOKS,
     GLOBAL_FORWARD_PRE_HOOKS,
+    Absent,
     active_collector,
     why_missing,
 )
@@ -33,10 +34,12 @@ def has_hooks(module: nn.Module) -> bool:
     return not (all(map(_adds_up_gradients, before)) and all(map(_is_harmless, after)))
 
 
-def may_have_backward_hooks(module: nn.Module) -> bool:
-    """Its own, or those on all modules. True also where that cannot be known."""
-    on_all = GLOBAL_BACKWARD_HOOKS, GLOBAL_BACKWARD_PRE_HOOKS
-    return bool(why_missing(*on_all) or module._backward_hooks or module._backward_pre_hooks) or any(on_all)
+def are_only_called(*modules: nn.Module) -> bool:
+    """Whether no hook would run in their forward or backward pass. False also where that cannot be known."""
+    on_all = GLOBAL_FORWARD_HOOKS, GLOBAL_FORWARD_PRE_HOOKS, GLOBAL_BACKWARD_HOOKS, GLOBAL_BACKWARD_PRE_HOOKS
+    if Absent in map(type, on_all) or any(on_all):
+        return False
+    return not any(each._backward_hooks or each._backward_pre_hooks or intercepted(each) for each in modules)
 
 
 def intercepted(module: nn.Module) -> str | None:

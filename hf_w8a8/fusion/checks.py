@@ -42,8 +42,6 @@ def check_recording(is_told: bool) -> None:
 
 
 def check_mode(layer: nn.Module, arguments: dict[str, Any], cache: Any, config: Any) -> None:
-    if layer.training:
-        raise Unfusable(TRAINING)
     if arguments.get("output_attentions") or getattr(config, "output_attentions", False):
         raise Unfusable("output_attentions is set")
     if torch.is_grad_enabled():

@@ -46,11 +46,12 @@ class FusedLayer:
         # The compiler fuses for itself, and a tracer cannot see our launches.
         if not (torch.compiler.is_compiling() or torch.jit.is_tracing()) and (fusion := vars(self).get(FUSION)):
             try:
+                if self.training:  # first, since it meets several obstacles whose remedies do not apply to it
+                    raise Unfusable(TRAINING)
                 call = fusion.admit(self, args, kwargs)
             except Fallback as obstacle:
                 fusion.obstacle = str(obstacle) if isinstance(obstacle, OddCall) else None
-                # Training meets several obstacles, and their remedies do not apply to it.
-                log_once(f"{type(self).__name__} runs unfused: {TRAINING if self.training else obstacle}")
+                log_once(f"{type(self).__name__} runs unfused: {obstacle}")
         return call() if call else super().forward(*args, **kwargs)  # type: ignore[misc]
 
 

@@ -132,11 +132,11 @@ class FixedPass:
     """The tensors that a pass reads. Run from Python, it gives the very bits of its graph."""
 
     def __init__(self, call: Pass) -> None:
-        self._device = device = call.kv_shapes[0].device
+        tensors = {name: value for name, value in call.inputs.items() if torch.is_tensor(value)}
+        self._device = device = next(iter(tensors.values())).device
         padded, kept, width, needs_floats = call.padded, bucket(call.kept), len(TABLE_STRIDE), call.needs_floats
         # Tensors made in inference mode could not be refilled outside it.
         with torch.inference_mode(False), torch.no_grad():
-            tensors = {name: value for name, value in call.inputs.items() if torch.is_tensor(value)}
             self._inputs = {name: value.new_empty(call.padded_shape(name)) for name, value in tensors.items()}
             forms, count = call.state_forms, len(call.kv_shapes)
             entries = (count + needs_floats + sum(map(len, forms.values()))) * width

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 
 from hf_w8a8.ops import reference
 from hf_w8a8.ops.blocks import dense
@@ -183,10 +184,10 @@ class _Differentiable(torch.autograd.Function):
         out, saved = _run(x, *operands), operands[:1]  # so that checkpointing drops the copy of offloaded codes
         ctx.operands, ctx.shape, ctx.scaling, ctx.has_dropout = operands[1:], x.shape, scaling, dropped is not None
         if down is not None:
-            read = x if dropped is None else dropped
-            middle = read.reshape(-1, x.shape[-1]) @ down.to(x.dtype).T
-            out.view(-1, len(up)).addmm_(middle, up.to(x.dtype).T, alpha=scaling)
-            saved += read, middle, down, up
+            rows, ctx.halves = (x if dropped is None else dropped).reshape(-1, x.shape[-1]), (down, up)
+            down, up = down.to(x.dtype), up.to(x.dtype)
+            out.view(-1, up.shape[0]).addmm_(middle := F.linear(rows, down), up.T, alpha=scaling)
+            saved += x if dropped is None else dropped, middle, down, up
         ctx.save_for_backward(*saved)
         return out
 
@@ -194,18 +195,20 @@ class _Differentiable(torch.autograd.Function):
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         codes, *saved = ctx.saved_tensors
         (scales, _, rotate, divisor, _), needs, width = ctx.operands, ctx.needs_input_grad, ctx.shape[-1]
-        gradient, of_dropped, of_down, of_up = gradient.reshape(-1, len(codes)), None, None, None
+        gradient, of_dropped, of_down, of_up = gradient.reshape(-1, codes.shape[0]), None, None, None
         of_x = _through_weight(gradient, codes, scales, width, rotate, divisor) if needs[0] else None
         if saved:
-            read, middle, down, up = saved
-            rows, down = read.reshape(-1, width), down.to(gradient.dtype)
-            middle = rows @ down.T if torch.is_grad_enabled() else middle  # a second derivative needs its history
-            of_middle = (gradient @ up.to(gradient.dtype)) * ctx.scaling
-            of_down = of_middle.T @ rows if needs[3] else None
-            of_up = gradient.T @ (middle * ctx.scaling) if needs[4] else None
+            rows, (middle, down, up), scaling = saved[0].reshape(-1, width), saved[1:], ctx.scaling
+            if torch.is_grad_enabled():  # a second derivative needs their history
+                down, up = (half.to(gradient.dtype) for half in ctx.halves)
+                middle = F.linear(rows, down)
+            of_middle = gradient @ up
+            # With beta=0 the first operand gives only the shape, and the scaling takes no launch.
+            of_down = down.addmm(of_middle.T, rows, beta=0, alpha=scaling) if needs[3] else None
+            of_up = up.addmm(gradient.T, middle, beta=0, alpha=scaling) if needs[4] else None
             if needs[2]:
-                of_dropped = (of_middle @ down).view(ctx.shape)
+                of_dropped = rows.addmm(of_middle, down, beta=0, alpha=scaling).view(ctx.shape)
             elif of_x is not None and not ctx.has_dropout:
-                of_x.addmm_(of_middle, down)
+                of_x.addmm_(of_middle, down, alpha=scaling)
         of_bias = gradient.sum(0) if needs[1] else None
         return None if of_x is None else of_x.view(ctx.shape), of_bias, of_dropped, of_down, of_up, None, None

@@ -91,7 +91,8 @@ def test_two_gpus_decode_from_graphs(family, kv_cache, later, tmp_path, on_their
         actual = decoders.generate(spread, inputs, tokens=8)
         assert_addresses_are_local(on_their_own_gpus, spread)
         decoders.assert_same(actual, decoders.generate(spread, inputs, tokens=8, disable_compile=True))
-        assert torch.allclose(actual.logits[0], decoders.generate(whole, inputs, tokens=1).logits[0], atol=0.05)
+        with whole.lm_head.register_forward_hook(lambda *_: None):  # or its prompt would be padded for a graph
+            assert torch.equal(actual.logits[0], decoders.generate(whole, inputs, tokens=1).logits[0])
     decoders.generate(spread, inputs)
     report = hf_w8a8.summary(spread)
     assert report.graphs == "1 captured" and report.fusion == hf_w8a8.summary(whole).fusion

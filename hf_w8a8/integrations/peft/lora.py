@@ -3,22 +3,23 @@
 A plain adapter on an INT8 layer only calls it. For all that reads the weight, PEFT's own code is shown a float copy.
 """
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
 
-from hf_w8a8.compat.hooks import has_global_hooks, intercepted, may_have_backward_hooks
+from hf_w8a8.compat.hooks import are_only_called
 from hf_w8a8.compat.known_code import why_patched
-from hf_w8a8.compat.private import GLOBAL_FORWARD_HOOKS, GLOBAL_FORWARD_PRE_HOOKS, why_missing
 from hf_w8a8.integrations.peft.checks import check_lora
 from hf_w8a8.integrations.peft.float_weights import divisors_of, exchange, float_layer
 from hf_w8a8.integrations.peft.merging import MergesReversibly
 from hf_w8a8.layers.adapters import HOMES, LowRankWrapper, mixed_batch
 from hf_w8a8.layers.folds import Folds, folds_of
-from hf_w8a8.layers.linear import W8A8Linear
+from hf_w8a8.layers.linear import Operands, W8A8Linear
 from hf_w8a8.ops.linear import is_eager, linear_with_branch
 from hf_w8a8_kernels.operands import LowRank
+
+_OF_AN_ADAPTER = ("lora_A", "lora_B", "lora_dropout")
 
 
 class Int8Lora(MergesReversibly, LowRankWrapper):
@@ -53,21 +54,26 @@ class Int8Lora(MergesReversibly, LowRankWrapper):
 
         None unless one plain adapter acts, in the layer's dtype, and all code that this skips is known.
         """
-        names, base = self.active_adapters, self.base_layer
-        if len(names) != 1 or (name := names[0]) not in self.lora_A or self.disable_adapters or self.merged:
+        names, parts = self.active_adapters, self._modules  # a module's attributes are slow to find
+        if len(names) != 1 or (name := names[0]) not in parts["lora_A"] or self.disable_adapters or self.merged:
             return None
-        down, up, dropout = self.lora_A[name], self.lora_B[name], self.lora_dropout[name]
-        if not (self._is_plain(name) and _runs_known_code(self, down, up, dropout)):
+        base, (down, up, dropout) = parts["base_layer"], (parts[each][name] for each in _OF_AN_ADAPTER)
+        if type(base) is not W8A8Linear or not (self._is_plain(name) and are_only_called(base, down, up, dropout)):
+            return None
+        if why_patched(type(self), HOMES) or why_patched(W8A8Linear) or why_patched(nn.Linear):
+            return None
+        branch, device_type = (
+            LowRank(down.weight, up.weight, self.scaling[name]),
+            "cuda" if x.is_cuda else x.device.type,
+        )
+        if torch.is_autocast_enabled(device_type):
+            x = x.to(torch.get_autocast_dtype(device_type))
+        elif not x.dtype is branch.down.dtype is branch.up.dtype:
             return None
         if not x.numel() or x.shape[-1:] != (base.in_features,):
             return None
-        branch = LowRank(down.weight, up.weight, self.scaling[name])
-        if torch.is_autocast_enabled(x.device.type):
-            x = x.to(torch.get_autocast_dtype(x.device.type))
-        elif not x.dtype is branch.down.dtype is branch.up.dtype:
-            return None
-        weights, rounding, *_ = base.operands()
-        return linear_with_branch(x, weights, rounding, branch, None if self._keeps_all(name) else dropout(x))
+        weights, rounding, *_ = cast(Operands, base.operands())
+        return linear_with_branch(x, weights, rounding, branch, None if _keeps_all(dropout) else dropout(x))
 
     def low_ranks(self: Any) -> dict[str, LowRank] | None:
         mixed = mixed_batch.get()
@@ -75,19 +81,17 @@ class Int8Lora(MergesReversibly, LowRankWrapper):
             return None
         asked = () if self.disable_adapters or self.merged else mixed.adapters if mixed else self.active_adapters
         names = [name for name in asked if name in self.lora_A]
-        if len(set(names)) < len(names) or not all(self._is_plain(name) and self._keeps_all(name) for name in names):
+        if len(set(names)) < len(names) or not all(
+            self._is_plain(name) and _keeps_all(self.lora_dropout[name]) for name in names
+        ):
             return None
         return {name: LowRank(self.lora_A[name].weight, self.lora_B[name].weight, self.scaling[name]) for name in names}
 
     def _is_plain(self: Any, name: str) -> bool:
-        are_products = all(
-            type(half) is nn.Linear and half.bias is None for half in (self.lora_A[name], self.lora_B[name])
-        )
-        is_usual = type(self.lora_dropout[name]) in (nn.Identity, nn.Dropout) and name not in self.lora_variant
+        down, up, dropout = (self._modules[each][name] for each in _OF_AN_ADAPTER)
+        are_products = type(down) is type(up) is nn.Linear and down.bias is up.bias is None
+        is_usual = type(dropout) in (nn.Identity, nn.Dropout) and name not in self.lora_variant
         return are_products and is_usual and isinstance(self.scaling[name], int | float)
-
-    def _keeps_all(self: Any, name: str) -> bool:
-        return type(dropout := self.lora_dropout[name]) is nn.Identity or not dropout.training
 
     def _float_twin(self: Any, layer: nn.Module) -> Any:
         twin = super()._float_twin(layer)
@@ -95,12 +99,8 @@ class Int8Lora(MergesReversibly, LowRankWrapper):
         return twin
 
 
-def _runs_known_code(layer: Any, *parts: nn.Module) -> bool:
-    if type(layer.base_layer) is not W8A8Linear or why_missing(GLOBAL_FORWARD_HOOKS, GLOBAL_FORWARD_PRE_HOOKS):
-        return False
-    if has_global_hooks() or any(why_patched(kind, HOMES) for kind in (type(layer), W8A8Linear, nn.Linear)):
-        return False
-    return not any(intercepted(part) or may_have_backward_hooks(part) for part in (layer.base_layer, *parts))
+def _keeps_all(dropout: nn.Module) -> bool:
+    return type(dropout) is nn.Identity or not dropout.training
 
 
 class OnFloatChannels:
