@@ -10,7 +10,7 @@ from common import header, in_turns, print_profile, qwen_3_small, row, start, wa
 
 import hf_w8a8
 
-NEW_TOKENS = 32
+NEW_TOKENS, ONE_QUERY = 32, "32 tokens"
 
 
 def bert(width, layers, heads):
@@ -50,7 +50,7 @@ def encoding(model):
     """For each kind of call, those of eager and of compiled bf16, and ours."""
     model.config.use_cache = False
     contenders = model, torch.compile(model, mode="reduce-overhead", dynamic=False), quantized(model)
-    for title, sizes in {"32 tokens": (1, 32, 32), "64 rows of 128 to 512": (64, 128, 512)}.items():
+    for title, sizes in {ONE_QUERY: (1, 32, 32), "64 rows of 128 to 512": (64, 128, 512)}.items():
         inputs = tokens(*sizes, model.device)
         yield title, [functools.partial(each, **inputs) for each in contenders], contenders[-1]
 
@@ -72,15 +72,28 @@ def quantized(model):
     return hf_w8a8.quantize(copy.deepcopy(model))
 
 
+def last_of_a_series(timer):
+    """The host's caches then hold this contender's code and modules, as in a busy server."""
+    return [timer() for _ in range(10)][-1]
+
+
+def figures_of(timers):
+    times = in_turns(timers, rounds=9)
+    return [f"{times[key]:.2f} ± {times[key].spread:.2f}" if key in times else "" for key in COLUMNS]
+
+
 def measure(name, model, with_compiled, profiles):
     for title, (eager, compiled, ours), int8 in (generating if model.can_generate() else encoding)(model):
         calls = {"eager": eager, "ours": ours} | ({"compiled": compiled} if with_compiled else {})
         for call in [*calls.values()] * 2:  # graphs are captured on a later call than the first
             call()
-        times = in_turns({key: wall_timer(call, model.device.type) for key, call in calls.items()}, rounds=9)
-        figures = (f"{times[key]:.2f} ± {times[key].spread:.2f}" if key in times else "" for key in COLUMNS)
+        timers = {key: wall_timer(call, model.device.type) for key, call in calls.items()}
         summary = hf_w8a8.summary(int8)
-        row(name, title, *figures, summary.fusion, summary.graphs if model.can_generate() else summary.text_graphs)
+        state = summary.fusion, summary.graphs if model.can_generate() else summary.text_graphs
+        row(name, title, *figures_of(timers), *state)
+        if title == ONE_QUERY:
+            series = {key: functools.partial(last_of_a_series, timer) for key, timer in timers.items()}
+            row(name, f"{title}, the tenth call in a row", *figures_of(series), *state)
         if profiles:
             print_profile(ours, 16)
 

@@ -14,6 +14,7 @@ import transformers as t
 from safetensors.torch import save_file
 
 import hf_w8a8
+from hf_w8a8.compat.cache import CACHE
 from tests.support import commands, decoders, foreign, internlm, internvl, models, opt
 from tests.support.processes import ROOT
 
@@ -80,6 +81,7 @@ def follow(page):
         for code, command in BLOCK.findall(page.read_text("utf-8")):
             if command:
                 commands.results(*shlex.split(command, comments=True)[1:])
+            code = re.sub(r"\bcache=", f"{CACHE}=", code)  # as its comment tells those with an older transformers
             exec(compile(code, page.name, "exec"), names)
     finally:
         hf_w8a8.set_stand_ins(True)

@@ -19,7 +19,7 @@ def test_the_table_groups_layers_and_names_the_path(load, device):
     assert lines[0].startswith("LlamaForCausalLM: 14 of 15 layers in INT8")
     assert len(lines) == 1 + 7 + 1 + 4 + (device == "cuda")
     assert "2 x model.layers.*.self_attn.q_proj" in lines[1]
-    assert ("INT8   cpu: " if device == "cpu" else "INT8   cuda:0: Triton") in lines[1]
+    assert ("INT8   cpu: " if device == "cpu" else "INT8   cuda:0: kernels for sm_") in lines[1]
     assert lines[8].endswith("float  output head")
     graphs = "none (the kernels do not run on cpu)" if device == "cpu" else "captured on first use"
     assert lines[9] == "Smoothing: 14 of 14 INT8 modules, from random tokens"

@@ -88,8 +88,10 @@ def causal_flash(problem: Problem[Causal]) -> torch.Tensor:
 def masked(problem: Problem[Dense]) -> torch.Tensor | None:
     """What transformers' SDPA computes under a bool mask."""
     queries, (keys, values), mask, options = problem.queries, problem.context, problem.mask, problem.options
-    (batch, heads, tokens, size), kernels = queries.shape, backend_for(queries.device).kernels
-    if not (kernels and queries.itemsize == 2 and size <= 128 and problem.scaling > 0):
+    batch, heads, tokens, size = queries.shape
+    if queries.itemsize != 2 or size > 128 or problem.scaling <= 0:
+        return None
+    if (kernels := backend_for(queries.device).kernels) is None:
         return None
     if problem.implementation != "sdpa" or not is_standard("sdpa"):
         return None

@@ -10,6 +10,7 @@ import hf_w8a8
 from hf_w8a8 import models
 from hf_w8a8.graphs.cache import graphs_of
 from hf_w8a8.kv_cache.cache import GrowingCache
+from hf_w8a8.ops.dispatch import backend_for
 from tests.support import decoders, interpreter, oracle
 from tests.support.backends import each_dtype
 from tests.support.interpreter import INTERPRETED
@@ -36,8 +37,17 @@ def test_on_the_cpu_fusing_changes_no_bit(family, dtype, fused_only):
     assert list(ours.state_dict()) == list(plain.state_dict())
 
 
+@pytest.mark.parametrize("family", decoders.FUSED)
+def test_a_proof_chooses_no_backend(family):
+    """It runs on the CPU, whose slower paths would be logged for a model on a GPU."""
+    model = decoders.build(family)
+    backend_for.cache_clear()
+    hf_w8a8.quantize(model, hf_w8a8.W8A8Config(smooth=False))
+    assert backend_for.cache_info().currsize == 0
+
+
 def test_the_manuals_new_family_is_fused_to_the_same_bits(fused_only, monkeypatch):
-    file, configs = re.findall(r"```python\n(.*?)```", (ROOT / "docs/new-family.md").read_text("utf-8"), re.DOTALL)[:2]
+    file, configs = re.findall(r"```py\n(.*?)```", (ROOT / "docs/new-family.md").read_text("utf-8"), re.DOTALL)[:2]
     exec(file + configs, names := {"t": transformers, "SMALL": decoders.SMALL})
     monkeypatch.setitem(models._FAMILIES, names["DECODERS"][0].layer_class, names["DECODERS"])
     monkeypatch.setitem(decoders.FUSED, "seed_oss", names["FUSED"]["seed_oss"])
