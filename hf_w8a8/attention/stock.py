@@ -1,5 +1,6 @@
 """The backends that run on torch: SDPA, the model's own attention function, and the definition on codes."""
 
+import functools
 import sys
 from collections.abc import Callable
 from dataclasses import replace
@@ -18,7 +19,13 @@ from hf_w8a8.attention.problem import (
     is_plainly_causal,
     is_standard,
 )
-from hf_w8a8.compat.private import efficient_attention, flash_attention, why_missing
+from hf_w8a8.compat.private import (
+    create_position_bias_mask,
+    disable_current_modes,
+    efficient_attention,
+    flash_attention,
+    why_missing,
+)
 from hf_w8a8.fallback import Uncapturable
 from hf_w8a8.ops.int8_attention import attend_codes
 
@@ -45,7 +52,7 @@ def sdpa_without_cudnn(problem: Problem[Dense]) -> torch.Tensor | None:
         return None
     length, backends = keys.shape[2], torch.backends.cuda
     if (batch * heads * count * length >= _PLAN_PAYS and added is None) or why_missing(
-        flash_attention, efficient_attention
+        flash_attention, efficient_attention, create_position_bias_mask
     ):
         return None
 
@@ -77,12 +84,26 @@ def _as_bias(queries: torch.Tensor, length: int, mask: Any, added: Any) -> torch
     ):
         return None
     leading = map(max, given[0].shape[:3], given[-1].shape[:3])
-    # Under a bias, a query that sees no key takes the mean. The kernel scales it, which must not overflow.
-    hidden = -torch.inf if added is None else max(torch.finfo(queries.dtype).min, -1e38)
+    hidden = -torch.inf if added is None else max(torch.finfo(queries.dtype).min, _least_under_a_bias())
     bias = queries.new_full((*leading, length + -length % 16), hidden)[..., :length]
     if mask is None or mask.dtype is not torch.bool:
         return bias.copy_(given[0] if len(given) == 1 else mask + added)
     return bias.masked_fill_(mask, 0) if added is None else torch.where(mask, added.to(bias.dtype), bias, out=bias)
+
+
+@functools.cache
+def _least_under_a_bias() -> float:
+    """So that a query that sees no key gets what it does in the float model.
+
+    Where transformers makes T5's bias contiguous, it reaches the same kernel, in which the least float overflows.
+    Else torch's plain code gives the mean, as the kernel does for a value that it can still scale.
+    """
+    states = torch.zeros(1, 2, 2, 2, device="cpu")
+    with disable_current_modes():
+        is_contiguous = create_position_bias_mask(
+            states.permute(0, 3, 1, 2), None, False, states, states
+        ).is_contiguous()
+    return -torch.inf if is_contiguous else -1e38
 
 
 def causal_by_sdpa(problem: Problem[Causal]) -> torch.Tensor | None:

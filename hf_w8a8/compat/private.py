@@ -115,6 +115,7 @@ get_vision_window_index = _find("transformers.vision_utils", "get_vision_window_
 # SDPA's backends, and who else holds a tensor's memory.
 flash_attention = _find("torch", "_scaled_dot_product_flash_attention")
 efficient_attention = _find("torch", "_scaled_dot_product_efficient_attention")
+create_position_bias_mask = _find("transformers.integrations.sdpa_attention", "create_position_bias_mask")
 storage_use_count = _find("torch._C", "_storage_Use_Count")
 
 # CUDA graphs.

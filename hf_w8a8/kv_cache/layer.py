@@ -9,7 +9,7 @@ from transformers import DynamicLayer
 from hf_w8a8.compat.private import Absent, DynamicSlidingWindowLayer, storage_use_count
 from hf_w8a8.fallback import log_once
 from hf_w8a8.ops import kv
-from hf_w8a8.ops.dispatch import backend_for
+from hf_w8a8.ops.dispatch import backend_for, kernels_for
 from hf_w8a8_kernels.operands import CacheRef
 
 # The kernels count slots in 32 bits.
@@ -144,9 +144,12 @@ class GrowingLayer(DynamicLayer):
             oldest = max(self._oldest_for(self._settled if self.record_past else self.cumulative_length), self._start)
             fitting = _capacity_for(end - oldest)
             if end - self._start > capacity or capacity > 2 * fitting or always_move:
-                self._move(oldest, capacity := fitting)
+                self._move(oldest, fitting)
+        return self._ref(self._held)
+
+    def _ref(self, slot: int) -> CacheRef:
         keys, values, scales, key_affine, *_ = *map(torch.Tensor.data_ptr, self._buffers), 0, 0
-        return CacheRef(0, keys, values, scales, key_affine, capacity, self.cumulative_length - self._start)
+        return CacheRef(0, keys, values, scales, key_affine, self._buffers[0].shape[2], slot)
 
     def take_back(self, count: int) -> None:
         """For tokens that nobody has seen yet."""
@@ -197,6 +200,11 @@ class GrowingLayer(DynamicLayer):
         slots = slice(self._oldest_for(self.cumulative_length - count) - self._start, self._held)
         keys, values = self._buffers[0][:, :, slots], self._buffers[1][:, :, slots]
         if not self.int8:
+            return keys, values
+        kv_shape = KVShape.of(keys)._replace(dtype=self._dtypes[0])
+        if not torch.compiler.is_compiling() and keys.numel() and kv_shape == self._kv_shape and kv_shape.has_kernels():
+            keys, values = (keys.new_empty(keys.shape, dtype=dtype) for dtype in self._dtypes)
+            kernels_for(self.device).read(self._ref(slots.start), keys, values)
             return keys, values
         (key_scales, value_scales), key_affine = self._buffers[2][..., slots].unbind(2), self._buffers[3]
         keys = kv.decode_keys(keys, key_scales, key_affine, self._dtypes[0])

@@ -3,7 +3,7 @@
 from hf_w8a8_kernels.attention.decode import attend
 from hf_w8a8_kernels.attention.encoder_qk import apply_rope_, norm_in_place
 from hf_w8a8_kernels.attention.int8 import attend_codes
-from hf_w8a8_kernels.attention.kv_cache import write, write_key_affine
+from hf_w8a8_kernels.attention.kv_cache import read, write, write_key_affine
 from hf_w8a8_kernels.attention.latent import absorb, expand, latent_heads
 from hf_w8a8_kernels.attention.paged import attend_paged
 from hf_w8a8_kernels.attention.prompts import attend_densely, attend_in_segments, attend_packed
@@ -57,6 +57,7 @@ __all__ = [
     "project_to_codes",
     "quantize_rows",
     "queries_and_keys",
+    "read",
     "reorder",
     "router_logits",
     "sample",

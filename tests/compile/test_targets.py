@@ -143,6 +143,8 @@ NARROW_ACCESSES = {
 }
 # These gather single words, such as each token's scales or each row's bits of a mask.
 WORD_ACCESSES = {
+    "cache read": 24,
+    "dequantize": 32,
     "groups of experts": 64,
     "guesses on an INT8 cache": 52,
     "order of beams": 160,

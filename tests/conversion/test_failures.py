@@ -166,6 +166,7 @@ import torch
 from hf_w8a8_cli.app import app
 from transformers import LlamaForCausalLM
 
+sys.dont_write_bytecode = True  # that renames files too
 torch.set_num_threads(1)
 source, work, kept = sys.argv[1:]
 for step in itertools.count(1, 2):

@@ -67,6 +67,19 @@ def test_head_sizes(kernel_device, size, int8, dtype):
     check(kernel_device, dtype, int8, size=size)
 
 
+@each_dtype
+@pytest.mark.parametrize(("size", "window"), [(16, None), (96, 21), (128, None), (256, 50)])
+def test_codes_are_read_as_floats_in_one_launch(kernel_device, size, window, dtype, monkeypatch):
+    layer = GrowingLayer(True, window)
+    layer.update(*states(2, 3, 75, size, dtype, kernel_device))
+    with monkeypatch.context() as patch:
+        patch.delattr(kv, "decode_keys")
+        actual = layer.visible_to(5)
+    layer._dtypes = torch.float64, torch.float64  # the definition serves these
+    for ours, expected in zip(actual, layer.visible_to(5), strict=True):
+        torch.testing.assert_close(ours, expected.to(dtype))
+
+
 @each_kind
 @pytest.mark.parametrize(
     "options",

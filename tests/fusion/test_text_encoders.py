@@ -63,12 +63,10 @@ def test_a_decoders_stack_that_fills_a_cache_keeps_the_bits_of_its_own_code():
 
 @pytest.mark.parametrize("family", ["bert", "t5"])
 def test_a_row_without_tokens_keeps_the_float_models_values(family, any_device):
-    """Those on the CPU. On a GPU, T5's depend on which of SDPA's kernels the release of transformers leads to."""
-    ours, inputs = pair(family, any_device)[0], batch("cpu")
+    ours, plain = pair(family, any_device)
+    inputs = batch(any_device)
     inputs["attention_mask"][0] = 0
-    expected = pair(family, "cpu")[1](**inputs)[0].to(any_device)
-    inputs = {name: value.to(any_device) for name, value in inputs.items()}
-    assert all(worst_row(ours(**inputs)[0], expected) < TIE for _ in range(2))
+    assert all(worst_row(ours(**inputs), plain(**inputs)) < TIE for _ in range(2))
 
 
 @pytest.mark.parametrize("family", UNLIKE if INTERPRETED else ENCODERS)

@@ -84,6 +84,7 @@ inline u32 address(const void* shared) { return (const char*)shared - memory; }
 inline int ceil_div(int a, int b) { return (a + b - 1) / b; }
 inline void wait_for_previous_kernel() {}
 inline void let_next_kernel_start() {}
+inline void prefetch_line(const void*) {}
 inline u64 evicted_first() { return 0; }
 inline float larger_or_nan(float x, float y) { return x != x || x > y ? x : y; }
 inline float fast_exp2(float x) { return exp2f(x); }

@@ -127,6 +127,7 @@ PROGRAMS = {
     ),
     "no RoPE": lambda gpu: rope.rope_program(gpu, FLOAT_CACHE, GQA, RopeForm()),
     "cache write": lambda gpu: kv_cache.write_program(gpu, INT8_CACHE),
+    "cache read": lambda gpu: kv_cache.read_program(gpu, INT8_CACHE),
     "cache center": lambda gpu: kv_cache.key_affine_program(gpu, 8, 128, BF16),
     "step on a float cache": lambda gpu: decode.attention_program(gpu, FLOAT_CACHE, 4, True, False, torch.bool),
     "step of a fresh token": lambda gpu: decode.attention_program(

@@ -1,4 +1,4 @@
-"""Where kernels find one layer's KV cache, and the write into it.
+"""Where kernels find one layer's KV cache, the write into it, and the read of its codes as floats.
 
 Keys and values are [batch, heads, capacity, size]. An INT8 cache also has float32 `scales` [batch, heads, 2, capacity],
 keys' then values', and a float32 `key_affine` [batch, heads, 2, size]: what keys are shifted by, then divided by.
@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from hf_w8a8_kernels.common import with_aligned_rows
+from hf_w8a8_kernels.common import first_row, with_aligned_rows
 from hf_w8a8_kernels.launch.program import Gpu, Program, describe_gpu, multiple_of_16, pointer_to
 from hf_w8a8_kernels.operands import CacheRef, Column, Packing
 from hf_w8a8_kernels.quantize.rows import magnitude_bits, rotate_blocks, round_to_codes, scale_of
@@ -200,6 +200,57 @@ def write(
     (keys, of_keys), (values, of_values) = with_aligned_rows(keys), with_aligned_rows(values)  # one row has stride 0
     program = write_program(describe_gpu(keys.get_device()), Heads(kv_heads, size, keys.dtype, int8), bool(packing))
     program.launch(batch * kv_heads * -(-T // 16), *of_keys, *of_values, bounds, T, *cache_ref)
+
+
+@triton.jit
+def _read_kernel(
+    float_keys: tl.tensor,
+    float_values: tl.tensor,
+    T: tl.tensor,
+    table: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    scales: tl.tensor,
+    key_affine: tl.tensor,
+    capacity: tl.tensor,
+    slot: tl.tensor,
+    KV_HEADS: tl.constexpr,
+    SIZE: tl.constexpr,
+    PADDED: tl.constexpr,
+    ROTATION: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    FLOAT: tl.constexpr = float_keys.dtype.element_ty
+    block = first_row(1, OVERLAP)
+    head, tokens = block // tl.cdiv(T, 16), block % tl.cdiv(T, 16) * 16 + tl.arange(0, 16)[:, None]
+    cache_ref = (table, keys, values, scales, key_affine, capacity, slot)
+    key_codes, value_codes, key_scales, value_scales, affine, first = locate_head(
+        cache_ref, head, FLOAT, SIZE, ROTATION
+    )
+    channels, slots = tl.arange(0, PADDED)[None, :], first + tokens
+    inside, stored = (tokens < T) & (channels < SIZE), slots * SIZE + channels
+    target = (head * T + tokens) * SIZE + channels
+
+    rows = rotate_channels(tl.load(key_codes + stored, inside, 0).to(tl.float16), ROTATION)
+    rows *= tl.load(key_scales + slots, tokens < T, 0.0)
+    rows *= tl.load(affine + SIZE + channels, channels < SIZE, 0.0) * (64 // ROTATION)
+    tl.store(float_keys + target, (rows + tl.load(affine + channels, channels < SIZE, 0.0)).to(FLOAT), inside)
+    rows = tl.load(value_codes + stored, inside, 0).to(tl.float32) * tl.load(value_scales + slots, tokens < T, 0.0)
+    tl.store(float_values + target, rows.to(FLOAT), inside)
+
+
+@functools.cache
+def read_program(gpu: Gpu, heads: Heads) -> Program:
+    floats = multiple_of_16(pointer_to(heads.dtype))
+    types: dict[str, str | None] = {"float_keys": floats, "float_values": floats, "T": "i32"}
+    return Program(_read_kernel, gpu, types | CACHE_REF_TYPES, heads.constants(gpu), warps=4)
+
+
+def read(cache_ref: CacheRef, keys: torch.Tensor, values: torch.Tensor) -> None:
+    """Fills contiguous floats [batch, heads, tokens, size] from an INT8 cache's slots, from `cache_ref`'s on."""
+    batch, kv_heads, T, size = keys.shape
+    program = read_program(describe_gpu(keys.get_device()), Heads(kv_heads, size, keys.dtype, True))
+    program.launch(batch * kv_heads * -(-T // 16), keys.data_ptr(), values.data_ptr(), T, *cache_ref)
 
 
 @triton.jit

@@ -207,7 +207,7 @@ DEVICE void prefetch_addend(const Arguments& a, int tile_row, int tile_column) {
   constexpr int IN_LINE = 128 / sizeof(Out), LINES = BLOCK_N < IN_LINE ? 1 : BLOCK_N / IN_LINE;
   for (int i = threadIdx.x; i < BLOCK_M * LINES; i += THREADS) {
     const i64 row = tile_row + i / LINES, column = tile_column + i % LINES * IN_LINE;
-    if (row < a.M && column < a.N) asm volatile("prefetch.global.L2 [%0];" ::"l"(a.addend + row * a.N + column));
+    if (row < a.M && column < a.N) prefetch_line(a.addend + row * a.N + column);
   }
 }
 

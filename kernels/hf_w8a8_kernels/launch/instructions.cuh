@@ -22,6 +22,9 @@ DEVICE void let_next_kernel_start() {
   if constexpr (OVERLAP) asm volatile("griddepcontrol.launch_dependents;");
 }
 
+// Draws 128 bytes into L2.
+DEVICE void prefetch_line(const void* line) { asm volatile("prefetch.global.L2 [%0];" ::"l"(line)); }
+
 // Pieces of 16 bytes, moved by their threads.
 
 // For what is read once, so that it pushes nothing else out of L2.
