@@ -29,6 +29,7 @@ SENSITIVE = (
     "decode/test_batching.py::test_requests_get_the_tokens_of_a_plain_pass[interpreted-gemma3",
     "decode/test_batching.py::test_a_direct_call",
     "decode/test_graphs.py::test_an_unfused_model",
+    "fusion/test_cpu_graphs.py::test_graphs_that_share_their_memory_give_the_bits_of_plain_calls[bert",
     "fusion/test_families.py::test_on_the_cpu",
     "fusion/test_towers.py::test_on_the_cpu",
     "fusion/test_guard.py::test_a_change_takes_effect",

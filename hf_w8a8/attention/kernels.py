@@ -26,6 +26,7 @@ from hf_w8a8.attention.problem import (
 from hf_w8a8.fallback import Uncapturable, log_once
 from hf_w8a8.kv_cache.layer import MAX_GROUP
 from hf_w8a8.kv_cache.table import locate_mask
+from hf_w8a8.ops import cpu
 from hf_w8a8.ops.dispatch import backend_for, kernels_for
 
 # What changes the result of transformers' attention functions, besides the scaling and causality.
@@ -147,8 +148,9 @@ def on_the_cpu(problem: Problem[Dense]) -> torch.Tensor | None:
     is_causal = mask is None and name == "sdpa" and tokens > 1 and bool(problem.is_causal)
     if mask is not None and (mask.dtype is not torch.bool or name == "eager"):
         mask, bias = None, mask if bias is None else bias + mask
-    elif mask is not None and bias is not None and not mask.any(-1).all():
-        return None  # transformers then gives a query that sees no key the mean of all
+    elif mask is not None and bias is not None and (batch * tokens <= cpu.GRAPHED_ROWS or not mask.any(-1).all()):
+        # transformers then gives a query that sees no key the mean of all. A graph cannot look for one.
+        mask, bias = None, bias.where(mask, torch.finfo(bias.dtype).min)
     fits = keys.shape == values.shape == (batch, kv_heads, length, size) and heads % kv_heads == 0
     are_floats = all(each is None or each.dtype is torch.float32 for each in (queries, keys, values, bias))
     is_spanned = all(each is None or each.shape[3] == length for each in (mask, bias))

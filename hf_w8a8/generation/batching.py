@@ -114,7 +114,7 @@ def _with_graphs(model: PreTrainedModel, asked: Any) -> Any:
         if obstacle is None and any(map(chooses_on_host, model.modules())):
             obstacle = "its RoPE chooses its frequencies on the host"
         if obstacle:
-            log_once(f"continuous batching runs without a CUDA graph: {obstacle}")
+            log_once(f"continuous batching runs without a graph: {obstacle}")
             graphs_of(model).batching = f"our attention kernels, without CUDA graphs ({obstacle})"
         # Steps with prompts rarely repeat a shape. But where there is no page table, decoding steps are of their kind.
         has_no_table = bool(getattr(model.config.get_text_config(decoder=True), "sliding_window", None))

@@ -36,7 +36,7 @@ def served(model: PreTrainedModel, arguments: dict[str, Any], traits: Traits) ->
     except Fallback as reason:
         obstacle = str(reason)
         if not isinstance(reason, OtherCall):
-            log_once(f"the decoder's first pass runs without a CUDA graph: {obstacle}")
+            log_once(f"the decoder's first pass runs without a graph: {obstacle}")
     graphs_of(model).prompt_obstacle = obstacle
     return outputs
 

@@ -49,7 +49,7 @@ def served(model: PreTrainedModel, arguments: dict[str, Any], tokens: torch.Tens
     except Fallback as reason:
         obstacle = str(reason)
         if not isinstance(reason, OtherCall):
-            log_once(f"{'decoding' if is_step else 'a prompt'} runs without a CUDA graph: {obstacle}")
+            log_once(f"{'decoding' if is_step else 'a prompt'} runs without a graph: {obstacle}")
     if not is_step:
         graphs.prompt_obstacle = obstacle
     elif caller.allows_graphs:
@@ -173,7 +173,7 @@ def _run(model: PreTrainedModel, call: Pass, key: Key, caller: Caller) -> tuple[
     except Fallback as reason:
         if call.count == 1:
             raise
-        log_once(f"a prompt runs without a CUDA graph: {(obstacle := str(reason))}")
+        log_once(f"a prompt runs without a graph: {(obstacle := str(reason))}")
     if call.count == 1:
         return None, None
     try:

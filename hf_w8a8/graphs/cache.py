@@ -1,4 +1,4 @@
-"""The one cache of CUDA graphs: when a call gets a graph, which graph makes room for it, and when all of them end."""
+"""The one cache of graphs: when a call gets a graph, which graph makes room for it, and when all of them end."""
 
 import contextlib
 import threading
@@ -41,7 +41,7 @@ Capture = Callable[[MemoryPool], Callable[..., Any]]
 class Key(NamedTuple):
     """`form` is all that a graph of this `kind` fixes of a call. `bytes` estimates the memory that it holds.
 
-    A call that `repeats`, as a decoding step does, is worth a graph at once. Others must come a second time.
+    A call that `repeats`, as a decoding step does, is worth a graph at once. Others first make `plain_calls`.
     """
 
     kind: str
@@ -49,6 +49,7 @@ class Key(NamedTuple):
     device: torch.device
     bytes: int = 0
     repeats: bool = False
+    plain_calls: int = 1
 
 
 def bucket(tokens: int) -> int:
@@ -95,6 +96,7 @@ class GraphCache:
         self.trials: dict[str, str | None] = {}  # by the fast path, why it failed its trial on an untested release
         self.division: str | None = None  # one of `DIVISIONS`, as of the latest look
         self._pool = MemoryPool()
+        self._turn = threading.Lock()  # on the CPU, held until a replay's results are copied
         self._calls: Counter[Key] = Counter()  # of keys that have no graph
         self._failures: dict[Key, tuple[int, int]] = {}  # the calls until the next attempt, and after that one
         self._state: list[Any] = []
@@ -171,9 +173,9 @@ class GraphCache:
         if key.bytes > MAX_BYTES:
             raise Uncapturable(f"it would hold more than {MAX_BYTES >> 20} MiB")
         self._calls[key] += 1
-        if self._calls[key] == 1:
+        if self._calls[key] <= key.plain_calls:
             return False
-        if self._calls[key] < CALLS_TO_EVICT and not self._has_room(key):
+        if self._calls[key] < CALLS_TO_EVICT * key.plain_calls and not self._has_room(key):
             raise Uncapturable("other sizes hold all its graphs")
         if key.device.type == "cuda" and torch.cuda.mem_get_info(key.device)[0] < _FREE_MEMORY * key.bytes:
             raise Uncapturable("too little GPU memory is free")
@@ -182,12 +184,15 @@ class GraphCache:
     def replay(self, key: Key, capture: Capture, *arguments: Any) -> Any:
         """Runs the graph for `key`, which `capture` makes if need be. Raises `Uncapturable` where there is none."""
         with graph_lock:
-            if key not in self.captured and (key not in self.refusals or self._is_time_to_retry(key)):
-                self._add(key, capture)
-            if key in self.refusals:
-                raise Uncapturable(self.refusals[key])
-            self.captured.move_to_end(key)
-            return self.captured[key](*arguments)
+            return self._graph_for(key, capture)(*arguments)
+
+    def _graph_for(self, key: Key, capture: Capture) -> Callable[..., Any]:
+        if key not in self.captured and (key not in self.refusals or self._is_time_to_retry(key)):
+            self._add(key, capture)
+        if key in self.refusals:
+            raise Uncapturable(self.refusals[key])
+        self.captured.move_to_end(key)
+        return self.captured[key]
 
     @contextlib.contextmanager
     def replay_at_once(self, model: PreTrainedModel, key: Key, capture: Capture, *arguments: Any) -> Iterator[Any]:
@@ -198,15 +203,31 @@ class GraphCache:
         with graph_lock:
             graph = self.captured.get(key)
             results = graph and graph(*arguments)
-            if reason := self.look_over(model):
-                raise Uncapturable(reason)
-            if self._wrappers:
-                raise Uncapturable("it has PEFT adapters")
+            self._check_encoder(model)
             if graph and graph is self.captured.get(key):
                 self.captured.move_to_end(key)
                 yield results
             else:
                 yield self.replay(key, capture, *arguments)
+
+    @contextlib.contextmanager
+    def replay_on_cpu(self, model: PreTrainedModel, key: Key, capture: Capture, *arguments: Any) -> Iterator[Any]:
+        """The same where a replay returns only when its work is done. No other call waits for that."""
+        if not self._turn.acquire(blocking=False):
+            raise Uncapturable("another thread is running its graphs")
+        try:
+            self._check_encoder(model)
+            with graph_lock:
+                graph = self._graph_for(key, capture)
+            yield graph(*arguments)
+        finally:
+            self._turn.release()
+
+    def _check_encoder(self, model: PreTrainedModel) -> None:
+        if reason := self.look_over(model):
+            raise Uncapturable(reason)
+        if self._wrappers:
+            raise Uncapturable("it has PEFT adapters")
 
     def _has_room(self, key: Key) -> bool:
         return len(self.captured) < MAX_GRAPHS and key.bytes + sum(other.bytes for other in self.captured) <= MAX_BYTES
@@ -249,7 +270,7 @@ def report(model: PreTrainedModel, title: str, obstacle: str | None) -> None:
     """Why the model's latest call has no graph, or None: for `summary`, and once for the log."""
     graphs_of(model).last_obstacle = obstacle
     if obstacle:
-        log_once(f"{title} runs without a CUDA graph: {obstacle}")
+        log_once(f"{title} runs without a graph: {obstacle}")
 
 
 class OwnsGraphs:

@@ -51,10 +51,17 @@ class CapturedCall:
 
 def is_on_the_kernels(tensor: Any) -> bool:
     """False also while someone else traces or captures the call."""
+    return _is_real(tensor) and backend_for(tensor.device).kernels is not None
+
+
+def is_on_cpu_kernels(tensor: Any) -> bool:
+    return _is_real(tensor) and backend_for(tensor.device).attend_on_cpu is not None
+
+
+def _is_real(tensor: Any) -> bool:
     if torch.compiler.is_compiling() or torch.jit.is_tracing() or type(tensor) is not torch.Tensor or tensor.is_meta:
         return False
-    is_captured = tensor.is_cuda and torch.cuda.is_current_stream_capturing()
-    return not is_captured and backend_for(tensor.device).kernels is not None
+    return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
 
 
 def check_mode(device: torch.device) -> None:

@@ -1,4 +1,4 @@
-"""Captures a call in a CUDA graph, after a dry run that shows whether a replay would do the same."""
+"""Captures a call in a graph, after a dry run that shows whether a replay would do the same."""
 
 import contextlib
 import functools
@@ -22,6 +22,7 @@ from hf_w8a8.compat.private import (
     why_missing,
 )
 from hf_w8a8.fallback import Uncapturable
+from hf_w8a8.graphs import on_cpu
 from hf_w8a8.graphs.crossings import Crossings
 
 Result = TypeVar("Result")
@@ -151,6 +152,7 @@ class MemoryPool:
 
     def __init__(self) -> None:
         self.graphs: defaultdict[torch.device, weakref.WeakSet[torch.cuda.CUDAGraph]] = defaultdict(weakref.WeakSet)
+        self.blocks: list[torch.Tensor] = []  # of graphs on the CPU
         self._streams: dict[torch.device, torch.cuda.Stream] = {}
 
     def wait_for_replays(self, *devices: torch.device) -> None:
@@ -182,6 +184,8 @@ def capture(
     run_dry: Callable[[], object], call: Callable[[], Result], devices: Sequence[torch.device], memory: MemoryPool
 ) -> tuple[Callable[[], object], Result]:
     """Runs `run_dry`, and records `call`. Gives the replay, and the result that each replay overwrites."""
+    if devices[0].type == "cpu":
+        return on_cpu.record(run_dry, call, memory.blocks)
     if _dropped:
         # torch never reuses a dropped graph's memory, and would keep it until the GPU is full.
         _dropped.clear()

@@ -16,9 +16,12 @@ from hf_w8a8.fallback import Uncapturable
 from hf_w8a8.graphs.cache import Key, OwnsGraphs, bytes_of_pass, graphs_of
 from hf_w8a8.graphs.call import CapturedCall, attempt, check_mode, is_on_the_kernels
 from hf_w8a8.graphs.model_state import PLAIN
+from hf_w8a8.ops.dispatch import backend_for
 
 # Tokens x width². From about here the GPU sets the pace, and a graph would only hold on to memory.
 MAX_WORK = 2**34
+# A capture on the CPU takes as long as its graph saves in about so many calls.
+PLAIN_CALLS_ON_CPU = 32
 
 
 class GraphedTower(OwnsGraphs):
@@ -46,14 +49,17 @@ def is_bound_by_the_host(config: Any, tokens: int, leeway: int = 1) -> bool:
 def replayed(
     encoder: Any, plain: Callable[..., Any], arguments: dict[Any, Any], tokens: int, own: Callable[[torch.Tensor], Any]
 ) -> Any:
-    """None on a form's first call. `own` copies a tensor out of the graph. Positional `arguments` have numbers."""
+    """None on a form's first calls. `own` copies a tensor out of the graph. Positional `arguments` have numbers."""
     tensors = {name: value for name, value in arguments.items() if torch.is_tensor(value)}
     graphs, key = graphs_of(encoder), _key_of(encoder, tokens, next(iter(tensors.values())).device, arguments)
+    replay = graphs.replay_at_once
+    if backend_for(key.device).kernels is None:
+        replay, key = graphs.replay_on_cpu, key._replace(plain_calls=PLAIN_CALLS_ON_CPU)
     if not graphs.is_due(key):
         return None
     call = functools.partial(_call, plain, arguments, list(tensors))
     capture = functools.partial(CapturedCall, encoder, call, list(tensors.values()))
-    with graphs.replay_at_once(encoder, key, capture, *tensors.values()) as outputs:
+    with replay(encoder, key, capture, *tensors.values()) as outputs:
         return mapped(own, outputs)
 
 

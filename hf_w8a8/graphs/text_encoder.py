@@ -1,5 +1,6 @@
-"""CUDA graphs for a text encoder. Its batch is padded to a bucket in both directions, so that few graphs serve all."""
+"""Graphs for a text encoder. On a GPU, its batch is padded to a bucket in both directions, so that few serve all."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,10 +12,11 @@ from hf_w8a8.compat.signatures import by_name
 from hf_w8a8.fallback import Uncapturable
 from hf_w8a8.graphs import capture
 from hf_w8a8.graphs.cache import OwnsGraphs, bucket, graph_lock, graphs_of, report
-from hf_w8a8.graphs.call import attempt, check_mode, is_on_the_kernels
+from hf_w8a8.graphs.call import attempt, check_mode, is_on_cpu_kernels, is_on_the_kernels
 from hf_w8a8.graphs.dynamic_rope import chooses_on_host
 from hf_w8a8.graphs.encoder import check_encoder, is_bound_by_the_host, mapped, replayed
 from hf_w8a8.graphs.model_state import PLAIN
+from hf_w8a8.ops import cpu
 
 MAX_ROWS = 32768  # with the padding. Beyond it the GPU sets the pace even for a narrow model.
 MIN_LENGTH = 16
@@ -33,13 +35,31 @@ class GraphedTextEncoder(OwnsGraphs):
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         plain = super().forward  # type: ignore[misc]
-        if not self.training and is_on_the_kernels(args[0] if args else kwargs.get(_IDS)):
+        ids = args[0] if args else kwargs.get(_IDS)
+        graphed = _in_a_bucket if is_on_the_kernels(ids) else _unpadded if is_on_cpu_kernels(ids) else None
+        if graphed and not self.training:
             arguments = by_name(original_class(self), args, kwargs)
             if arguments and arguments[_IDS].ndim == 2 and arguments[_IDS].numel():
                 with attempt(self, "the text encoder"):
-                    if (outputs := _in_a_bucket(self, plain, arguments)) is not None:
+                    if (outputs := graphed(self, plain, arguments)) is not None:
                         return outputs
         return plain(*args, **kwargs)
+
+
+def why_none_on_cpu(model: Any) -> str | None:
+    """In 16 bits torch's attention runs, whose bits depend on whether it gets a mask."""
+    return None if model.dtype is torch.float32 else "on a CPU they need float32"
+
+
+def _unpadded(model: Any, plain: Callable[..., Any], arguments: dict[str, Any]) -> Any:
+    """On a CPU each token costs time, so each length has a graph of its own."""
+    ids = arguments[_IDS]
+    is_long = ids.numel() > cpu.GRAPHED_ROWS
+    if reason := "it has enough tokens to keep the CPU busy" if is_long else why_none_on_cpu(model):
+        graphs_of(model).last_obstacle = reason
+        return None
+    _check_call(model, arguments)
+    return replayed(model, functools.partial(_as_in_a_graph, plain), arguments, ids.numel(), torch.clone)
 
 
 def _in_a_bucket(model: Any, plain: Callable[..., Any], arguments: dict[str, Any]) -> Any:
@@ -51,19 +71,12 @@ def _in_a_bucket(model: Any, plain: Callable[..., Any], arguments: dict[str, Any
     if shape.numel() > MAX_ROWS or not is_bound_by_the_host(model.config, shape.numel(), leeway):
         graphs_of(model).last_obstacle = "it has enough tokens to keep the GPU busy"
         return None
-    check_mode(ids.device)
     _check_call(model, arguments)
-    if not graphs_of(model).captured:  # a first look forgets the calls so far
-        _look_over(model)
-    padded = _padded(model, arguments, shape)
+    call, padded = functools.partial(_as_in_a_graph, plain), _padded(model, arguments, shape)
 
     def own(tensor: torch.Tensor) -> torch.Tensor:
         kept = tensor[: len(ids), : ids.shape[1]] if tensor.ndim == 3 else tensor[: len(ids)]
         return kept.clone(memory_format=torch.contiguous_format)
-
-    def call(**given: Any) -> Any:
-        with capture.as_if_capturing(), capture.ScalarsOnDevice():  # or transformers would read the mask on the host
-            return plain(**given)
 
     try:
         if (outputs := replayed(model, call, padded, shape.numel(), own)) is not None:
@@ -73,6 +86,11 @@ def _in_a_bucket(model: Any, plain: Callable[..., Any], arguments: dict[str, Any
     _look_over(model)  # a hook would see the padding
     with graph_lock:
         return mapped(own, call(**padded))
+
+
+def _as_in_a_graph(plain: Callable[..., Any], /, **arguments: Any) -> Any:
+    with capture.as_if_capturing(), capture.ScalarsOnDevice():  # or transformers would read the mask on the host
+        return plain(**arguments)
 
 
 def _look_over(model: Any) -> None:
@@ -90,6 +108,7 @@ def _padded_length(model: Any, length: int) -> int:
 
 def _check_call(model: Any, arguments: dict[str, Any]) -> None:
     ids, config = arguments[_IDS], model.config
+    check_mode(ids.device)
     if config._attn_implementation not in ("sdpa", "eager"):
         raise Uncapturable(f"its attention is {config._attn_implementation}")
     check_encoder(model, arguments)
@@ -107,6 +126,8 @@ def _check_call(model: Any, arguments: dict[str, Any]) -> None:
     takes_means = config._attn_implementation != "sdpa" or config.model_type == "t5"
     if takes_means and (mask := arguments.get(_MASK)) is not None and not mask.any(1).all():
         raise Uncapturable("a row of its mask is empty")
+    if not graphs_of(model).captured:  # a first look forgets the calls so far
+        _look_over(model)
 
 
 def _padded(model: Any, arguments: dict[str, Any], shape: torch.Size) -> dict[str, Any]:

@@ -1,7 +1,10 @@
 """The CPU's fast backends: our extension for x86-64, and oneDNN's INT8 product where that is not built."""
 
+import contextlib
+import functools
 import importlib.util
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -14,6 +17,8 @@ EXTENSION_IS_BUILT = importlib.util.find_spec("hf_w8a8.ops._x86") is not None
 if EXTENSION_IS_BUILT:
     from hf_w8a8.ops import _x86
 
+GRAPHED_ROWS = 128  # up to here, Python takes long enough beside the kernels for a graph to pay
+
 _AVX2, _AVX512 = ("avx2", "fma3"), ("avx512_f", "avx512_bw", "avx512_dq", "avx512_vl")
 # What each needs of the processor, in the extension's order. Of those that a processor has, the last is the fastest.
 _NEEDS = {
@@ -24,6 +29,17 @@ _NEEDS = {
     "AMX": (*_AVX512, "avx512_vnni", "amx_int8"),
 }
 _STEPS = {name: number for number, name in enumerate((*NORM_KINDS, *ACTIVATIONS), 1)}
+_recorded: ContextVar[list[Callable[[], object]] | None] = ContextVar("recorded", default=None)
+
+
+@contextlib.contextmanager
+def recording(steps: list[Callable[[], object]]) -> Iterator[None]:
+    """Each call of a kernel is also added to `steps`, since torch does not see it."""
+    token = _recorded.set(steps)
+    try:
+        yield
+    finally:
+        _recorded.reset(token)
 
 
 def has(*features: str) -> bool:
@@ -68,6 +84,11 @@ class X86Blocks(TorchBlocks):
     def __init__(self, instructions: str) -> None:
         super().__init__(self.quantize_rows, self.matmul)
         self._set = list(_NEEDS).index(instructions)
+
+    def _run(self, kernel: Callable[..., None], *operands: Any) -> None:
+        if (steps := _recorded.get()) is not None:
+            steps.append(functools.partial(self._run, kernel, *operands))
+        kernel(self._set, torch.get_num_threads(), *operands)
 
     def quantize_rows(
         self,
@@ -129,8 +150,8 @@ class X86Blocks(TorchBlocks):
         codes, scales = x.new_empty(*leading, width, dtype=torch.int8), x.new_empty(*leading, 1)
         floats = x.new_empty(*leading, K) if keep_floats else None
         addresses = x.data_ptr(), _address(divisor), _address(static_scale), codes.data_ptr(), scales.data_ptr()
-        first: Any = step, _address(floats), gated, *of_norm
-        _x86.quantize_rows(self._set, torch.get_num_threads(), *addresses, scales.numel(), K, width, rotate, *first)
+        first = step, _address(floats), gated, *of_norm
+        self._run(_x86.quantize_rows, *addresses, scales.numel(), K, width, rotate, *first)
         return Quantized(codes, scales, floats)
 
     def attend(
@@ -150,10 +171,10 @@ class X86Blocks(TorchBlocks):
             each if each is None or each.stride(3) == 1 else each.contiguous()
             for each in (queries, keys, values, *added)
         ]
-        located: Any = [(0, 0, 0, 0) if each is None else (each.data_ptr(), *each.stride()[:3]) for each in held]
+        located = [(0, 0, 0, 0) if each is None else (each.data_ptr(), *each.stride()[:3]) for each in held]
         out = queries.new_empty(batch, tokens, heads * size)
-        operands: Any = *located, out.data_ptr(), scaling, batch, heads, kv_heads, tokens, length, size, is_causal
-        _x86.attend(self._set, torch.get_num_threads(), *operands)
+        operands = *located, out.data_ptr(), scaling, batch, heads, kv_heads, tokens, length, size, is_causal
+        self._run(_x86.attend, *operands)
         return out
 
     def matmul(
@@ -184,7 +205,7 @@ class X86Blocks(TorchBlocks):
         out = scales.new_empty(*leading, width)
         is_whole = dtype is torch.float32 and (addend is None or _is_like(addend, out))
         addresses = codes.data_ptr(), scales.data_ptr(), _address(addend if is_whole else None), out.data_ptr()
-        _x86.matmul(self._set, torch.get_num_threads(), *addresses, M, K, *layers)
+        self._run(_x86.matmul, *addresses, M, K, *layers)
         if is_whole:
             return out
         return out.to(dtype) if addend is None else out.to(dtype).add_(addend)

@@ -23,8 +23,8 @@ from hf_w8a8.generation.batching import FastBatching
 from hf_w8a8.generation.decoder import fusions_of, unsupported_state
 from hf_w8a8.generation.text_model import GraphedText
 from hf_w8a8.graphs.cache import graphs_of
-from hf_w8a8.graphs.encoder import GraphedTower
-from hf_w8a8.graphs.text_encoder import GraphedTextEncoder, is_text_encoder
+from hf_w8a8.graphs.encoder import PLAIN_CALLS_ON_CPU, GraphedTower
+from hf_w8a8.graphs.text_encoder import GraphedTextEncoder, is_text_encoder, why_none_on_cpu
 from hf_w8a8.layers.adapters import is_peft
 from hf_w8a8.layers.experts import W8A8Experts
 from hf_w8a8.layers.linear import W8A8Linear
@@ -194,6 +194,8 @@ def _why_no_graphs_of(part: PreTrainedModel) -> str | None:
     if reason := graphs_of(part).look_over(part):
         return reason
     device = next(part.parameters()).device
+    if isinstance(part, GraphedTextEncoder) and backend_for(device).attend_on_cpu:
+        return why_none_on_cpu(part)
     return None if backend_for(device).kernels else f"the kernels do not run on {device}"
 
 
@@ -202,6 +204,8 @@ def _describe_graphs(model: PreTrainedModel, obstacle: str | None, kind: str, in
         return f"none ({obstacle})"
     count, use = graphs_of(model).count(kind), "first" if kind == "decode" else "second"
     state = f"{count} captured" if count else f"captured on {use} use"
+    if not count and backend_for(next(model.parameters()).device).kernels is None:
+        state = f"captured after {PLAIN_CALLS_ON_CPU} calls of one shape"
     graphs = (graph for key, graph in list(graphs_of(model).captured.items()) if key.kind == kind)
     if breaks := sorted({name for graph in graphs for name in getattr(graph, "breaks", ())}):
         state += f", with {' and '.join(breaks)} run from Python"

@@ -87,7 +87,7 @@ def test_loading_generating_and_saving_need_none_of_them(name, hide, load, tmp_p
     ("name", "graphs", "logged"),
     [
         ("update_model_kwargs", "1 captured", "decoding runs in transformers' loop"),
-        ("tree_map_only", "none (this release of torch has no", "without a CUDA graph"),
+        ("tree_map_only", "none (this release of torch has no", "without a graph"),
     ],
 )
 def test_one_path_ends_and_says_so(name, graphs, logged, hide, kernel_device, caplog):

@@ -80,7 +80,7 @@ def test_every_family_in_the_users_own_loop(kernel_device, family, replays, log)
         run(ours, first)
     assert relative_error(torch.cat(actual, 1), torch.cat(run(plain, second), 1)) < 0.02
     expected = [1] if family == "gpt_neox" else [10, 1, 3]  # its attention is called as it is
-    assert replays[: len(expected)] == expected and "without a CUDA graph" not in log.text
+    assert replays[: len(expected)] == expected and "without a graph" not in log.text
 
 
 @each_cache
@@ -267,7 +267,7 @@ def test_speculation_in_transformers_loop_runs_from_graphs(kernel_device, kind, 
     inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
     tokens = (10 if kind == "draft" else 6) if INTERPRETED else 40
     assert_greedy(plain, generate(ours, inputs, tokens, **options), inputs["input_ids"].shape[1])
-    assert 3 in replays and "without a CUDA graph" not in log.text and len(graphs_of(ours).captured) <= 6
+    assert 3 in replays and "without a graph" not in log.text and len(graphs_of(ours).captured) <= 6
     assert kind != "draft" or hf_w8a8.summary(draft).graphs == "1 captured"
 
 

@@ -7,8 +7,8 @@ import sys
 import torch
 from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode
 
+from hf_w8a8.graphs.on_cpu import Recorder
 from hf_w8a8.ops import dispatch
-from tests.support.replay import Recorder
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 DTYPES = {"i8": torch.int8, "i32": torch.int32, "i64": torch.int64, "fp16": torch.float16, "fp32": torch.float32}

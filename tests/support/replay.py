@@ -1,37 +1,16 @@
-"""A stand-in for CUDA graphs on the CPU: it repeats operations and launches on the same addresses, and no Python."""
-
-import functools
+"""The CPU's graphs stand in for CUDA's, with breaks."""
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from hf_w8a8.graphs import capture
+from hf_w8a8.graphs.on_cpu import Recorder
 from hf_w8a8.ops.reference import hadamard_matrix
-
-
-class Recorder(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.steps = []
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        call = functools.partial(func, *args, **(kwargs or {}))
-        result = call()
-
-        def repeat():
-            for fixed, fresh in zip(tree_leaves(result), tree_leaves(call()), strict=True):
-                if torch.is_tensor(fixed) and fixed.data_ptr() != fresh.data_ptr() and "empty" not in str(func):
-                    fixed.copy_(fresh)
-
-        self.steps.append(repeat)
-        return result
 
 
 def install(monkeypatch):
     def record(run_dry, call, devices, memory):
         run_dry()
-        with Recorder() as recorder:
+        with Recorder(memory.blocks) as recorder:
             token = capture.breaker.set(recorder.steps.append)
             result = call()
             capture.breaker.reset(token)
