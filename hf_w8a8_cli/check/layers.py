@@ -20,6 +20,7 @@ from accelerate.utils import align_module_device
 from torch import nn
 
 from hf_w8a8.calibration.recipe import Recipe, recipe_in_memory
+from hf_w8a8.compat.private import TorchDispatchMode, why_missing
 from hf_w8a8.config import W8A8Config
 from hf_w8a8.layers import experts
 from hf_w8a8.layers.linear import as_rows
@@ -74,7 +75,9 @@ def layer_errors(model: Any, config: W8A8Config, windows: Iterable[torch.Tensor]
             parameter.requires_grad_(False)
         for window in windows:
             surprise = _surprise_at_own_samples(logits_of(model, Sample(window))[0], generator)
-            gradients = torch.autograd.grad(surprise, [probe for _, probe in probes], materialize_grads=True)
+            widens = surprise.is_cpu and not why_missing(TorchDispatchMode)
+            with _ProductsInFloat32() if widens else contextlib.nullcontext():
+                gradients = torch.autograd.grad(surprise, [probe for _, probe in probes], materialize_grads=True)
             for (name, _), gradient in zip(probes, gradients, strict=True):
                 terms = gradient.cpu().double().square() / 2
                 sums[name] += terms.sum().item()
@@ -85,6 +88,15 @@ def layer_errors(model: Any, config: W8A8Config, windows: Iterable[torch.Tensor]
         LayerError(name, sum_ / tokens, _weights(layers[name]), squares[name] ** 0.5 / tokens)
         for name, sum_ in sums.items()
     ]
+
+
+class _ProductsInFloat32(TorchDispatchMode):
+    """Most CPUs have no product of 16 bits, and in a backward pass torch's stand-in is some thirty times slower."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.ops.aten.mm.default and args[0].is_cpu and args[0].itemsize == 2:
+            return func(args[0].float(), args[1].float()).to(args[0].dtype)
+        return func(*args, **(kwargs or {}))
 
 
 def worth_leaving_in_float(errors: list[LayerError]) -> list[str]:

@@ -11,6 +11,7 @@ import pytest
 import torch
 import transformers
 from PIL import Image
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from hf_w8a8 import W8A8Config, quantize
 from hf_w8a8_cli.check import pictures
@@ -86,6 +87,21 @@ def test_each_estimate_is_near_the_divergence_of_that_layer_alone(kind, fields, 
     for error in errors[::2] + errors[-1:]:
         alone = quantize(copy.deepcopy(original), W8A8Config([other.name for other in errors if other is not error]))
         assert error.kl == pytest.approx(measures(alone, original, windows)["kl"], rel=0.4), error.name
+
+
+def test_in_bfloat16_a_cpus_backward_pass_multiplies_in_float32():
+    original, windows, dtypes = commands.chat_model(), list(models.ids(8, 64)), set()
+
+    class Products(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            if func is torch.ops.aten.mm.default and torch._C._current_graph_task_id() >= 0:
+                dtypes.add(args[0].dtype)
+            return func(*args, **(kwargs or {}))
+
+    expected = [error.kl for error in layer_errors(original, W8A8Config(), windows)]
+    with Products():
+        errors = layer_errors(original.bfloat16(), W8A8Config(), windows)
+    assert dtypes == {torch.float32} and [error.kl for error in errors] == pytest.approx(expected, rel=0.4)
 
 
 @pytest.fixture
