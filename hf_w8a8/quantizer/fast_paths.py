@@ -202,10 +202,12 @@ def _why_no_graphs_of(part: PreTrainedModel) -> str | None:
 def _describe_graphs(model: PreTrainedModel, obstacle: str | None, kind: str, in_last_call: str | None) -> str:
     if obstacle:
         return f"none ({obstacle})"
-    count, use = graphs_of(model).count(kind), "first" if kind == "decode" else "second"
-    state = f"{count} captured" if count else f"captured on {use} use"
-    if not count and backend_for(next(model.parameters()).device).kernels is None:
+    if count := graphs_of(model).count(kind):
+        state = f"{count} captured"
+    elif backend_for(next(model.parameters()).device).kernels is None:
         state = f"captured after {PLAIN_CALLS_ON_CPU} calls of one shape"
+    else:
+        state = f"captured on {'first' if kind == 'decode' else 'second'} use"
     graphs = (graph for key, graph in list(graphs_of(model).captured.items()) if key.kind == kind)
     if breaks := sorted({name for graph in graphs for name in getattr(graph, "breaks", ())}):
         state += f", with {' and '.join(breaks)} run from Python"

@@ -8,7 +8,6 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-import hf_w8a8
 from hf_w8a8.compat.snapshot import release_weights
 from hf_w8a8.fallback import Uncapturable
 from hf_w8a8.graphs import encoder
@@ -16,16 +15,12 @@ from hf_w8a8.graphs.cache import graph_lock, graphs_of
 from hf_w8a8.graphs.call import CapturedCall
 from hf_w8a8.graphs.capture import MemoryPool
 from hf_w8a8.ops import cpu
-from tests.support.text_encoders import ENCODERS, batch, pair, worst_row
+from tests.support.text_encoders import ENCODERS, batch, pair, state, worst_row
 
 pytestmark = [
     pytest.mark.usefixtures("without_gradients"),
     pytest.mark.skipif(not cpu.instruction_sets(), reason="needs AVX2 and the built C extension"),
 ]
-
-
-def state(model):
-    return hf_w8a8.summary(model).text_graphs
 
 
 def three_forms(seed):

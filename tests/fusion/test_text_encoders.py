@@ -15,15 +15,11 @@ from hf_w8a8.graphs.cache import graphs_of
 from hf_w8a8.ops import cpu
 from tests.support import decoders
 from tests.support.interpreter import INTERPRETED
-from tests.support.text_encoders import ENCODERS, batch, build, pair, worst_row
+from tests.support.text_encoders import ENCODERS, batch, build, pair, state, worst_row
 
 pytestmark = pytest.mark.usefixtures("without_gradients")
 TIE = 0.02  # what a few values next to ties can move a row by
 UNLIKE = ["bert", "mpnet", "modernbert", "t5", "siglip", "qwen3"]
-
-
-def state(model):
-    return hf_w8a8.summary(model).text_graphs
 
 
 @pytest.mark.parametrize("attention", [None, "eager"])

@@ -3,6 +3,7 @@
 import torch
 import transformers as t
 
+import hf_w8a8
 from tests.support import decoders
 
 SIZES = {"hidden_size": 64, "intermediate_size": 100, "num_hidden_layers": 2, "num_attention_heads": 2}
@@ -54,6 +55,10 @@ def build(family, attention=None):
 
 def pair(family, device="cpu", attention=None, **options):
     return decoders.pair(model=build(family, attention), device=device, **options)
+
+
+def state(model):
+    return hf_w8a8.summary(model).text_graphs
 
 
 def batch(device, rows=2, length=11, seed=0):
