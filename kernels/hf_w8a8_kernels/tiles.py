@@ -30,6 +30,15 @@ class GroupedTile(NamedTuple):
     warps: int
 
 
+class Cluster(NamedTuple):
+    """The blocks that share one KV head."""
+
+    blocks: int
+    warps: int
+    ahead: int = 2  # turns of tiles that are drawn into L2
+    resident: int = 1
+
+
 class AttentionTile(NamedTuple):
     queries: int
     keys: int
@@ -207,6 +216,13 @@ def choose_decode_tile(
     tokens = min(max(16384 // row_bytes, 16 if is_latent else 1), 32 if itemsize == 4 else 64 if rows else 128)
     is_deep = not (is_split or rows or size > 256) and gpu.shared_bytes > 200 * 1024
     return AttentionTile(rows, tokens, 4 if is_deep else 3 if gpu.shared_bytes > 2**17 else 2, 4 if size <= 256 else 8)
+
+
+def choose_cluster(gpu: Gpu, all_heads: int) -> Cluster | None:
+    """For a step's attention on Hopper. `all_heads` counts the KV heads of the whole batch."""
+    if gpu.capability != 90 or not has_nvrtc(90) or not 2 <= all_heads <= gpu.multiprocessors // 2:
+        return None
+    return Cluster(min(1 << (gpu.multiprocessors // all_heads).bit_length() - 1, 16), 4)
 
 
 def choose_int8_attention_tile(gpu: Gpu, queries: int, sequences: int) -> AttentionTile:

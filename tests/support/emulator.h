@@ -1,4 +1,4 @@
-// `instructions.cuh` and CUDA's built-in names for a CPU, after the PTX manual. A block's threads are coroutines.
+// `instructions.cuh`, clusters and CUDA's built-in names for a CPU, after the PTX manual. A block's threads are coroutines.
 //
 // An asynchronous copy spoils its target at once and lands as late as it may, so a missing wait or barrier shows.
 
@@ -23,10 +23,12 @@ using std::max, std::min;
 #define __shared__
 #define __align__(bytes)
 #define __launch_bounds__(...)
+#define __cluster_dims__(...)
 
 struct alignas(16) uint4 { u32 x, y, z, w; };
 struct alignas(16) int4 { int x, y, z, w; };
 struct alignas(16) float4 { float x, y, z, w; };
+struct alignas(8) uint2 { u32 x, y; };
 struct alignas(8) float2 { float x, y; };
 struct { u32 x; } threadIdx, blockIdx, gridDim;
 extern "C" { alignas(128) char memory[232448]; }
@@ -65,6 +67,7 @@ std::array<T, 32> of_all_lanes(T own) {
 template <typename To, typename From>
 To bits_as(From from) { To to; return memcpy(&to, &from, sizeof to), to; }
 template <typename T> T __ldcg(const T* at) { return *at; }
+template <typename T> T __shfl_sync(u32, T own, int lane) { return of_all_lanes(own)[lane]; }
 template <typename T> T __shfl_xor_sync(u32, T own, int bits) { return of_all_lanes(own)[threadIdx.x % 32 ^ bits]; }
 template <typename T> T __shfl_down_sync(u32, T own, int by) { return of_all_lanes(own)[min(threadIdx.x % 32 + by, 31u)]; }
 inline u32 __reduce_max_sync(u32, u32 own) { auto all = of_all_lanes(own); return *std::max_element(&all[0], &all[32]); }
@@ -86,6 +89,10 @@ inline void wait_for_previous_kernel() {}
 inline void let_next_kernel_start() {}
 inline void prefetch_line(const void*) {}
 inline u64 evicted_first() { return 0; }
+inline float sum_over_warp(float sum) {
+  for (int distance = 16; distance; distance /= 2) sum += __shfl_xor_sync(~0u, sum, distance);
+  return sum;
+}
 inline float larger_or_nan(float x, float y) { return x != x || x > y ? x : y; }
 inline float fast_exp2(float x) { return exp2f(x); }
 inline float fast_tanh(float x) { return tanhf(x); }
@@ -103,6 +110,27 @@ void wait_for_pieces() {
   for (auto& groups = threads[threadIdx.x].groups; groups.size() > PENDING + 1; groups.pop_front()) {
     for (auto [target, source] : groups.front()) *(uint4*)(memory + target) = source ? *(uint4*)source : uint4{};
   }
+}
+
+// Blocks run one after another. So a grid of clusters runs twice, and gets what was sent the first time.
+struct Message { u32 block, target; std::vector<char> bytes; };
+static std::vector<Message> sent, delivered;
+static u32 cluster = 1, expected_bytes;
+inline void init_barrier(u32, int) {}
+inline void publish_barriers() {}
+inline void sync_cluster() { __syncthreads(); }
+inline void arrive_expecting(u32, int bytes) { expected_bytes = bytes; }
+template <typename T>
+void send_to_block(u32 rank, u32 target, T values, u32) {
+  if (rank >= cluster || target % sizeof(T)) abort();
+  sent.push_back({blockIdx.x / cluster * cluster + rank, target, {(char*)&values, (char*)(&values + 1)}});
+}
+inline void wait(u32, u32) {
+  u32 count = 0;
+  for (const auto& [block, target, bytes] : delivered) {
+    if (block == blockIdx.x) memcpy(memory + target, bytes.data(), bytes.size()), count += bytes.size();
+  }
+  if (delivered.size() && count != expected_bytes) abort();
 }
 
 inline void load_matrices(u32 (&matrices)[4], u32 row) {
@@ -141,8 +169,9 @@ struct bfloat16 {
     const auto x = bits_as<std::array<bfloat16, 2>>(pair), y = bits_as<std::array<bfloat16, 2>>(other);
     return pack(x[0] + y[0], x[1] + y[1]);
   }
-  static float4 multiply(uint4 left, u32 right, u32 next_right) {
-    return bits_as<float4>(warp_product<bfloat16, float>({left.x, left.y, left.z, left.w, right, next_right}));
+  static float4 multiply(uint4 left, u32 right, u32 next_right, float4 sums = {}) {
+    const auto more = warp_product<bfloat16, float>({left.x, left.y, left.z, left.w, right, next_right});
+    return {sums.x + more[0], sums.y + more[1], sums.z + more[2], sums.w + more[3]};
   }
 };
 typedef float float32;
@@ -171,5 +200,6 @@ inline bool run_grid(void (*kernel)(), u32 blocks, u32 count, u32 shared_bytes) 
     }
     if (std::any_of(memory + shared_bytes, std::end(memory), [](char byte) { return byte != 0x33; })) return false;
   }
-  return true;
+  delivered = delivered.empty() ? sent : std::vector<Message>(), sent.clear();
+  return delivered.empty() || run_grid(kernel, blocks, count, shared_bytes);
 }

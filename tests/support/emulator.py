@@ -18,18 +18,21 @@ _STRUCTS = {
     "mma_gemm": ["Arguments"],
     "streaming_gemm": ["Arguments", "Rounding", "Pairs"],
     "quantize_rows": ["Rows", "Rounding"],
+    "step_attention": ["Cache", "Token", "Options"],
 }
 
 
 @functools.cache
 def _built(name, source, overlaps):
-    instructions = (files("hf_w8a8_kernels") / "launch/instructions.cuh").read_text("utf-8")
+    for emulated in ("instructions", "hopper"):
+        source = source.replace((files("hf_w8a8_kernels") / f"launch/{emulated}.cuh").read_text("utf-8"), "")
     arguments = ", ".join(f"*({kind}*)given[{place}]" for place, kind in enumerate(_STRUCTS[name]))
     text = f"""#include "emulator.h"
         constexpr bool OVERLAP = {int(overlaps)};
-        {source.removeprefix(instructions)}
+        {source}
         static void** given;
         extern "C" int launch(u32 blocks, u32 count, u32 shared_bytes, void** structs) {{
+          cluster = {"CLUSTER" if "__cluster_dims__" in source else 1};
           return given = structs, run_grid([] {{ {name}({arguments}); }}, blocks, count, shared_bytes);
         }}"""
     options = ["-std=c++17", "-w", "-shared", "-fPIC", "-fno-gnu-unique", "-Bsymbolic", f"-I{Path(__file__).parent}"]
@@ -47,8 +50,8 @@ def _launch(program, blocks, shared_bytes, *values):
     assert run(blocks, program.threads, shared_bytes, (ctypes.c_void_p * len(forms))(*starts))
 
 
-def install(monkeypatch, capability):
-    """Gives the kernels, as for a GPU of that capability with four multiprocessors."""
+def install(monkeypatch, capability, multiprocessors=4):
+    """Gives the kernels, as for a GPU of that capability."""
     if not shutil.which("g++"):
         pytest.skip("needs g++")
     pytest.importorskip("triton")
@@ -57,7 +60,7 @@ def install(monkeypatch, capability):
     from hf_w8a8_kernels.launch.cuda_program import CudaProgram
     from hf_w8a8_kernels.launch.program import Gpu
 
-    kernels, gpu = dispatch.kernel_backend("emulated").kernels, Gpu(-2, capability, 4)
+    kernels, gpu = dispatch.kernel_backend("emulated").kernels, Gpu(-2, capability, multiprocessors)
     for name, module in list(sys.modules.items()):
         if name.startswith("hf_w8a8_kernels.") and hasattr(module, "describe_gpu"):
             monkeypatch.setattr(module, "describe_gpu", lambda index: gpu)

@@ -32,6 +32,7 @@ from hf_w8a8_kernels.attention.kv_cache import (
 )
 from hf_w8a8_kernels.attention.rope import NO_ROPE, RopeForm, rope_arguments, rotated, stored_head
 from hf_w8a8_kernels.attention.softmax import LOG2_E
+from hf_w8a8_kernels.attention.step import plan_step
 from hf_w8a8_kernels.common import float_product, prefetch, with_aligned_rows
 from hf_w8a8_kernels.launch.program import (
     Gpu,
@@ -41,6 +42,7 @@ from hf_w8a8_kernels.launch.program import (
     element_type,
     multiple_of_16,
     pointer_to,
+    weights_are_steady,
 )
 from hf_w8a8_kernels.operands import CacheRef, Fresh, HeadLayout, MaskRef
 from hf_w8a8_kernels.quantize.rows import magnitude_bits, scale_of
@@ -419,12 +421,18 @@ def attend(
         queries, located = with_aligned_rows(queries if queries.stride(2) == size else queries.contiguous())
     size -= rope_dim
     gpu, heads = describe_gpu(queries.get_device()), Heads(kv_heads, size, queries.dtype, int8)
-    kinds = softcap is not None, mask.dtype, None if sinks is None else sinks.dtype, rope_dim
+    out, window = queries.new_empty((batch, T, query_heads * size)), min(window or 2**30, 2**30)
+    is_capped, of_sinks = softcap is not None, None if sinks is None else sinks.dtype
+    may_cluster = fresh and mask.dtype is torch.bool
+    if fresh and may_cluster and (step := plan_step(gpu, batch, heads, fresh.layout, rope, is_capped, of_sinks)):
+        of_call = out.data_ptr(), address_of(sinks), window, weights_are_steady.get(), scaling, softcap or 0.0
+        step(*cache_ref, mask.address, mask.stride, *located[:2], *of_rope, *of_call)
+        return out
+    kinds = is_capped, mask.dtype, of_sinks, rope_dim
     program, blocks, splits = _plan(gpu, heads, batch, T, query_heads // kv_heads, *kinds, fresh and fresh.layout, rope)
-    out, records = queries.new_empty((batch, T, query_heads * size)), batch * T * query_heads * splits
-    partials = queries.new_empty((records, size + 16), dtype=torch.float32) if splits > 1 else out
+    partials = out if splits == 1 else out.new_empty((batch * T * query_heads * splits, size + 16), dtype=torch.float32)
     tensors = *located[:3], T, out.data_ptr(), partials.data_ptr()
-    options = splits, scaling, softcap, address_of(sinks), min(window or 2**30, 2**30)
+    options = splits, scaling, softcap, address_of(sinks), window
     program.launch(blocks * splits, *tensors, *options, *cache_ref, mask.address, mask.stride, *of_rope)
     if splits > 1:
         join_partials(gpu, partials, out, splits)

@@ -18,7 +18,7 @@ import torch
 TENSOR_MAP = "128s"  # its format for `struct`
 
 # The values of cuda.h.
-_MAX_DYNAMIC_SHARED_BYTES, _SHARED_CARVEOUT = 8, 9
+_MAX_DYNAMIC_SHARED_BYTES, _SHARED_CARVEOUT, _LARGE_CLUSTERS = 8, 9, 14
 _SHARED_BYTES_BY_DEFAULT = 48 * 1024
 _DATA_TYPES = {1: 0, 2: 1}  # by their size
 _SWIZZLES = {64: 2, 128: 3}  # by their width in bytes
@@ -109,6 +109,8 @@ def load(
         if shared_bytes > _SHARED_BYTES_BY_DEFAULT:
             _check(cuda.cuFuncSetAttribute(function, _MAX_DYNAMIC_SHARED_BYTES, shared_bytes))
             _check(cuda.cuFuncSetAttribute(function, _SHARED_CARVEOUT, 100))  # or no other kernel fits beside it
+        if overlaps:  # such a GPU has clusters too
+            _check(cuda.cuFuncSetAttribute(function, _LARGE_CLUSTERS, 1))
     frame, fill = _Frame(formats), struct.Struct("".join(("=", _CONFIG, *formats))).pack_into
     own_context, attributes = _context_of(index).value, ctypes.addressof(_OVERLAP)
     find_context, queue = cuda.cuCtxGetCurrent, cuda.cuLaunchKernelEx

@@ -31,14 +31,30 @@ DEVICE void wait(u32 barrier, u32 phase) {
 
 DEVICE void arrive(u32 barrier) { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory"); }
 
+// The same place in another block of the cluster.
+DEVICE u32 in_block(u32 rank, u32 place) {
+  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(place) : "r"(rank));
+  return place;
+}
+
 DEVICE void arrive_in_block(u32 barrier, u32 rank) {
-  asm volatile(
-      "{.reg .b32 there; mapa.shared::cluster.u32 there, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [there];}"
-      ::"r"(barrier), "r"(rank) : "memory");
+  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(in_block(rank, barrier)) : "memory");
 }
 
 DEVICE void arrive_expecting(u32 barrier, int bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
+}
+
+// Writes to another block's shared memory, and counts the bytes on its `barrier`.
+DEVICE void send_to_block(u32 rank, u32 target, float2 values, u32 barrier) {
+  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v2.f32 [%0], {%1, %2}, [%3];"
+               ::"r"(in_block(rank, target)), "f"(values.x), "f"(values.y), "r"(in_block(rank, barrier)) : "memory");
+}
+
+DEVICE void send_to_block(u32 rank, u32 target, float4 values, u32 barrier) {
+  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];"
+               ::"r"(in_block(rank, target)), "f"(values.x), "f"(values.y), "f"(values.z), "f"(values.w),
+               "r"(in_block(rank, barrier)) : "memory");
 }
 
 // Boxes of a matrix, moved by TMA.

@@ -66,6 +66,12 @@ DEVICE void multiply(int (&sums)[4], u32 upper, u32 lower, u32 next_upper, u32 n
       : "r"(upper), "r"(lower), "r"(next_upper), "r"(next_lower), "r"(right), "r"(next_right));
 }
 
+DEVICE float sum_over_warp(float sum) {
+#pragma unroll
+  for (int distance = 16; distance; distance /= 2) sum += __shfl_xor_sync(~0u, sum, distance);
+  return sum;
+}
+
 DEVICE float larger_or_nan(float x, float y) {
   asm("max.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(y));
   return x;
@@ -108,13 +114,12 @@ struct bfloat16 {
     asm("fma.rn.bf16x2 %0, %0, %2, %1;" : "+r"(pair) : "r"(other), "r"(0x3F803F80));
     return pair;
   }
-  // A warp's product of 16 x 16 and 16 x 8.
-  static DEVICE float4 multiply(uint4 left, u32 right, u32 next_right) {
-    float4 sums;
+  // A warp's product of 16 x 16 and 16 x 8, plus the `sums`.
+  static DEVICE float4 multiply(uint4 left, u32 right, u32 next_right, float4 sums = {}) {
     asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32"
-        " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%10, %10, %10, %10};"
-        : "=f"(sums.x), "=f"(sums.y), "=f"(sums.z), "=f"(sums.w)
-        : "r"(left.x), "r"(left.y), "r"(left.z), "r"(left.w), "r"(right), "r"(next_right), "f"(0.0f));
+        " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+        : "+f"(sums.x), "+f"(sums.y), "+f"(sums.z), "+f"(sums.w)
+        : "r"(left.x), "r"(left.y), "r"(left.z), "r"(left.w), "r"(right), "r"(next_right));
     return sums;
   }
 };
@@ -135,13 +140,12 @@ struct float16 {
     asm("add.rn.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(other));
     return pair;
   }
-  // A warp's product of 16 x 16 and 16 x 8.
-  static DEVICE float4 multiply(uint4 left, u32 right, u32 next_right) {
-    float4 sums;
+  // A warp's product of 16 x 16 and 16 x 8, plus the `sums`.
+  static DEVICE float4 multiply(uint4 left, u32 right, u32 next_right, float4 sums = {}) {
     asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32"
-        " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%10, %10, %10, %10};"
-        : "=f"(sums.x), "=f"(sums.y), "=f"(sums.z), "=f"(sums.w)
-        : "r"(left.x), "r"(left.y), "r"(left.z), "r"(left.w), "r"(right), "r"(next_right), "f"(0.0f));
+        " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+        : "+f"(sums.x), "+f"(sums.y), "+f"(sums.z), "+f"(sums.w)
+        : "r"(left.x), "r"(left.y), "r"(left.z), "r"(left.w), "r"(right), "r"(next_right));
     return sums;
   }
 };

@@ -16,12 +16,6 @@ struct Room {
   u32 largest[16];
 };
 
-DEVICE float sum_over_warp(float sum) {
-#pragma unroll
-  for (int distance = 16; distance; distance /= 2) sum += __shfl_xor_sync(~0u, sum, distance);
-  return sum;
-}
-
 // A thread has RUNS runs of 8 values, and a warp's run is four blocks of the rotation.
 template <typename T, int WARPS, int RUNS, Norm KIND, bool HAS_OFFSETS, bool HAS_DIVISOR>
 struct RowRounder {
