@@ -75,8 +75,9 @@ def _in_a_bucket(model: Any, plain: Callable[..., Any], arguments: dict[str, Any
     call, padded = functools.partial(_as_in_a_graph, plain), _padded(model, arguments, shape)
 
     def own(tensor: torch.Tensor) -> torch.Tensor:
-        kept = tensor[: len(ids), : ids.shape[1]] if tensor.ndim == 3 else tensor[: len(ids)]
-        return kept.clone(memory_format=torch.contiguous_format)
+        if shape != ids.shape:
+            tensor = tensor[: len(ids), : ids.shape[1]] if tensor.ndim == 3 else tensor[: len(ids)]
+        return tensor.clone(memory_format=torch.contiguous_format)
 
     try:
         if (outputs := replayed(model, call, padded, shape.numel(), own)) is not None:

@@ -116,9 +116,12 @@ class X86Blocks(TorchBlocks):
         return self._round(x, rotate, divisor, static_scale, _STEPS[norm.kind], keep_floats, False, *rest)
 
     def normalize(self, x: torch.Tensor, norm: Norm) -> torch.Tensor:
-        """torch has one kernel for a LayerNorm, and several for the others."""
-        floats = None if norm.kind == "layer" else self.norm_quantize(x, norm, False, True).floats
-        return super().normalize(x, norm) if floats is None else floats
+        if not x.dtype is norm.weight.dtype is torch.float32:
+            return super().normalize(x, norm)
+        x, out, K = x.contiguous(), x.new_empty(x.shape), x.shape[-1]
+        of_norm = _STEPS[norm.kind], out.data_ptr(), False, norm.weight.data_ptr(), _address(norm.bias), norm.eps
+        self._run(_x86.quantize_rows, x.data_ptr(), 0, 0, 0, 0, x.shape[:-1].numel(), K, K, False, *of_norm)
+        return out
 
     def activate_quantize(
         self,

@@ -18,7 +18,7 @@ from hf_w8a8_kernels.operands import Sampling
 _GROUP = tl.constexpr(32)
 _GROUPS_AT_ONCE = tl.constexpr(64)
 _TILE = tl.constexpr(256)
-_AT_ONCE = tl.constexpr(16384)
+_SPAN = tl.constexpr(2048)
 _LOWEST_FINITE = tl.constexpr(0x00800000)  # as a rank
 
 
@@ -178,28 +178,39 @@ def sample(logits: torch.Tensor, noise: torch.Tensor, sampling: Sampling) -> tor
 
 
 @triton.jit
-def _most_likely_kernel(logits: tl.tensor, chosen: tl.tensor, V: tl.tensor, OVERLAP: tl.constexpr) -> None:
-    row, places = first_row(1, OVERLAP), tl.arange(0, _AT_ONCE)
-    best, tokens = tl.zeros((_AT_ONCE,), tl.uint32), tl.zeros((_AT_ONCE,), tl.int32)
-    for start in range(0, V, _AT_ONCE):
-        values = tl.load(logits + row * V + start + places, start + places < V, float("-inf"))
-        ranks = tl.where(values == values, _rank(values), _bit(0) | (_bit(0) - 1))
-        best, tokens = tl.maximum(best, ranks), tl.where(ranks > best, start + places, tokens)
-    tl.store(chosen + row, tl.min(tl.where(best == tl.max(best), tokens, V)))
+def _best_of_span_kernel(logits: tl.tensor, bests: tl.tensor, V: tl.tensor, OVERLAP: tl.constexpr) -> None:
+    """Its rank above the complement of its token, so that the largest number is the first of the best."""
+    block, spans = first_row(1, OVERLAP), tl.cdiv(V, _SPAN)
+    tokens = (block % spans).to(tl.int32) * _SPAN + tl.arange(0, _SPAN)
+    values = tl.load(logits + block // spans * V + tokens, tokens < V, float("-inf"))
+    ranks = tl.where(values == values, _rank(values), _bit(0) | (_bit(0) - 1))
+    tl.store(bests + block, tl.max((ranks.to(tl.int64) << 31) | (0x7FFFFFFF - tokens)))
+
+
+@triton.jit
+def _most_likely_kernel(bests: tl.tensor, chosen: tl.tensor, spans: tl.tensor, OVERLAP: tl.constexpr) -> None:
+    row, places, best = first_row(1, OVERLAP), tl.arange(0, _TILE), tl.zeros((_TILE,), tl.int64)
+    for start in range(0, spans, _TILE):
+        best = tl.maximum(best, tl.load(bests + row * spans + start + places, start + places < spans, 0))
+    tl.store(chosen + row, 0x7FFFFFFF - (tl.max(best) & 0x7FFFFFFF))
 
 
 @functools.cache
-def most_likely_program(gpu: Gpu, aligned: bool) -> Program:
+def most_likely_programs(gpu: Gpu, aligned: bool) -> tuple[Program, Program]:
     logits, V = (multiple_of_16(kind, aligned) for kind in (pointer_to(torch.float32), "i32"))
-    types: dict[str, str | None] = {"logits": logits, "chosen": pointer_to(torch.int64), "V": V}
-    return Program(_most_likely_kernel, gpu, types, {"OVERLAP": gpu.overlaps_launches}, 32)
+    numbers, constants = pointer_to(torch.int64), {"OVERLAP": gpu.overlaps_launches}
+    return (
+        Program(_best_of_span_kernel, gpu, {"logits": logits, "bests": numbers, "V": V}, constants, 4),
+        Program(_most_likely_kernel, gpu, {"bests": numbers, "chosen": numbers, "spans": "i32"}, constants, 1),
+    )
 
 
 def most_likely(logits: torch.Tensor) -> torch.Tensor:
     """`argmax` of contiguous float32 [batch, tokens]. torch's takes as long as a small model's layer, or two."""
     (batch, V), address = logits.shape, logits.data_ptr()
-    chosen = logits.new_empty(batch, dtype=torch.int64)
-    most_likely_program(describe_gpu(logits.get_device()), (address | V) % 16 == 0).launch(
-        batch, address, chosen.data_ptr(), V
-    )
+    spans = -(-V // _SPAN.value)
+    bests, chosen = (logits.new_empty(count, dtype=torch.int64) for count in (batch * spans, batch))
+    of_spans, of_rows = most_likely_programs(describe_gpu(logits.get_device()), (address | V) % 16 == 0)
+    of_spans.launch(batch * spans, address, bests.data_ptr(), V)
+    of_rows.launch(batch, bests.data_ptr(), chosen.data_ptr(), spans)
     return chosen

@@ -55,6 +55,7 @@ def test_a_norm_follows_float64(blocks, kind, width):
     torch.testing.assert_close(result.floats.double(), expected, rtol=1e-5, atol=1e-5)
     assert_rounds_its_floats(result, True, divisor)
     assert torch.equal(blocks.norm_quantize(x, norm, True, False, divisor).codes, result.codes)
+    assert torch.equal(blocks.normalize(x, norm), result.floats)
 
 
 @pytest.mark.parametrize("function", ACTIVATIONS)

@@ -71,6 +71,11 @@ template <typename T> T __shfl_sync(u32, T own, int lane) { return of_all_lanes(
 template <typename T> T __shfl_xor_sync(u32, T own, int bits) { return of_all_lanes(own)[threadIdx.x % 32 ^ bits]; }
 template <typename T> T __shfl_down_sync(u32, T own, int by) { return of_all_lanes(own)[min(threadIdx.x % 32 + by, 31u)]; }
 inline u32 __reduce_max_sync(u32, u32 own) { auto all = of_all_lanes(own); return *std::max_element(&all[0], &all[32]); }
+inline u32 __ballot_sync(u32, bool own) {
+  u32 bits = 0, lane = 0;
+  for (bool each : of_all_lanes(own)) bits |= each << lane++;
+  return bits;
+}
 inline u32 __float_as_uint(float x) { return bits_as<u32>(x); }
 inline float __uint_as_float(u32 x) { return bits_as<float>(x); }
 inline float __fdividef(float x, float y) { return x / y; }
@@ -88,6 +93,7 @@ inline int ceil_div(int a, int b) { return (a + b - 1) / b; }
 inline void wait_for_previous_kernel() {}
 inline void let_next_kernel_start() {}
 inline void prefetch_line(const void*) {}
+inline void prefetch_run(const void*, int) {}
 inline u64 evicted_first() { return 0; }
 inline float sum_over_warp(float sum) {
   for (int distance = 16; distance; distance /= 2) sum += __shfl_xor_sync(~0u, sum, distance);

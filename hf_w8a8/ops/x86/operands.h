@@ -7,7 +7,8 @@ enum { MAX_PARTS = 3 };
 /* None, then `NORM_KINDS` and `ACTIVATIONS` of blocks.py in their order. */
 typedef enum { NOTHING, RMS, LAYER, RMS_PLUS_ONE, SILU, GELU, GELU_TANH, GELU_QUICK, RELU, RELU2 } Step;
 
-/* Rows go through a `step` first, whose result is kept in `floats`. If it is `gated`, those of `x` are twice as long. */
+/* Rows go through a `step` first, whose result is kept in `floats`. If it is `gated`, those of `x` are twice as long.
+ * Without `codes`, that is all. */
 typedef struct {
     const float *x, *divisor, *static_scale, *norm_weight, *norm_bias;
     int8_t *codes;

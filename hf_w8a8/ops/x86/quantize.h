@@ -113,7 +113,8 @@ KERNEL int quantize_rows(const Rounding *r) {
             (r->step < SILU ? normalize : activate)(r, x, floats);
             x = floats;
         }
-        r->scales[m] = quantize_row(r, x, r->codes + m * r->width, scratch);
+        if (r->codes)
+            r->scales[m] = quantize_row(r, x, r->codes + m * r->width, scratch);
     }
     const int had_memory = scratch != NULL;
     free(scratch);

@@ -54,7 +54,7 @@ def step_program(
     types = {"T": heads.dtype, "Angle": rope.dtype or heads.dtype, "Sink": sinks or heads.dtype}
     generated = [f"typedef {type_name(dtype)} {name};" for name, dtype in types.items()]
     source = assemble(constants, generated, "launch/hopper.cuh", "attention/step_attention.cu")
-    return CudaProgram("step_attention", source, gpu, 32 * cluster.warps, maps=0, fields="9q 7qd 4q2d")
+    return CudaProgram("step_attention", source, gpu, 32 * cluster.warps, maps=0, fields="9q 7qf4x 4q2f")
 
 
 @functools.lru_cache(maxsize=1024)

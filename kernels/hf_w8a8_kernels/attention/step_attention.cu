@@ -23,14 +23,14 @@ struct Token {
   const Angle *cos, *sin;
   i64 angle_rows;
   const T *query_gains, *key_gains;
-  double eps;
+  float eps;
 };
 
 struct Options {
   T* out;
   const Sink* sinks;
   i64 window, is_steady;
-  double scaling, softcap;
+  float scaling, softcap;
 };
 
 // Of some tokens: the largest score in base 2, the sum of the weights, and four channels of the weighted values.
@@ -47,8 +47,10 @@ struct Shared {
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
+DEVICE float minus_infinity() { return __uint_as_float(0xFF800000); }
+
 template <int COUNT, typename Source>
-DEVICE Partial joined(Source source, float sink = -1.0f / 0.0f) {
+DEVICE Partial joined(Source source, float sink = minus_infinity()) {
   float largest = fmaxf(sink, LOWEST);
 #pragma unroll
   for (int i = 0; i < COUNT; ++i) largest = fmaxf(largest, source(i).weight.x);
@@ -110,7 +112,7 @@ struct Rotator {
       float own[OWN], squares = 0.0f;
 #pragma unroll
       for (int i = 0; i < OWN; ++i) own[i] = given[round][i], squares = fmaf(own[i], own[i], squares);
-      const float factor = HAS_NORM ? fast_rsqrt(sum_over_warp(squares) / SIZE + (float)token.eps) : 1.0f;
+      const float factor = HAS_NORM ? fast_rsqrt(sum_over_warp(squares) / SIZE + token.eps) : 1.0f;
 #pragma unroll
       for (int i = 0; i < OWN * HAS_NORM; ++i) {
         own[i] = own[i] * factor * (PLUS_ONE + (row == KEY ? (float)key_gains[i] : (float)query_gains[i]));
@@ -129,60 +131,56 @@ struct Rotator {
 // A warp's 16 tokens, as its products take them. The order of the channels is free, so each load is 16 bytes.
 struct Tile {
   uint4 *key_rows, *value_rows;
-  const char* mask;
-  int oldest, newest;
+  const unsigned char* mask;
+  int newest;
   const int group = threadIdx.x % 32 / 4, member = threadIdx.x % 4;
   uint4 keys[2][SIZE / 32], values[4][SIZE / 64];
-  char is_shown[4];
+  u32 is_shown = 1;
 
   // The tokens of a lane's scores and values.
   DEVICE int token_of(int i) const { return 2 * member + i % 2 + i / 2 * 8; }
 
+  // What it reads from the `newest` slot is replaced by `take_fresh`.
   DEVICE uint4 piece(const uint4* rows, int slot, int place) const {
-    return oldest <= slot && slot < newest ? __ldcg(rows + (i64)slot * (SIZE / 8) + place) : uint4{};
+    return __ldcg(rows + (i64)min(slot, newest) * (SIZE / 8) + place);
   }
 
   DEVICE void fetch_keys(int first) {
 #pragma unroll
-    for (int i = 0; i < SIZE / 16; ++i) keys[i % 2][i / 2] = piece(key_rows, first + group + i % 2 * 8, i / 2 * 4 + member);
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const int slot = first + token_of(i);
-      is_shown[i] = slot < oldest || slot > newest ? 0 : mask ? mask[slot] : 1;
-    }
+    for (int i = 0; i < SIZE / 16; ++i) keys[i % 2][i / 2] = piece(key_rows + member, first + group + i % 2 * 8, i / 2 * 4);
+    if (mask) is_shown = __ldcg(mask + min(first + (int)threadIdx.x % 16, newest));
   }
 
   DEVICE void fetch_values(int first) {
 #pragma unroll
-    for (int i = 0; i < SIZE / 16; ++i) values[i % 4][i / 4] = piece(value_rows, first + token_of(i % 4), i / 4 * 8 + group);
+    for (int i = 0; i < SIZE / 16; ++i) values[i % 4][i / 4] = piece(value_rows + group, first + token_of(i % 4), i / 4 * 8);
   }
 
   DEVICE void prefetch(int first) const {
-    const int line = threadIdx.x % (SIZE / 4);
-    if (first + line / (SIZE / 64) >= newest) return;
-    const i64 at = (i64)first * (SIZE / 8) + 8 * line;
-    prefetch_line(key_rows + at), prefetch_line(value_rows + at);
+    if (first >= newest || threadIdx.x % 32) return;
+    const int bytes = min(newest - first, 16) * SIZE * sizeof(T);
+    prefetch_run(key_rows + (i64)first * (SIZE / 8), bytes), prefetch_run(value_rows + (i64)first * (SIZE / 8), bytes);
   }
 
   DEVICE void take_fresh(int place, const uint4* key, const uint4* value) {
 #pragma unroll
     for (int i = 0; i < SIZE / 16; ++i) {
-      if (group + i % 2 * 8 == place) keys[i % 2][i / 2] = key[i / 2 * 4 + member];
-      if (token_of(i % 4) == place) values[i % 4][i / 4] = value[i / 4 * 8 + group];
+      if (group + i % 2 * 8 >= place) keys[i % 2][i / 2] = key[i / 2 * 4 + member];
+      if (token_of(i % 4) >= place) values[i % 4][i / 4] = value[i / 4 * 8 + group];
     }
   }
 
-  // Of the query head `group`.
+  // Of the query head `group`. The upper rows of a product have half of its channels, and the lower rows the others.
   DEVICE void score(const uint4 (&query)[SIZE / 32], float (&scores)[4]) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      float4 even = {}, odd = {};
+      float4 upper = {}, lower = {};
 #pragma unroll
       for (int i = 0; i < SIZE / 32; ++i) {
-        even = T::multiply({query[i].x, 0, query[i].y, 0}, keys[half][i].x, keys[half][i].y, even);
-        odd = T::multiply({query[i].z, 0, query[i].w, 0}, keys[half][i].z, keys[half][i].w, odd);
+        upper = T::multiply(query[i], keys[half][i].x, keys[half][i].y, upper);
+        lower = T::multiply(query[i], keys[half][i].z, keys[half][i].w, lower);
       }
-      scores[2 * half] = even.x + odd.x, scores[2 * half + 1] = even.y + odd.y;
+      scores[2 * half] = upper.x + lower.z, scores[2 * half + 1] = upper.y + lower.w;
     }
   }
 
@@ -199,7 +197,7 @@ struct Tile {
 };
 
 DEVICE float in_base_2(float score, const Options& options) {
-  const float scaled = score * (float)options.scaling, cap = options.softcap;
+  const float scaled = score * options.scaling, cap = options.softcap;
   if (!IS_CAPPED) return scaled * LOG2_E;
   return (cap - 2 * cap * fast_reciprocal(1 + fast_exp2(2 * LOG2_E * scaled * fast_reciprocal(cap)))) * LOG2_E;
 }
@@ -209,16 +207,20 @@ DEVICE void attend(Tile& tile, int first, const Options& options, Shared& shared
   const int group = tile.group, member = tile.member, warp = threadIdx.x / 32;
   uint4 query[SIZE / 32];
 #pragma unroll
-  for (int i = 0; i < SIZE / 32; ++i) query[i] = shared.rows[min(group, GROUP - 1)][4 * i + member];
+  for (int i = 0; i < SIZE / 32; ++i) {
+    const uint4 piece = shared.rows[min(group, GROUP - 1)][4 * i + member];
+    query[i] = {piece.x, piece.z, piece.y, piece.w};
+  }
   float largest = LOWEST, weight_sum = 0.0f;
   float4 totals[SIZE / 16] = {};
   for (; first <= tile.newest; first += TURN) {
     if (tile.newest < first + 16) tile.take_fresh(tile.newest - first, shared.rows[KEY], shared.rows[VALUE]);
     float scores[4], before = largest;
     tile.score(query, scores);
+    const u32 shown = __ballot_sync(~0u, tile.is_shown && first + (int)threadIdx.x % 16 <= tile.newest);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      scores[i] = tile.is_shown[i] ? in_base_2(scores[i], options) : -1.0f / 0.0f;
+      scores[i] = shown >> tile.token_of(i) & 1 ? in_base_2(scores[i], options) : minus_infinity();
       largest = fmaxf(largest, scores[i]);
     }
     const bool has_more = first + TURN <= tile.newest;
@@ -251,8 +253,9 @@ DEVICE void attend(Tile& tile, int first, const Options& options, Shared& shared
 DEVICE void join(int head, int rank, const Options& options, Shared& shared) {
   constexpr int RUN = ITEMS / CLUSTER;
   const u32 arrivals = address(&shared.arrivals);
-  for (int item = threadIdx.x; item < ITEMS; item += THREADS) {
-    const int query = item / (SIZE / 4), place = item % (SIZE / 4);
+#pragma unroll
+  for (u32 round = 0, item = threadIdx.x; round * THREADS < ITEMS && item < ITEMS; ++round, item += THREADS) {
+    const u32 query = item / (SIZE / 4), place = item % (SIZE / 4);
     const Partial own = joined<WARPS>([&](int warp) {
       return Partial{shared.weights_of_warps[warp][query], shared.of_warps[warp][query][place]};
     });
@@ -261,7 +264,7 @@ DEVICE void join(int head, int rank, const Options& options, Shared& shared) {
   }
   if (threadIdx.x >= RUN) return;
   const int item = rank * RUN + threadIdx.x, query = head % KV_HEADS * GROUP + item / (SIZE / 4);
-  const float sink = HAS_SINKS ? options.sinks[query] * LOG2_E : -1.0f / 0.0f;
+  const float sink = HAS_SINKS ? options.sinks[query] * LOG2_E : minus_infinity();
   wait(arrivals, 0);
   const auto [weight, total] = joined<CLUSTER>([&](int block) {
     return Partial{shared.weights_of_blocks[block][threadIdx.x], shared.of_blocks[block][threadIdx.x]};
@@ -288,11 +291,11 @@ extern "C" __global__ __cluster_dims__(CLUSTER) __launch_bounds__(THREADS, RESID
   }
 
   const i64 start = head * row.capacity * (SIZE / 8);
-  const char* mask = row.mask ? (const char*)row.mask + batch * row.mask_stride : nullptr;
+  const auto mask = row.mask ? (const unsigned char*)row.mask + batch * row.mask_stride : nullptr;
   const int newest = row.slot, oldest = max(newest - (int)options.window + 1, 0);
-  Tile tile{(uint4*)row.keys + start, (uint4*)row.values + start, mask, oldest, newest};
+  Tile tile{(uint4*)row.keys + start, (uint4*)row.values + start, mask, newest};
   const int first = oldest + 16 * (threadIdx.x / 32 * CLUSTER + rank);
-  tile.fetch_keys(first), tile.fetch_values(first);
+  if (first <= newest) tile.fetch_keys(first), tile.fetch_values(first);
   for (int turn = 1; turn <= AHEAD; ++turn) tile.prefetch(first + turn * TURN);
   Rotator rotator{token};
   rotator.fetch_gains();

@@ -57,6 +57,11 @@ DEVICE void send_to_block(u32 rank, u32 target, float4 values, u32 barrier) {
                "r"(in_block(rank, barrier)) : "memory");
 }
 
+// Draws a multiple of 16 bytes into L2.
+DEVICE void prefetch_run(const void* start, int bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start), "r"(bytes));
+}
+
 // Boxes of a matrix, moved by TMA.
 
 DEVICE void prefetch_map(const TensorMap* map) { asm volatile("prefetch.tensormap [%0];" ::"l"(map) : "memory"); }
