@@ -104,9 +104,10 @@ class FusedAttention(NamedTuple):
             and is_standard(implementation)
             and can_read_mask(layer, inputs.mask, kv_shape)
         )
+        is_short = layer is not None and is_step and layer.short_steps > 0
         cache_ref = None if layer is None else layer.claim(kv_shape, count)
         if layer is not None and cache_ref and is_step and self._can_stay_fresh:
-            return self._fresh(qkv, norms, inputs, Cached(layer, cache_ref, kv_shape), inputs.mask)
+            return self._fresh(qkv, norms, inputs, Cached(layer, cache_ref, kv_shape), inputs.mask, is_short)
         queries, keys, values = self._heads(qkv, norms, inputs, cache_ref, layer is not None and layer.int8)
 
         context: Cached | Dense
@@ -130,7 +131,7 @@ class FusedAttention(NamedTuple):
             raise Uncapturable("its attention takes a mask of its own")
         cache_ref = layer.claim(kv_shape, count)
         if count == 1 and not (layer.is_dense or layer.is_empty) and self._can_stay_fresh:
-            return self._fresh(qkv, norms, inputs, Cached(layer, cache_ref, kv_shape), None)
+            return self._fresh(qkv, norms, inputs, Cached(layer, cache_ref, kv_shape), None, layer.is_short)
         # The keys' shift must be known before the first is rounded.
         writes_apart = packing is not None or (layer.int8 and layer.is_empty) or layer.in_float is not None
         queries, keys, values = self._heads(qkv, norms, inputs, None if writes_apart else cache_ref, layer.int8)
@@ -158,10 +159,16 @@ class FusedAttention(NamedTuple):
         return self.layout.kv_parts == 2 and self.layout.value_eps is None and self.description.lends is None
 
     def _fresh(
-        self, qkv: torch.Tensor, norms: tuple[Norm, Norm] | None, inputs: Inputs, cached: Cached, mask: Any
+        self,
+        qkv: torch.Tensor,
+        norms: tuple[Norm, Norm] | None,
+        inputs: Inputs,
+        cached: Cached,
+        mask: Any,
+        is_short: bool,
     ) -> Problem[Cached]:
         queries = qkv[:, :, None, : self.description.head_dim].expand(-1, self.layout.heads, -1, -1)  # for their shape
-        context = cached._replace(fresh=Fresh(qkv, self.layout, inputs.rope, norms))
+        context = cached._replace(fresh=Fresh(qkv, self.layout, inputs.rope, norms, is_short))
         return Problem(self.module, queries, context, mask, inputs.options)
 
     def _on_borrowed(self, qkv: torch.Tensor, norms: tuple[Norm, Norm] | None, inputs: Inputs) -> Problem[Any]:

@@ -123,7 +123,7 @@ class Decoder(NamedTuple):
         return [((batch, *conv), self.dtype, self.device), ((batch, *memory), torch.float32, self.device)]
 
     def key_of(self, call: Pass, adapters: Hashable, repeats: bool) -> Key:
-        """The last entry of its form is the span of a step."""
+        """The last two entries of a step's form change as its cache grows."""
         layers = (
             (shape, layer.int8, layer.sliding_window) for shape, layer in zip(call.kv_shapes, call.layers, strict=True)
         )
@@ -132,7 +132,7 @@ class Decoder(NamedTuple):
         described = tuple((name, self._describe(name, value, call)) for name, value in sorted(call.inputs.items()))
         if call.count == 1:  # without a span it holds next to nothing
             held = call.kv_shapes[0].batch * call.span * _COPIES_HELD * self.width * self.dtype.itemsize
-            return Key("decode", (runs, described, adapters, call.span), self.device, held, repeats)
+            return Key("decode", (runs, described, adapters, call.is_short, call.span), self.device, held, repeats)
         is_empty, rows = not call.layers[0].cumulative_length, call.kv_shapes[0].batch * call.padded
         kept = _STATES_HELD + (len(self.kinds) + 1) * bool(call.inputs.get("output_hidden_states"))
         logits = call.kv_shapes[0].batch * (bucket(call.kept) or call.padded) * self.vocabulary

@@ -120,10 +120,11 @@ class Stepper:
         # Other code may have run since the last look, and a capture would record it.
         if self._keys and key not in graphs_of(model).captured and (reason := unsupported_state(model, self._held)):
             raise Uncapturable(reason)
-        self._keys.add(cast(tuple[Hashable, ...], key.form)[:-1])
+        self._keys.add(cast(tuple[Hashable, ...], key.form)[:-2])
         if len(self._keys) > 2:
             raise Uncapturable("the step's inputs change from token to token")
         capture = functools.partial(CapturedPass, model, functools.partial(own_forward, model), call)
+        is_short = call.is_short
         with graph_lock:
             outputs = graphs_of(model).replay(key, capture, call)
             report(model, "decoding", None)
@@ -135,4 +136,5 @@ class Stepper:
         if self._ahead:
             self._room = min(self._ahead, *(layer.room for layer in call.layers))
             self._room = min(self._room, max(call.span - 1 - cache.get_seq_length(), 0)) if call.span else self._room
+            self._room = min(self._room, call.layers[0].short_steps) if is_short else self._room
         return outputs

@@ -89,6 +89,11 @@ class Pass(NamedTuple):
         return wanted if wanted < self.count else 0
 
     @property
+    def is_short(self) -> bool:
+        """Whether it is a step that gets the attention kernel for a short cache."""
+        return self.count == 1 and not self.span and self.layers[0].short_steps > 0
+
+    @property
     def needs_floats(self) -> bool:
         """A prompt attends to its float keys. With a mask, that takes one float layer, which all layers use in turn."""
         return self.mask is not None and any(layer.int8 and not layer.cumulative_length for layer in self.layers)
@@ -157,8 +162,9 @@ class FixedPass:
             PaddedLayer(*each, self._mask) if call.span else TableLayer(*each, padded, blank)
             for each in zip(call.layers, own_rows, call.kv_shapes, strict=False)
         ]
+        is_short = call.is_short
         for layer in self._layers:
-            layer.is_dense = layer.is_empty and call.mask is None
+            layer.is_dense, layer.is_short = layer.is_empty and call.mask is None, is_short
             if needs_floats:
                 like = GrowingLayer(window=layer.sliding_window)
                 layer.in_float = TableLayer(like, self._tables[device][count], layer.kv_shape, padded, blank)

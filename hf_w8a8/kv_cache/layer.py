@@ -167,6 +167,14 @@ class GrowingLayer(DynamicLayer):
         """How many more tokens fit before the buffers must move."""
         return self._buffers[0].shape[2] - self._held
 
+    @property
+    def short_steps(self) -> int:
+        """How many more steps get the attention kernel for a short cache."""
+        if self.int8 or (shape := self.kv_shape) is None or not (kernels := backend_for(self.device).kernels):
+            return 0
+        longest = kernels.short_cache(shape.device, shape.batch * shape.kv_heads, shape.head_dim, shape.dtype)
+        return max(longest - self.cumulative_length, 0)
+
     def update(
         self, key_states: torch.Tensor, value_states: torch.Tensor, *args: Any, **kwargs: Any
     ) -> tuple[torch.Tensor, torch.Tensor]:

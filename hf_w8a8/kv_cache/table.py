@@ -27,7 +27,7 @@ class StandInLayer(CacheLayerMixin):
     One that `is_empty` gets its sequences' first tokens. With `is_dense` they attend to their float keys, unmasked.
     """
 
-    is_empty = is_dense = False
+    is_empty = is_dense = is_short = False
     packing: Packing | None = None
     in_float: "StandInLayer | None" = None  # where a masked prompt's keys go too, so that it sees them unrounded
 

@@ -247,6 +247,8 @@ class Kernels(Protocol):
         fresh: Fresh | None = None,
     ) -> Tensor: ...
 
+    def short_cache(self, device: torch.device, all_heads: int, size: int, dtype: torch.dtype) -> int: ...
+
     def latent_heads(
         self,
         queries: Tensor,

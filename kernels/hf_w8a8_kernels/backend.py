@@ -9,6 +9,7 @@ from hf_w8a8_kernels.attention.paged import attend_paged
 from hf_w8a8_kernels.attention.prompts import attend_densely, attend_in_segments, attend_packed
 from hf_w8a8_kernels.attention.reorder import reorder
 from hf_w8a8_kernels.attention.rope import queries_and_keys
+from hf_w8a8_kernels.attention.step import short_cache
 from hf_w8a8_kernels.attention.through_table import append, copy
 from hf_w8a8_kernels.delta.rule import delta_rule
 from hf_w8a8_kernels.gemm.linear import linear
@@ -61,6 +62,7 @@ __all__ = [
     "reorder",
     "router_logits",
     "sample",
+    "short_cache",
     "steady_weights",
     "through_experts",
     "weighted_sum",

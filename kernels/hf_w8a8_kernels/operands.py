@@ -95,12 +95,16 @@ class HeadLayout(NamedTuple):
 
 
 class Fresh(NamedTuple):
-    """One token's projection [batch, 1, width], with all that `queries_and_keys` would take for it."""
+    """One token's projection [batch, 1, width], with all that `queries_and_keys` would take for it.
+
+    A cache that `is_short` may get another kernel. Both serve any length.
+    """
 
     qkv: torch.Tensor
     layout: HeadLayout
     rope: Rope | None
     norms: tuple[Norm, Norm] | None
+    is_short: bool = False
 
 
 class Growth(NamedTuple):

@@ -35,8 +35,7 @@ class Cluster(NamedTuple):
 
     blocks: int
     warps: int
-    ahead: int = 2  # turns of tiles that are drawn into L2
-    resident: int = 1
+    tokens: int  # the most for which it is the faster way
 
 
 class AttentionTile(NamedTuple):
@@ -218,11 +217,17 @@ def choose_decode_tile(
     return AttentionTile(rows, tokens, 4 if is_deep else 3 if gpu.shared_bytes > 2**17 else 2, 4 if size <= 256 else 8)
 
 
-def choose_cluster(gpu: Gpu, all_heads: int) -> Cluster | None:
-    """For a step's attention on Hopper. `all_heads` counts the KV heads of the whole batch."""
-    if gpu.capability != 90 or not has_nvrtc(90) or not 2 <= all_heads <= gpu.multiprocessors // 2:
+def choose_cluster(gpu: Gpu, all_heads: int, size: int, itemsize: int) -> Cluster | None:
+    """For a step's attention on Hopper. `all_heads` counts the KV heads of the whole batch.
+
+    A cluster lies in one part of the GPU, which gets a seventh of the bandwidth. So a long cache is split more widely.
+    """
+    # A cut-down chip may have no part with 16 multiprocessors.
+    blocks = min(1 << (gpu.multiprocessors // all_heads).bit_length() >> 1, 16 if gpu.multiprocessors >= 128 else 8)
+    if gpu.capability != 90 or not has_nvrtc(90) or blocks < 4 or size not in (64, 128) or itemsize != 2:
         return None
-    return Cluster(min(1 << (gpu.multiprocessors // all_heads).bit_length() - 1, 16), 4)
+    # With three warps, two blocks fit beside a GEMM's.
+    return Cluster(blocks, 3 if blocks == 16 and all_heads > 4 else 4, 32768 // max(all_heads, 4))
 
 
 def choose_int8_attention_tile(gpu: Gpu, queries: int, sequences: int) -> AttentionTile:

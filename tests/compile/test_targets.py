@@ -253,6 +253,19 @@ def test_hoppers_causal_attention_compiles(size, dtype):
     assert_compiles_well(causal_program(Gpu(0, 90, 132), size, dtype))
 
 
+@pytest.mark.nvrtc
+@pytest.mark.parametrize(("kv_heads", "size", "dtype"), [(4, 128, torch.bfloat16), (8, 64, torch.float16)], ids=str)
+def test_hoppers_attention_of_a_step_compiles(kv_heads, size, dtype):
+    from hf_w8a8_kernels.attention.rope import RopeForm
+    from hf_w8a8_kernels.attention.step import step_program
+    from hf_w8a8_kernels.operands import HeadLayout
+    from hf_w8a8_kernels.tiles import choose_cluster
+
+    gpu, heads = Gpu(0, 90, 132), kv_cache.Heads(kv_heads, size, dtype, False)
+    forms = HeadLayout(32, kv_heads), RopeForm(size, dtype, "halves", "rms"), True, torch.float32
+    assert_compiles_well(step_program(gpu, choose_cluster(gpu, kv_heads, size, 2), heads, *forms))
+
+
 @each_target
 @pytest.mark.parametrize("K", [3420, 33])
 def test_unaligned_gemms_use_int8_tensor_cores_and_load_no_wider_than_their_rows_allow(sm, K):

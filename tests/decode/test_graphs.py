@@ -14,8 +14,10 @@ from hf_w8a8.fallback import Uncapturable
 from hf_w8a8.fusion import attention
 from hf_w8a8.graphs.cache import graphs_of
 from hf_w8a8.graphs.capture import DryRun
+from hf_w8a8.ops.dispatch import kernels_for
 from tests.support import decoders, models
 from tests.support.decoders import assert_same, generate
+from tests.support.oracle import relative_error
 
 
 def prompt(model, length, batch=1):
@@ -37,6 +39,22 @@ def test_one_graph_serves_every_length_and_a_growing_cache_bit_for_bit(kernel_de
         inputs = prompt(ours, length)
         assert_identical(generate(ours, inputs), generate(ours, inputs, disable_compile=True))
     assert graphs_of(ours).count("decode") == 1
+
+
+def test_a_cache_that_is_no_longer_short_gets_its_other_kernel_at_the_same_step(kernel_device, monkeypatch):
+    dtype = torch.bfloat16 if kernel_device == "cuda" else torch.float32
+    ours, plain = decoders.pair(
+        model=decoders.build("llama", num_hidden_layers=1, head_dim=64), device=kernel_device, dtype=dtype
+    )
+    kernels, inputs, asked = kernels_for(ours.device), prompt(ours, 9), []
+    attend = kernels.attend
+    monkeypatch.setattr(kernels, "short_cache", lambda *shape: 12)
+    monkeypatch.setattr(kernels, "attend", lambda *given: asked.append(given[-1].is_short) or attend(*given))
+    expected = generate(ours, inputs, tokens=7, disable_compile=True)
+    assert asked[:6] == [True] * 3 + [False] * 3
+    assert_identical(generate(ours, inputs, tokens=7), expected)
+    assert [key.form[-2] for key in graphs_of(ours).captured if key.kind == "decode"] == [True, False]
+    assert relative_error(torch.cat(expected.logits), plain(expected.sequences).logits[0, 8:-1]) < 0.03
 
 
 def test_an_unfused_model_reads_a_sliding_int8_cache_from_its_graph(kernel_device):

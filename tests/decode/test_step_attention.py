@@ -21,7 +21,7 @@ def device(request):
 @pytest.fixture
 def kernels(device, monkeypatch):
     if device == "cpu":
-        kernels = emulator.install(monkeypatch, 90, 16)
+        kernels = emulator.install(monkeypatch, 90, 32)
     elif dispatch.backend_for(torch.device("cuda:0")).attend_causally:
         kernels = dispatch.kernels_for(torch.device("cuda:0"))
     else:
@@ -59,7 +59,7 @@ def check(kernels, device, layout, size=128, past=70, batch=2, dtype=torch.bfloa
     if is_captured := options.get("is_captured", False):
         table = torch.tensor([*cache_ref[1:], *mask[1:], past], device=device)
         cache_ref, mask = CacheRef(table.data_ptr()), MaskRef()
-    queries, fresh = heads[:, None, : layout.heads], Fresh(qkv, layout, rope, norms)
+    queries, fresh = heads[:, None, : layout.heads], Fresh(qkv, layout, rope, norms, is_short=True)
     with kernels.steady_weights(is_captured):
         out = kernels.attend(queries, layout.kv_heads, cache_ref, False, mask, 0.15, softcap, window, sinks, 0, fresh)
 

@@ -23,7 +23,7 @@ _STRUCTS = {
 
 
 @functools.cache
-def _built(name, source, overlaps):
+def _built(name, source, overlaps, cluster):
     for emulated in ("instructions", "hopper"):
         source = source.replace((files("hf_w8a8_kernels") / f"launch/{emulated}.cuh").read_text("utf-8"), "")
     arguments = ", ".join(f"*({kind}*)given[{place}]" for place, kind in enumerate(_STRUCTS[name]))
@@ -32,7 +32,7 @@ def _built(name, source, overlaps):
         {source}
         static void** given;
         extern "C" int launch(u32 blocks, u32 count, u32 shared_bytes, void** structs) {{
-          cluster = {"CLUSTER" if "__cluster_dims__" in source else 1};
+          cluster = {cluster};
           return given = structs, run_grid([] {{ {name}({arguments}); }}, blocks, count, shared_bytes);
         }}"""
     options = ["-std=c++17", "-w", "-shared", "-fPIC", "-fno-gnu-unique", "-Bsymbolic", f"-I{Path(__file__).parent}"]
@@ -45,7 +45,7 @@ def _launch(program, blocks, shared_bytes, *values):
     forms = program.fields.split()
     packed = ctypes.create_string_buffer(struct.pack("=" + "".join(forms), *values))
     starts = [ctypes.addressof(packed) + struct.calcsize("=" + "".join(forms[:place])) for place in range(len(forms))]
-    run = _built(program.name, program.source, program.gpu.overlaps_launches)
+    run = _built(program.name, program.source, program.gpu.overlaps_launches, program.cluster)
     assert shared_bytes <= program.gpu.shared_bytes
     assert run(blocks, program.threads, shared_bytes, (ctypes.c_void_p * len(forms))(*starts))
 

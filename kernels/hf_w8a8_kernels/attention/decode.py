@@ -5,7 +5,7 @@ one writes the token to the cache. That spares a launch. With a float cache, it 
 
 A block takes all the query heads of one KV head, for one token or a few, over one split of the cache. The grid depends
 on the queries alone, and the splits are worked out on the GPU, so a captured launch serves every length. A second
-kernel joins the partials.
+kernel joins the partials. On Hopper, step.py serves a short float cache in one launch.
 
 In latent attention the cache has one head: latents in place of keys, and the keys' rotated part in place of values. A
 query meets both, and the latents are what is averaged. Its heads go in groups, as if each group had such a KV head.
@@ -423,8 +423,8 @@ def attend(
     gpu, heads = describe_gpu(queries.get_device()), Heads(kv_heads, size, queries.dtype, int8)
     out, window = queries.new_empty((batch, T, query_heads * size)), min(window or 2**30, 2**30)
     is_capped, of_sinks = softcap is not None, None if sinks is None else sinks.dtype
-    may_cluster = fresh and mask.dtype is torch.bool
-    if fresh and may_cluster and (step := plan_step(gpu, batch, heads, fresh.layout, rope, is_capped, of_sinks)):
+    is_short = fresh and fresh.is_short and mask.dtype is torch.bool
+    if fresh and is_short and (step := plan_step(gpu, batch, heads, fresh.layout, rope, is_capped, of_sinks)):
         of_call = out.data_ptr(), address_of(sinks), window, weights_are_steady.get(), scaling, softcap or 0.0
         step(*cache_ref, mask.address, mask.stride, *located[:2], *of_rope, *of_call)
         return out

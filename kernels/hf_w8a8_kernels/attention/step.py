@@ -9,7 +9,7 @@ import torch
 from hf_w8a8_kernels.attention.kv_cache import Heads
 from hf_w8a8_kernels.attention.rope import RopeForm
 from hf_w8a8_kernels.launch.cuda_source import assemble, type_name
-from hf_w8a8_kernels.launch.program import Gpu
+from hf_w8a8_kernels.launch.program import Gpu, describe_gpu
 from hf_w8a8_kernels.operands import HeadLayout
 from hf_w8a8_kernels.tiles import Cluster, choose_cluster
 
@@ -34,8 +34,6 @@ def step_program(
     constants = {
         "CLUSTER": cluster.blocks,
         "WARPS": cluster.warps,
-        "AHEAD": cluster.ahead,
-        "RESIDENT": cluster.resident,
         "SHARED_BYTES": _shared_bytes(cluster, group, heads.size),
         "KV_HEADS": layout.kv_heads,
         "GROUP": group,
@@ -54,15 +52,23 @@ def step_program(
     types = {"T": heads.dtype, "Angle": rope.dtype or heads.dtype, "Sink": sinks or heads.dtype}
     generated = [f"typedef {type_name(dtype)} {name};" for name, dtype in types.items()]
     source = assemble(constants, generated, "launch/hopper.cuh", "attention/step_attention.cu")
-    return CudaProgram("step_attention", source, gpu, 32 * cluster.warps, maps=0, fields="9q 7qf4x 4q2f")
+    return CudaProgram(
+        "step_attention", source, gpu, 32 * cluster.warps, maps=0, fields="9q 7qf4x 4q2f", cluster=cluster.blocks
+    )
 
 
 @functools.lru_cache(maxsize=1024)
 def plan_step(gpu: Gpu, batch: int, heads: Heads, layout: HeadLayout, *kinds: Any) -> Callable[..., None] | None:
     """A launch that takes the fields of the kernel's `Cache`, `Token` and `Options`. None where Triton's serves."""
     group, all_heads = layout.heads // layout.kv_heads, batch * layout.kv_heads
-    fits = not heads.int8 and heads.dtype.itemsize == 2 and heads.size in (64, 128) and group <= 8
-    if not fits or (cluster := choose_cluster(gpu, all_heads)) is None:
+    cluster = choose_cluster(gpu, all_heads, heads.size, heads.dtype.itemsize)
+    if cluster is None or heads.int8 or group > 8:
         return None
     launch = step_program(gpu, cluster, heads, layout, *kinds).launch
     return functools.partial(launch, all_heads * cluster.blocks, _shared_bytes(cluster, group, heads.size))
+
+
+def short_cache(device: torch.device, all_heads: int, size: int, dtype: torch.dtype) -> int:
+    """Up to how many tokens a float cache counts as short, for `Fresh`. 0 where that would change nothing."""
+    cluster = choose_cluster(describe_gpu(device.index), all_heads, size, dtype.itemsize)
+    return cluster.tokens if cluster else 0

@@ -1,11 +1,12 @@
-// Attention of one fresh token to a float cache, for batches so small that latency counts: norms, RoPE, the cache
-// write and the join of the splits, in one launch.
+// Attention of one fresh token to a short float cache, where latency counts: norms, RoPE, the cache write and the join
+// of the splits, in one launch.
 //
 // A cluster of blocks has one KV head, and its warps take tiles of 16 tokens in turn. In a captured step, each holds its
 // first tile in registers before the projection has ended. The warps' results meet in their block, and then the blocks'
 // in each other's shared memory. That memory is small, so that the GEMMs before and after fit beside it.
 
 constexpr int THREADS = 32 * WARPS, TURN = 16 * WARPS * CLUSTER, ITEMS = GROUP * SIZE / 4;
+constexpr int AHEAD = 2;  // turns whose tiles are drawn into L2
 constexpr int KEY = GROUP, VALUE = GROUP + 1;  // the rows after the queries
 constexpr float LOG2_E = 1.4426950408889634f, LOWEST = -3e38f;
 
@@ -274,7 +275,7 @@ DEVICE void join(int head, int rank, const Options& options, Shared& shared) {
                                                 T::pack(total.z * scale, total.w * scale)};
 }
 
-extern "C" __global__ __cluster_dims__(CLUSTER) __launch_bounds__(THREADS, RESIDENT) void step_attention(
+extern "C" __global__ __cluster_dims__(CLUSTER) __launch_bounds__(THREADS, 1) void step_attention(
     const __grid_constant__ Cache cache, const __grid_constant__ Token token, const __grid_constant__ Options options) {
   static_assert(ITEMS % CLUSTER == 0 && ITEMS / CLUSTER <= THREADS);
   extern __shared__ __align__(128) char memory[];

@@ -52,7 +52,9 @@ def specialized_program(gpu: Gpu, tile: Tile, operands: Operands, staged: bool) 
     cluster = "#define CLUSTER" + (" __cluster_dims__(2, 1, 1)" if tile.pair == 2 else "")
     products = (product_from_shared(width, torch.int8) for width in sorted({tile.n, 128}))
     source = _source(operands, constants, (cluster, *products), "launch/hopper.cuh", "gemm/gemm_hopper.cu")
-    return CudaProgram("hopper_gemm", source, gpu, threads=2 * tile.m + 128, maps=MAX_PARTS + 2, fields=_FIELDS)
+    return CudaProgram(
+        "hopper_gemm", source, gpu, threads=2 * tile.m + 128, maps=MAX_PARTS + 2, fields=_FIELDS, cluster=tile.pair
+    )
 
 
 @functools.cache

@@ -9,6 +9,7 @@ constexpr int THREADS = 32 * PARTS * SLICES, STEPS = BLOCK_K / 32 / SLICES, STAG
 constexpr int PIECES = BLOCK_K / 16, PASS = THREADS / PIECES;  // of a row; the rows that the threads load at once
 constexpr int CODE_LOADS = BLOCK_M / PASS, LOADS = CODE_LOADS + BLOCK_N / PASS;
 constexpr int TALL = WARP_M / 16, WIDE = WARP_N / 8, RUNS = WARP_N / 32 / (1 + GATED);
+constexpr bool READS_WEIGHTS_ONCE = OVERLAP && BLOCK_M <= 32;  // or twice, at the same time
 static_assert(BLOCK_M % PASS == 0 && BLOCK_N % PASS == 0 && STEPS % 2 == 0 && RUNS > 0);
 
 struct Shared {
@@ -59,7 +60,11 @@ struct Loader {
 #pragma unroll
     for (int i = begin; i < end; ++i) {
       const u32 target = stages + stage * STAGE + place(row + i * PASS % 8, piece) + i * PASS / 8 * 8 * BLOCK_K;
-      load_piece(target, rows[i] + offset, wanted >> i & 1);
+      if (READS_WEIGHTS_ONCE && i >= CODE_LOADS) {
+        load_piece(target, rows[i] + offset, wanted >> i & 1, evicted_first());
+      } else {
+        load_piece(target, rows[i] + offset, wanted >> i & 1);
+      }
     }
   }
 };

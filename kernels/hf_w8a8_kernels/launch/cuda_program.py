@@ -29,6 +29,7 @@ class CudaProgram:
     threads: int
     maps: int
     fields: str
+    cluster: int = 1  # the blocks in one, as the source declares
 
     @property
     def _target(self) -> str:
@@ -66,4 +67,4 @@ class CudaProgram:
         """`launch(blocks, shared_bytes, *maps, *fields)` queues the kernel on its GPU's current stream."""
         formats, gpu = [*[driver.TENSOR_MAP] * self.maps, *self.fields.split()], self.gpu
         placing = gpu.device_index, self.threads, gpu.shared_bytes, gpu.overlaps_launches
-        return driver.load(self.binary(), self.name, *placing, formats)
+        return driver.load(self.binary(), self.name, *placing, formats, self.cluster)

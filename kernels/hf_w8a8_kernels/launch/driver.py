@@ -19,7 +19,7 @@ TENSOR_MAP = "128s"  # its format for `struct`
 
 # The values of cuda.h.
 _MAX_DYNAMIC_SHARED_BYTES, _SHARED_CARVEOUT, _LARGE_CLUSTERS = 8, 9, 14
-_SHARED_BYTES_BY_DEFAULT = 48 * 1024
+_SHARED_BYTES_BY_DEFAULT, _PORTABLE_CLUSTER = 48 * 1024, 8
 _DATA_TYPES = {1: 0, 2: 1}  # by their size
 _SWIZZLES = {64: 2, 128: 3}  # by their width in bytes
 _NO_INTERLEAVE, _L2_PROMOTION_128, _ZERO_FILL = 0, 2, 0
@@ -95,7 +95,14 @@ class _Frame(threading.local):
 
 
 def load(
-    binary: bytes, name: str, index: int, threads: int, shared_bytes: int, overlaps: bool, formats: Sequence[str]
+    binary: bytes,
+    name: str,
+    index: int,
+    threads: int,
+    shared_bytes: int,
+    overlaps: bool,
+    formats: Sequence[str],
+    cluster: int = 1,
 ) -> Callable[..., None]:
     """`launch(blocks, shared_bytes, *values)`, which queues the kernel on the current stream of GPU `index`.
 
@@ -109,7 +116,7 @@ def load(
         if shared_bytes > _SHARED_BYTES_BY_DEFAULT:
             _check(cuda.cuFuncSetAttribute(function, _MAX_DYNAMIC_SHARED_BYTES, shared_bytes))
             _check(cuda.cuFuncSetAttribute(function, _SHARED_CARVEOUT, 100))  # or no other kernel fits beside it
-        if overlaps:  # such a GPU has clusters too
+        if cluster > _PORTABLE_CLUSTER:
             _check(cuda.cuFuncSetAttribute(function, _LARGE_CLUSTERS, 1))
     frame, fill = _Frame(formats), struct.Struct("".join(("=", _CONFIG, *formats))).pack_into
     own_context, attributes = _context_of(index).value, ctypes.addressof(_OVERLAP)
