@@ -56,11 +56,11 @@ def check(kernels, device, layout, size=128, past=70, batch=2, dtype=torch.bfloa
     shown = torch.rand(batch, past + 1, device=device) < options.get("share", 2)
     cache_ref = CacheRef(0, cache[0].data_ptr(), cache[1].data_ptr(), 0, 0, past + 3, past)
     mask = MaskRef(torch.bool, shown.data_ptr(), past + 1) if "share" in options else MaskRef()
-    if is_captured := options.get("is_captured", False):
+    if in_a_graph := options.get("in_a_graph", False):
         table = torch.tensor([*cache_ref[1:], *mask[1:], past], device=device)
         cache_ref, mask = CacheRef(table.data_ptr()), MaskRef()
     queries, fresh = heads[:, None, : layout.heads], Fresh(qkv, layout, rope, norms, is_short=True)
-    with kernels.steady_weights(is_captured):
+    with kernels.steady_weights(in_a_graph):
         out = kernels.attend(queries, layout.kv_heads, cache_ref, False, mask, 0.15, softcap, window, sinks, 0, fresh)
 
     tolerance = 2 * torch.finfo(dtype).eps
@@ -75,7 +75,7 @@ def check(kernels, device, layout, size=128, past=70, batch=2, dtype=torch.bfloa
 @pytest.mark.parametrize(
     ("layout", "options"),
     [
-        (HeadLayout(8, 2), {"pairs": "halves", "norm": "rms", "past": 700, "is_captured": True, "share": 0.7}),
+        (HeadLayout(8, 2), {"pairs": "halves", "norm": "rms", "past": 700, "in_a_graph": True, "share": 0.7}),
         (HeadLayout(16, 2), {"size": 64, "pairs": "halves_compact", "angles": 32, "sinks": torch.bfloat16}),
         (HeadLayout(6, 2, interleaved=True), {"pairs": "neighbours_compact", "angles": 40, "softcap": 2.0}),
         (HeadLayout(7, 1, gated=True), {"pairs": "quarters", "norm": "rms_plus_one", "of_angles": torch.float32}),
@@ -93,6 +93,6 @@ def test_every_form(kernels, device, layout, options):
 def test_random_lengths_windows_and_batches(kernels, device):
     draw, (longest, batches) = random.Random(0), (9000, [1, 2, 4, 7, 15]) if device == "cuda" else (600, [1])
     for past in (0, 1, 15, 16, 511, 512, *(draw.randint(2, longest) for _ in range(6))):
-        options = {"window": draw.choice([None, draw.randint(1, longest)]), "is_captured": draw.random() < 0.5}
+        options = {"window": draw.choice([None, draw.randint(1, longest)]), "in_a_graph": draw.random() < 0.5}
         options |= draw.choice([{}, {"share": 0.5}])
         check(kernels, device, HeadLayout(4, 2), 128, past, draw.choice(batches), pairs="halves", **options)
