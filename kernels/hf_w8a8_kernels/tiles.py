@@ -220,7 +220,7 @@ def choose_decode_tile(
 def choose_cluster(gpu: Gpu, all_heads: int, size: int, itemsize: int) -> Cluster | None:
     """For a step's attention on Hopper. `all_heads` counts the KV heads of the whole batch.
 
-    A cluster lies in one part of the GPU, which gets a seventh of the bandwidth. So a long cache is split more widely.
+    A cluster lies in one part of the GPU, which gets only some of the bandwidth. So a long cache is split more widely.
     """
     # A cut-down chip may have no part with 16 multiprocessors.
     blocks = min(1 << (gpu.multiprocessors // all_heads).bit_length() >> 1, 16 if gpu.multiprocessors >= 128 else 8)
