@@ -1,6 +1,7 @@
 """Brings each token to the host, and whether it was the last, while the GPU already runs the next step."""
 
 import math
+import time
 from typing import Any
 
 import torch
@@ -8,16 +9,22 @@ from transformers import EosTokenCriteria, MaxLengthCriteria
 
 from hf_w8a8.compat.known_code import is_plainly
 
+_SHORT_STEP = 1e-3  # in seconds. A thread that slept through such a step would queue the next too late.
+
 
 class Download:
     """A tensor on its way to the host."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device, self._copied = device, None if device.type != "cuda" else torch.cuda.Event(blocking=True)
+        self._device, self._sent = device, -math.inf
+        self._events = [torch.cuda.Event(blocking=sleeps) for sleeps in (False, True) if device.type == "cuda"]
+        self._copied: torch.cuda.Event | None = None
 
     def send(self, tensor: torch.Tensor) -> None:
         self._tensor = tensor.to("cpu", non_blocking=True)
-        if self._copied:
+        if self._events:
+            before, self._sent = self._sent, time.perf_counter()
+            self._copied = self._events[self._sent - before > _SHORT_STEP]
             self._copied.record(torch.cuda.current_stream(self._device))
 
     def receive(self, is_urgent: bool = False) -> Any:
