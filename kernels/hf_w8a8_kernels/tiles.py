@@ -116,7 +116,7 @@ def _can_stream(gpu: Gpu, M: int, K: int) -> bool:
 
 def choose_streaming_tile(gpu: Gpu, M: int, N: int, K: int, rounds: bool = False) -> Tile:
     """A long ring pays where it fills during the kernels before. One that `rounds` follows another GEMM at once."""
-    stages, in_flight = ((12, 4) if rounds else (8, 2)) if N * K >= 2**24 else (4, 1 if rounds else 2)
+    stages, in_flight = ((10, 3) if rounds else (8, 2)) if N * K >= 2**24 else (4, 1 if rounds else 2)
     is_long = gpu.overlaps_launches and streaming_bytes(stages, M, K) <= gpu.shared_bytes
     return Tile(Kind.STREAMING, STREAMED_ROWS, 16, 1024, stages if is_long else 4, in_flight=in_flight)
 
