@@ -12,7 +12,7 @@ from hf_w8a8.ops import dispatch, kv
 from hf_w8a8.ops.blocks import values_of
 from hf_w8a8_kernels.operands import CacheRef, Fresh, HeadLayout, MaskRef, Rope
 from tests.support import oracle
-from tests.support.attention import attend_to_cache
+from tests.support.attention import attend_to_cache, exact_attention
 from tests.support.backends import each_dtype
 from tests.support.blocks import random_norm
 
@@ -24,14 +24,6 @@ def states(batch, heads, tokens, size, dtype, device):
     keys, values = torch.randn(2, batch, tokens, heads, size).transpose(2, 3)
     keys[..., 3] += 30
     return keys.to(device, dtype), (values * torch.logspace(-1, 1, tokens)[:, None]).to(device, dtype)
-
-
-def exact_attention(queries, keys, values, bias, scaling, softcap):
-    group = queries.shape[1] // keys.shape[1]
-    keys, values = (tensor.cpu().double().repeat_interleave(group, 1) for tensor in (keys, values))
-    scores = torch.einsum("bhd,bhtd->bht", queries.cpu().double(), keys) * scaling
-    scores = softcap * (scores / softcap).tanh() if softcap else scores
-    return torch.einsum("bht,bhtd->bhd", (scores + bias[:, None]).softmax(-1), values).flatten(1)[:, None]
 
 
 def check(device, dtype, int8, batch=2, heads=2, group=3, size=64, tokens=150, window=None, softcap=None, mask=None):

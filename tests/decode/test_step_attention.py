@@ -9,6 +9,7 @@ from hf_w8a8.ops import dispatch
 from hf_w8a8.ops.blocks import values_of
 from hf_w8a8_kernels.operands import CacheRef, Fresh, HeadLayout, MaskRef, Rope
 from tests.support import emulator
+from tests.support.attention import exact_attention
 from tests.support.blocks import random_norm
 from tests.support.oracle import relative_error
 
@@ -28,15 +29,6 @@ def kernels(device, monkeypatch):
         pytest.skip("needs Hopper")
     monkeypatch.delattr("hf_w8a8_kernels.attention.decode._plan")  # so that Triton's kernel cannot stand in
     return kernels
-
-
-def exact(queries, keys, values, shown, scaling, softcap, sinks):
-    keys, values = (each.double().repeat_interleave(queries.shape[1] // keys.shape[1], 1) for each in (keys, values))
-    scores = torch.einsum("bhd,bhtd->bht", queries.double(), keys) * scaling
-    scores = (softcap * (scores / softcap).tanh() if softcap else scores).where(shown[:, None], -torch.inf)
-    more = scores.new_full((1,), -1e300) if sinks is None else sinks.double()
-    weights = torch.cat([scores, more[:, None].expand(*scores.shape[:2], 1)], 2).softmax(2)[..., :-1]
-    return torch.einsum("bht,bhtd->bhd", weights, values).flatten(1)[:, None]
 
 
 def check(kernels, device, layout, size=128, past=70, batch=2, dtype=torch.bfloat16, **options):
@@ -68,7 +60,7 @@ def check(kernels, device, layout, size=128, past=70, batch=2, dtype=torch.bfloa
     expected[0, :, :, past] = cache[0, :, :, past]
     torch.testing.assert_close(cache, expected, rtol=0, atol=0, equal_nan=True)
     seen = slice(oldest, past + 1)
-    result = exact(queries[:, 0], *cache[..., seen, :], shown[:, seen], 0.15, softcap, sinks)
+    result = exact_attention(queries[:, 0], *cache[..., seen, :], shown[:, seen].double().log(), 0.15, softcap, sinks)
     assert relative_error(out, result) < tolerance if result.any() else not out.any()
 
 

@@ -423,8 +423,10 @@ def attend(
     gpu, heads = describe_gpu(queries.get_device()), Heads(kv_heads, size, queries.dtype, int8)
     out, window = queries.new_empty((batch, T, query_heads * size)), min(window or 2**30, 2**30)
     is_capped, of_sinks = softcap is not None, None if sinks is None else sinks.dtype
-    is_short = fresh and fresh.is_short and mask.dtype is torch.bool
-    if fresh and is_short and (step := plan_step(gpu, batch, heads, fresh.layout, rope, is_capped, of_sinks)):
+    step = None
+    if fresh and fresh.is_short and mask.dtype is torch.bool:
+        step = plan_step(gpu, batch, heads, fresh.layout, rope, is_capped, of_sinks)
+    if step:
         of_call = out.data_ptr(), address_of(sinks), window, weights_are_steady.get(), scaling, softcap or 0.0
         step(*cache_ref, mask.address, mask.stride, *located[:2], *of_rope, *of_call)
         return out
